@@ -1,0 +1,12 @@
+// The least that a message's trip can cost: memcpy and ISA-L, with no protocol work.
+#pragma once
+
+#include "emu/base/bytes.hpp"
+
+namespace pvroce::apps {
+
+// Messages a second, going round `from` and `to`. Each packet is copied and summed on the way out, and summed and
+// copied on the way in.
+double measure_floor(ConstBytes from, Bytes to, u32 message_size, u32 mtu, Duration duration);
+
+}  // namespace pvroce::apps

@@ -1,0 +1,111 @@
+#include <nlohmann/json.hpp>
+
+#include "apps/common/command_line.hpp"
+#include "apps/pvroce-bench/floor.hpp"
+#include "apps/pvroce-bench/workload.hpp"
+#include "emu/base/log.hpp"
+
+namespace pvroce::apps {
+namespace {
+
+constexpr std::string_view program = "pvroce-bench";
+
+struct Plan {
+    std::vector<std::string> verbs{"write", "read", "send"};
+    std::vector<u32> sizes{65'536, 64};
+    WorkloadOptions workload;
+    double seconds = 0.2;
+    u32 repeats = 5;
+    bool as_json = false;
+};
+
+const std::map<std::string, Verb>& verbs_by_name() {
+    static const std::map<std::string, Verb> verbs{{"write", Verb::write}, {"read", Verb::read}, {"send", Verb::send}};
+    return verbs;
+}
+
+// The contenders take turns, and the best of each is compared, because the machine's speed drifts.
+nlohmann::json measure(pmd::DataPlane& plane, const Plan& plan, const std::string& verb, u32 size) {
+    const auto duration = std::chrono::duration_cast<Duration>(std::chrono::duration<double>{plan.seconds});
+    WorkloadOptions options = plan.workload;
+    options.verb = verbs_by_name().at(verb);
+    options.size = size;
+    double best = 0;
+    double best_floor = 0;
+    {
+        Workload workload{plane, options};
+        for (u32 i = 0; i < plan.repeats; ++i) {
+            best_floor = std::max(best_floor, measure_floor(workload.source(), workload.destination(), size, options.mtu, duration));
+            best = std::max(best, workload.run(duration));
+        }
+    }
+    constexpr u64 most_checked_memory = u64{256} << 20;
+    options.checked = true;
+    while (options.depth > 1 && u64{options.qps} * options.depth * size > most_checked_memory) options.depth /= 2;
+    const double checked = Workload{plane, options}.run(duration);
+    const double gigabits_each = size * 8e-9;
+    return {{"verb", verb},
+            {"size", size},
+            {"messages_per_second", best},
+            {"gigabits_per_second", best * gigabits_each},
+            {"floor_messages_per_second", best_floor},
+            {"floor_gigabits_per_second", best_floor * gigabits_each},
+            {"share_of_floor", best / best_floor},
+            {"checked_messages_per_second", checked}};
+}
+
+void print_row(const nlohmann::json& row) {
+    const auto number = [&row](const char* name) { return row[name].get<double>(); };
+    fmt::print("{:<6}{:>9}{:>10.2f}{:>10.3f}{:>12.2f}{:>12.3f}{:>9.0f}%{:>14.3f}\n", row["verb"].get<std::string>(),
+               row["size"].get<u32>(), number("gigabits_per_second"), number("messages_per_second") / 1e6,
+               number("floor_gigabits_per_second"), number("floor_messages_per_second") / 1e6,
+               100 * number("share_of_floor"), number("checked_messages_per_second") / 1e6);
+}
+
+Result<> run_plan(const Plan& plan, const std::vector<std::string>& eal_options) {
+    PVROCE_LET(cores, pmd::start_eal(eal_options));
+    PVROCE_LET(plane, pmd::DataPlane::start(cores, pmd::Idle::automatic));
+    if (!plan.as_json) {
+        fmt::print("{:<6}{:>9}{:>10}{:>10}{:>12}{:>12}{:>10}{:>14}\n", "verb", "bytes", "Gb/s", "M/s", "floor Gb/s", "floor M/s",
+                   "of floor", "checked M/s");
+    }
+    nlohmann::json rows = nlohmann::json::array();
+    for (const u32 size : plan.sizes) {
+        for (const std::string& verb : plan.verbs) {
+            rows.push_back(measure(*plane, plan, verb, size));
+            if (!plan.as_json) print_row(rows.back());
+        }
+    }
+    if (plan.as_json) fmt::print("{}\n", nlohmann::json{{"poll_cores", cores.size()}, {"results", rows}}.dump(2));
+    return {};
+}
+
+int benchmark(std::vector<std::string> arguments) {
+    const std::vector<std::string> eal_options = take_eal_options(arguments);
+    Plan plan;
+    WorkloadOptions& workload = plan.workload;
+    CLI::App app{"Times the daemon's poll loop on RC traffic from real PVRDMA rings, against memcpy and ISA-L alone.",
+                 std::string{program}};
+    app.footer("DPDK's EAL options go first, ended by --.");
+    app.option_defaults()->always_capture_default();
+    app.add_option("--verb", plan.verbs, "Operations")->check(CLI::IsMember(verbs_by_name()))->delimiter(',');
+    app.add_option("--size", plan.sizes, "Message sizes in bytes")->check(CLI::Range(1U, 1U << 26))->delimiter(',');
+    app.add_option("--mtu", workload.mtu, "Path MTU")->check(CLI::IsMember({256, 512, 1024, 2048, 4096}));
+    app.add_option("--qps", workload.qps, "Busy QP pairs")->check(CLI::Range(1, 4096));
+    app.add_option("--idle-qps", workload.idle_qps, "Connected QP pairs that send nothing")->check(CLI::Range(0, 32'000));
+    app.add_option("--depth", workload.depth, "Requests outstanding on each QP")->check(CLI::IsMember({1, 2, 4, 8, 16, 32, 64, 128, 256, 512}));
+    app.add_option("--memory", workload.memory, "Bytes that the messages go round in")->check(CLI::Range(u64{0}, u64{1} << 30));
+    app.add_option("--seconds", plan.seconds, "Length of one run")->check(CLI::Range(0.001, 600.0));
+    app.add_option("--repeat", plan.repeats, "Runs, of which the best counts")->check(CLI::Range(1, 1000));
+    app.add_flag("--json", plan.as_json, "Print JSON");
+    if (const auto status = parse(app, arguments)) return *status;
+
+    log::set_level(log::Level::warning);
+    const Result<> outcome = run_plan(plan, eal_options);
+    return outcome ? 0 : complain(program, outcome.error().message, exit_failure);
+}
+
+}  // namespace
+}  // namespace pvroce::apps
+
+int main(int count, char** arguments) { return pvroce::apps::run_main(pvroce::apps::program, count, arguments, pvroce::apps::benchmark); }

@@ -1,0 +1,47 @@
+#include "apps/pvroce/admin_client.hpp"
+
+#include <sys/socket.h>
+
+#include <thread>
+
+#include "emu/base/fail.hpp"
+#include "emu/base/unix_socket.hpp"
+
+namespace pvroce::apps {
+namespace {
+
+using namespace std::chrono_literals;
+
+Result<Fd> connect_to_daemon(const RuntimeDir& folder) {
+    for (const Time deadline = Clock::now() + 2s;; std::this_thread::sleep_for(10ms)) {
+        auto socket = connect_unix(folder.admin_socket(), SOCK_STREAM);
+        if (socket || (socket.error().code != ENOENT && socket.error().code != ECONNREFUSED)) return socket;
+        if (Clock::now() > deadline) {
+            return fail(Cause::system_error, "no daemon serves {}: start pvroced, or set PVROCE_RUNTIME_DIR to its folder", folder.path());
+        }
+    }
+}
+
+}  // namespace
+
+Result<nlohmann::json> ask_daemon(const RuntimeDir& folder, const nlohmann::json& request) {
+    PVROCE_LET(socket, connect_to_daemon(folder));
+    const timeval patience{10, 0};
+    setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+    const std::string line = request.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace) + '\n';
+    if (!send_message(socket.get(), {reinterpret_cast<const u8*>(line.data()), line.size()})) {
+        return system_failure("cannot reach the daemon");
+    }
+    std::string text;
+    while (!text.ends_with('\n')) {
+        std::array<char, 4096> chunk{};
+        const ssize_t count = read(socket.get(), chunk.data(), chunk.size());
+        if (count <= 0) return fail(Cause::system_error, "the daemon did not answer");
+        text.append(chunk.data(), static_cast<std::size_t>(count));
+    }
+    auto reply = nlohmann::json::parse(text);
+    if (reply.contains("error")) return fail(Cause::bad_command, "{}", reply["error"].get<std::string>());
+    return reply;
+}
+
+}  // namespace pvroce::apps

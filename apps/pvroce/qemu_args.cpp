@@ -1,0 +1,71 @@
+#include <algorithm>
+
+#include "apps/pvroce/admin_client.hpp"
+#include "apps/pvroce/commands.hpp"
+#include "emu/base/fail.hpp"
+#include "emu/base/text.hpp"
+
+namespace pvroce::apps {
+namespace {
+
+std::string replace_all(std::string_view text, char letter, std::string_view replacement) {
+    std::string result;
+    for (const char each : text) result += each == letter ? replacement : std::string_view{&each, 1};
+    return result;
+}
+
+std::string shell_quoted(const std::string& word) {
+    const bool plain = std::ranges::all_of(word, [](char letter) {
+        return std::isalnum(static_cast<unsigned char>(letter)) != 0 || std::string_view{"-_.,=:/"}.find(letter) != std::string_view::npos;
+    });
+    return plain ? word : "'" + replace_all(word, '\'', R"('\'')") + "'";
+}
+
+// A bare number means mebibytes to -m but bytes to a memory back end, so the unit is spelt out.
+Result<std::string> ram_size(const std::string& text) {
+    const bool has_unit = std::string_view{"MGTmgt"}.find(text.back()) != std::string_view::npos;
+    if (parse_number<unsigned>(std::string_view{text}.substr(0, text.size() - (has_unit ? 1 : 0))).value_or(0) == 0) {
+        return fail(Cause::bad_argument, "--ram {} is wrong: give a size such as 512M or 4G", text);
+    }
+    return has_unit ? text : text + "M";
+}
+
+Result<std::string> find_mac(const RuntimeDir& folder, const std::string& vm) {
+    PVROCE_LET(status, ask_daemon(folder, {{"command", "stat"}}));
+    for (const auto& device : status["devices"]) {
+        if (device["kind"] == "vm" && device["name"] == vm) return device["mac"].get<std::string>();
+    }
+    return fail(Cause::bad_argument, "the daemon has no VM '{0}': start it with --vm {0}", vm);
+}
+
+}  // namespace
+
+Result<int> print_qemu_args(const RuntimeDir& folder, const QemuArgsOptions& options) {
+    if (printable(folder.path()) != folder.path()) {
+        return fail(Cause::bad_argument, "the runtime folder's name has control characters: set PVROCE_RUNTIME_DIR to another");
+    }
+    std::vector<std::string> words;
+    if (!options.ram.empty()) {
+        PVROCE_LET(size, ram_size(options.ram));
+        words = {"-m", size, "-object", "memory-backend-memfd,id=pvroce-ram,share=on,size=" + size, "-machine", "memory-backend=pvroce-ram"};
+    }
+    PVROCE_LET(mac, find_mac(folder, options.vm));
+    const std::string netdev = "pvroce-net-" + options.vm;
+    const nlohmann::ordered_json function{{"driver", "vfio-user-pci"},
+                                          {"socket", {{"type", "unix"}, {"path", folder.vfio_socket(options.vm)}}},
+                                          {"addr", fmt::format("{:x}.1", options.slot)},
+                                          {"x-no-posted-writes", true}};
+    // The driver insists on a vmxnet3 at function 0 of its own slot.
+    words.insert(words.end(),
+                 {"-netdev",
+                  fmt::format("stream,id={},server=off,addr.type=unix,addr.path={}", netdev,
+                              replace_all(folder.net_socket(options.vm), ',', ",,")),
+                  "-device", fmt::format("vmxnet3,netdev={},mac={},addr={:x}.0,multifunction=on,romfile=", netdev, mac, options.slot),
+                  "-device", function.dump()});
+    std::string line;
+    for (const std::string& word : words) line += (line.empty() ? "" : " ") + shell_quoted(word);
+    fmt::print("{}\n", line);
+    return 0;
+}
+
+}  // namespace pvroce::apps

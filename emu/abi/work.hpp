@@ -1,0 +1,52 @@
+// Work queue and completion queue entries. The structures are the kernel's; this adds types and the host extensions.
+#pragma once
+
+#include <rdma/vmw_pvrdma-abi.h>
+
+#include <algorithm>
+
+#include "emu/base/bytes.hpp"
+
+namespace pvroce::abi {
+
+using SendWqe = pvrdma_sq_wqe_hdr;
+using RecvWqe = pvrdma_rq_wqe_hdr;
+using Sge = pvrdma_sge;
+using Cqe = pvrdma_cqe;
+using AddressVector = pvrdma_av;
+static_assert(sizeof(SendWqe) == 80 && sizeof(RecvWqe) == 16 && sizeof(Sge) == 16 && sizeof(Cqe) == 64);
+
+using WcStatus = pvrdma_wc_status;
+
+namespace send_flag {
+inline constexpr u32 fence = 1U << 0;
+inline constexpr u32 signaled = 1U << 1;
+inline constexpr u32 solicited = 1U << 2;
+// Host only: `total_len` bytes of data stand in place of the SGEs.
+inline constexpr u32 inline_data = 1U << 3;
+}  // namespace send_flag
+
+// Host only: stands in the `wr` union of a PVRDMA_WR_BIND_MW request.
+struct WindowBinding {
+    u64 address;
+    u64 length;
+    Key window;
+    Key new_key;
+    Key mr;
+    u32 access;
+    // The window type that the verb is meant for.
+    u32 type;
+};
+static_assert(sizeof(WindowBinding) <= sizeof(SendWqe::wr));
+
+inline constexpr u32 grh_size = 40;
+
+constexpr u32 send_stride(u32 sges, u32 inline_bytes) {
+    return std::bit_ceil(u32{sizeof(SendWqe)} + std::max(sges * u32{sizeof(Sge)}, inline_bytes));
+}
+
+constexpr u32 recv_stride(u32 sges) { return std::bit_ceil(u32{sizeof(RecvWqe)} + sges * u32{sizeof(Sge)}); }
+
+constexpr u32 ring_pages(u32 depth, u32 stride) { return static_cast<u32>(divide_up(u64{depth} * stride, page_size)); }
+
+}  // namespace pvroce::abi

@@ -1,0 +1,36 @@
+// A non-blocking stream socket on the event loop, with bounded buffers both ways.
+#pragma once
+
+#include "emu/base/bytes.hpp"
+#include "emu/base/event_loop.hpp"
+
+namespace pvroce {
+
+class BufferedSocket {
+public:
+    struct Handlers {
+        // Takes all unread input, and gives how much it used, or nothing to end the connection.
+        std::function<std::optional<std::size_t>(ConstBytes)> on_input;
+        // The last call. It may destroy the socket.
+        Task on_close;
+    };
+
+    BufferedSocket(EventLoop& loop, Fd socket, std::size_t buffer_limit, Handlers handlers);
+
+    // Queues all of the parts, or none if they would pass the limit.
+    bool send(std::initializer_list<ConstBytes> parts);
+
+private:
+    void on_ready();
+    bool read_input();
+    void write_output();
+
+    Fd socket_;
+    std::size_t buffer_limit_;
+    Handlers handlers_;
+    std::vector<u8> input_;
+    std::vector<u8> output_;
+    EventLoop::Watch watch_;
+};
+
+}  // namespace pvroce

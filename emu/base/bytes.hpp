@@ -1,0 +1,63 @@
+// Unaligned and big-endian access to bytes.
+#pragma once
+
+#include <bit>
+#include <cstring>
+#include <span>
+
+#include "emu/base/types.hpp"
+
+namespace pvroce {
+
+static_assert(std::endian::native == std::endian::little, "the PVRDMA structures are used in host order");
+
+using Bytes = std::span<u8>;
+using ConstBytes = std::span<const u8>;
+
+template <class T>
+T load(const u8* from) {
+    T value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class T>
+void store(u8* to, const T& value) {
+    std::memcpy(to, &value, sizeof value);
+}
+
+constexpr u16 swap_bytes(u16 value) { return __builtin_bswap16(value); }
+constexpr u32 swap_bytes(u32 value) { return __builtin_bswap32(value); }
+constexpr u64 swap_bytes(u64 value) { return __builtin_bswap64(value); }
+
+template <class T>
+T load_big(const u8* from) {
+    return swap_bytes(load<T>(from));
+}
+
+template <class T>
+void store_big(u8* to, std::type_identity_t<T> value) {
+    store(to, swap_bytes(value));
+}
+
+template <class T>
+ConstBytes bytes_of(const T& value) {
+    static_assert(std::is_trivially_copyable_v<T>);
+    return {reinterpret_cast<const u8*>(&value), sizeof value};
+}
+
+template <class T>
+Bytes writable_bytes_of(T& value) {
+    static_assert(std::is_trivially_copyable_v<T>);
+    return {reinterpret_cast<u8*>(&value), sizeof value};
+}
+
+// Copies from memory that a client may be changing. The barrier stops the compiler from reading it again later.
+template <class T>
+T load_once(const u8* shared) {
+    T value = load<T>(shared);
+    asm volatile("" ::: "memory");
+    return value;
+}
+
+}  // namespace pvroce

@@ -1,0 +1,103 @@
+// Every reason for which the daemon refuses, drops or fails something.
+#pragma once
+
+#include <array>
+#include <cerrno>
+#include <cstdint>
+#include <string_view>
+
+namespace pvroce {
+
+// Name, errno of a refused command, and the explanation of a data-path fault, whose values fill the braces.
+// A cause without an explanation is routine, or is explained where it is raised.
+// clang-format off
+#define PVROCE_CAUSES(X) \
+    X(none, 0, "") \
+    X(system_error, EIO, "") \
+    X(bad_command, EINVAL, "") \
+    X(bad_handle, EINVAL, "") \
+    X(bad_argument, EINVAL, "") \
+    X(bad_page_directory, EFAULT, "the page list at {0:#x} leads outside the guest's RAM") \
+    X(limit_reached, ENOMEM, "") \
+    X(object_in_use, EBUSY, "") \
+    X(unsupported, EOPNOTSUPP, "") \
+    X(bad_qp_transition, EINVAL, "") \
+    X(bad_qp_attribute, EINVAL, "") \
+    X(bad_gid, EINVAL, "GID index {0} is empty") \
+    X(gid_taken, EADDRINUSE, "") \
+    X(device_not_ready, ENODEV, "") \
+    X(bad_register_access, EINVAL, "") \
+    X(bad_doorbell, EINVAL, "a doorbell names handle {0}, which does not exist") \
+    X(bad_vfio_message, EINVAL, "") \
+    X(posted_writes, EINVAL, "") \
+    X(unshared_ram, EFAULT, "") \
+    X(ring_unmapped, EFAULT, "the RAM that holds its rings was unmapped") \
+    X(event_overflow, ENOSPC, "") \
+    X(bad_ring_index, EINVAL, "ring index {0} is impossible on a ring of {1} slots") \
+    X(bad_sge_count, EINVAL, "a request has {0} SGEs, and the queue allows {1}") \
+    X(bad_opcode, EINVAL, "this type of QP has no work request opcode {0}") \
+    X(bad_length, EINVAL, "a request is {0} bytes long, and its limit is {1}") \
+    X(request_changed, EINVAL, "the request with wr_id {0:#x} was rewritten before it completed") \
+    X(cq_overrun, EOVERFLOW, "a CQ of {0} entries overran: poll it sooner, or make it larger") \
+    X(bad_key, EINVAL, "key {0:#x} names no valid MR or window") \
+    X(wrong_pd, EINVAL, "key {0:#x} belongs to another PD or QP") \
+    X(access_denied, EACCES, "key {0:#x} lacks access flags {1:#x}") \
+    X(out_of_bounds, EFAULT, "{1} bytes at {0:#x} are outside the MR, which has {3} bytes at {2:#x}") \
+    X(memory_fault, EFAULT, "registered memory is no longer mapped") \
+    X(bad_binding, EINVAL, "key {0:#x} cannot be bound or invalidated in this way") \
+    X(malformed_frame, EBADMSG, "") \
+    X(bad_icrc, EBADMSG, "") \
+    X(bad_pkey, EBADMSG, "a packet with P_Key {0:#x} was dropped") \
+    X(bad_qkey, EBADMSG, "a datagram with Q_Key {0:#x} was dropped: the QP's is {1:#x}") \
+    X(unknown_qp, EBADMSG, "") \
+    X(wrong_service, EBADMSG, "a packet with opcode {0:#x} was dropped: the peer's QP is of another type") \
+    X(qp_not_ready, EBADMSG, "") \
+    X(wrong_address, EBADMSG, "a packet was dropped: its addresses are not this QP's GIDs") \
+    X(no_route, EHOSTUNREACH, "") \
+    X(no_receive, EAGAIN, "") \
+    X(receive_too_short, EMSGSIZE, "a message of at least {0} bytes does not fit a receive of {1}") \
+    X(out_of_sequence, EBADMSG, "") \
+    X(bad_opcode_sequence, EBADMSG, "a packet with opcode {0:#x} does not continue the message in progress") \
+    X(bad_payload_length, EBADMSG, "a packet has {0} bytes of payload, which does not suit its message at path MTU {1}") \
+    X(operation_not_enabled, EACCES, "the peer's request needs qp_access_flags {0:#x}") \
+    X(misaligned_atomic, EINVAL, "an atomic operation at {0:#x} is not aligned to 8 bytes") \
+    X(too_many_reads, EBADMSG, "the peer has more than max_dest_rd_atomic ({0}) READs and atomics outstanding") \
+    X(bad_response, EBADMSG, "a response with opcode {0:#x} and {1} bytes does not match its request") \
+    X(retry_exceeded, ETIMEDOUT, "QP {0} did not acknowledge PSN {1:#x} after {2} retries") \
+    X(rnr_retry_exceeded, ETIMEDOUT, "QP {0} had no receive posted after {1} retries") \
+    X(remote_invalid_request, EINVAL, "QP {0} refused the request as invalid") \
+    X(remote_access_error, EACCES, "QP {0} refused access to its memory") \
+    X(remote_operation_error, EIO, "QP {0} could not carry out the request") \
+    X(companion_roce, EPERM, "") \
+    X(companion_overflow, ENOBUFS, "")
+// clang-format on
+
+enum class Cause : std::uint8_t {
+#define PVROCE_CAUSE_NAME(name, code, explanation) name,
+    PVROCE_CAUSES(PVROCE_CAUSE_NAME)
+#undef PVROCE_CAUSE_NAME
+};
+
+struct CauseInfo {
+    std::string_view name;
+    int code;
+    std::string_view explanation;
+};
+
+inline constexpr std::array causes{
+#define PVROCE_CAUSE_INFO(name, code, explanation) CauseInfo{#name, code, explanation},
+    PVROCE_CAUSES(PVROCE_CAUSE_INFO)
+#undef PVROCE_CAUSE_INFO
+};
+
+constexpr const CauseInfo& info(Cause cause) { return causes[static_cast<std::size_t>(cause)]; }
+
+// A data-path failure. It holds numbers only, so that poll cores format nothing.
+struct [[nodiscard]] Fault {
+    Cause cause = Cause::none;
+    std::array<std::uint64_t, 4> values{};
+
+    explicit operator bool() const { return cause != Cause::none; }
+};
+
+}  // namespace pvroce

@@ -1,0 +1,78 @@
+// An owned memory mapping.
+#pragma once
+
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include "emu/base/bytes.hpp"
+#include "emu/base/fd.hpp"
+
+namespace pvroce {
+
+class Mapping {
+public:
+    Mapping() = default;
+    Mapping(Mapping&& other) noexcept : bytes_{std::exchange(other.bytes_, {})} {}
+    Mapping& operator=(Mapping other) noexcept {
+        std::swap(bytes_, other.bytes_);
+        return *this;
+    }
+    ~Mapping() {
+        if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
+    }
+
+    static Result<Mapping> shared(int fd, u64 offset, u64 size, int protection = PROT_READ | PROT_WRITE) {
+        return map(size, protection, MAP_SHARED, fd, offset);
+    }
+
+    // Zeros that take no memory until they are written.
+    static Result<Mapping> zeros(u64 size) { return map(size, PROT_READ | PROT_WRITE, zero_flags, -1, 0); }
+
+    // Lets go of the file but keeps the addresses, so that a pointer into it stays harmless.
+    void detach() const { (void)mmap(data(), size(), PROT_READ | PROT_WRITE, zero_flags | MAP_FIXED, -1, 0); }
+
+    Bytes release() { return std::exchange(bytes_, {}); }
+    [[nodiscard]] u8* data() const { return bytes_.data(); }
+    [[nodiscard]] u64 size() const { return bytes_.size(); }
+
+private:
+    static constexpr int zero_flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
+    static Result<Mapping> map(u64 size, int protection, int flags, int fd, u64 offset) {
+        void* const start = mmap(nullptr, size, protection, flags, fd, static_cast<off_t>(offset));
+        if (start == MAP_FAILED) return system_failure("mmap");
+        Mapping mapping;
+        mapping.bytes_ = {static_cast<u8*>(start), size};
+        return mapping;
+    }
+
+    Bytes bytes_;
+};
+
+// A large array of zeros, of which only the used pages take memory.
+template <class T>
+class SparseArray {
+public:
+    explicit SparseArray(std::size_t count) {
+        auto zeros = Mapping::zeros(count * sizeof(T));
+        if (!zeros) throw std::bad_alloc{};
+        mapping_ = std::move(*zeros);
+    }
+
+    T& operator[](std::size_t index) const { return reinterpret_cast<T*>(mapping_.data())[index]; }
+
+private:
+    Mapping mapping_;
+};
+
+// Shared memory whose size is sealed, so that no holder can make another's access raise SIGBUS.
+inline Result<Fd> make_sealed_memfd(const char* name, u64 size) {
+    PVROCE_LET(fd, Fd::adopt(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING), "memfd_create"));
+    if (ftruncate(fd.get(), static_cast<off_t>(size)) != 0 ||
+        fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {
+        return system_failure("sizing shared memory");
+    }
+    return std::move(fd);
+}
+
+}  // namespace pvroce

@@ -1,0 +1,42 @@
+#include "emu/base/runtime_dir.hpp"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <climits>
+#include <cstdlib>
+
+namespace pvroce {
+namespace {
+
+std::string chosen_path() {
+    if (const char* path = std::getenv("PVROCE_RUNTIME_DIR"); path != nullptr && *path != '\0') return path;
+    // After su, XDG_RUNTIME_DIR can still name the first user's folder.
+    struct stat status {};
+    if (const char* path = std::getenv("XDG_RUNTIME_DIR");
+        path != nullptr && stat(path, &status) == 0 && status.st_uid == geteuid()) {
+        return std::string{path} + "/pvroce";
+    }
+    return "/tmp/pvroce-" + std::to_string(geteuid());
+}
+
+}  // namespace
+
+Result<RuntimeDir> RuntimeDir::open() {
+    const std::string path = chosen_path();
+    if (mkdir(path.c_str(), S_IRWXU) != 0 && errno != EEXIST) {
+        return system_failure("cannot make the runtime folder " + path);
+    }
+    std::array<char, PATH_MAX> absolute{};
+    struct stat status {};
+    if (realpath(path.c_str(), absolute.data()) == nullptr || stat(absolute.data(), &status) != 0) {
+        return system_failure("cannot use the runtime folder " + path);
+    }
+    if (!S_ISDIR(status.st_mode) || status.st_uid != geteuid() || (status.st_mode & (S_IWGRP | S_IWOTH)) != 0) {
+        return Failure{Error{Cause::bad_argument, EACCES,
+                             path + " is not a folder that only you can write to: set PVROCE_RUNTIME_DIR to one"}};
+    }
+    return RuntimeDir{absolute.data()};
+}
+
+}  // namespace pvroce

@@ -1,0 +1,22 @@
+// A lock for a few instructions' work that poll cores rarely contend for.
+#pragma once
+
+#include <sched.h>
+
+#include <atomic>
+
+namespace pvroce {
+
+class SpinLock {
+public:
+    void lock() {
+        // The holder may be waiting for this very CPU.
+        while (held_.exchange(true, std::memory_order_acquire)) sched_yield();
+    }
+    void unlock() { held_.store(false, std::memory_order_release); }
+
+private:
+    std::atomic<bool> held_{false};
+};
+
+}  // namespace pvroce

@@ -1,0 +1,43 @@
+// Unix sockets that carry file descriptors.
+#pragma once
+
+#include <vector>
+
+#include "emu/base/bytes.hpp"
+#include "emu/base/fd.hpp"
+
+namespace pvroce {
+
+inline constexpr std::size_t max_message_fds = 64;
+
+// A non-blocking listening socket, whose file is removed with it.
+class UnixListener {
+public:
+    // Replaces a stale socket. The caller holds the folder's lock, so none there is live.
+    static Result<UnixListener> open(const std::string& path, int type);
+
+    UnixListener(UnixListener&&) = default;
+    UnixListener& operator=(UnixListener&&) = delete;
+    ~UnixListener();
+
+    [[nodiscard]] int fd() const { return fd_.get(); }
+    // Gives an empty Fd when nobody waits, or when the caller is neither this user nor root.
+    [[nodiscard]] Fd accept();
+
+private:
+    UnixListener(Fd fd, std::string path);
+
+    Fd fd_;
+    Fd spare_;
+    std::string path_;
+};
+
+Result<Fd> connect_unix(const std::string& path, int type);
+
+// Whether all of the message was sent.
+bool send_message(int socket, ConstBytes message, std::span<const int> fds = {});
+
+// As recv(), and adds the descriptors that came along to `fds`.
+ssize_t receive_message(int socket, Bytes buffer, std::vector<Fd>& fds);
+
+}  // namespace pvroce

@@ -1,0 +1,37 @@
+#include "emu/mem/ring_memory.hpp"
+
+#include <algorithm>
+
+#include "emu/base/fail.hpp"
+#include "emu/mem/page_list.hpp"
+
+namespace pvroce::mem {
+
+Result<RingMemory> RingMemory::from_directory(const SharedRam& ram, GuestAddress directory, u32 count) {
+    PVROCE_LET(pages, load_page_list(ram, directory, count));
+    RingMemory memory;
+    memory.pages_.reserve(count);
+    for (const auto& page : pages) memory.add(ram, page);
+    return memory;
+}
+
+Result<RingMemory> RingMemory::from_range(const SharedRam& ram, GuestAddress start, u32 count) {
+    if (count == 0 || raw(start) % page_size != 0 || ram.find(start, count * page_size).size() != count * page_size) {
+        return fail(Cause::bad_page_directory, "{} pages at {:#x} are not in shared memory", count, raw(start));
+    }
+    RingMemory memory;
+    memory.pages_.reserve(count);
+    for (u32 i = 0; i < count; ++i) memory.add(ram, start + i * page_size);
+    return memory;
+}
+
+void RingMemory::add(const SharedRam& ram, GuestAddress page) {
+    pages_.push_back(ram.find(page, page_size).data());
+    if (auto region = ram.region_at(page); !lies_in(*region)) regions_.push_back(std::move(region));
+}
+
+bool RingMemory::lies_in(const RamRegion& region) const {
+    return std::ranges::any_of(regions_, [&region](const auto& held) { return held.get() == &region; });
+}
+
+}  // namespace pvroce::mem

@@ -1,0 +1,47 @@
+# The part of base that links nothing, so that it can go into other people's processes.
+base_library = static_library(
+  'base',
+  'base/address.cpp', 'base/runtime_dir.cpp', 'base/unix_socket.cpp',
+  include_directories: root,
+  gnu_symbol_visibility: 'hidden',
+)
+base = declare_dependency(link_with: base_library, include_directories: root)
+
+service_library = static_library(
+  'service',
+  'base/buffered_socket.cpp', 'base/event_loop.cpp', 'base/log.cpp',
+  dependencies: [base, fmt, spdlog],
+)
+
+data_path_library = static_library(
+  'data_path',
+  'wire/builder.cpp', 'wire/icrc.cpp', 'wire/packet.cpp',
+  'mem/copier.cpp', 'mem/process_memory.cpp',
+  'rm/key_table.cpp', 'rm/publisher.cpp',
+  'roce/adapter.cpp', 'roce/engine.cpp', 'roce/queue_pair.cpp',
+  'roce/requester.cpp', 'roce/requester_receive.cpp', 'roce/requester_send.cpp',
+  'roce/responder_queue.cpp', 'roce/responder_receive.cpp', 'roce/responder_reply.cpp',
+  dependencies: [base, fmt, isal],
+  cpp_args: '-fno-semantic-interposition',
+)
+
+device_library = static_library(
+  'device',
+  'mem/page_list.cpp', 'mem/ring_memory.cpp', 'mem/shared_ram.cpp',
+  'rm/client.cpp', 'rm/client_qps.cpp', 'rm/gid_claims.cpp', 'rm/qp_state.cpp',
+  'pvrdma/capabilities.cpp', 'pvrdma/guest_device.cpp', 'pvrdma/guest_events.cpp', 'pvrdma/guest_session.cpp',
+  'pvrdma/verbs.cpp',
+  dependencies: [base, fmt],
+)
+
+vfio_library = static_library(
+  'vfio',
+  'vfio/config_space.cpp', 'vfio/function.cpp', 'vfio/server.cpp',
+  dependencies: [base, fmt],
+  override_options: 'optimization=1',
+)
+
+emu = declare_dependency(
+  link_with: [vfio_library, device_library, data_path_library, service_library],
+  dependencies: [base, fmt, isal, threads],
+)

@@ -1,0 +1,14 @@
+// What a device tells its drivers about itself.
+#pragma once
+
+#include "emu/abi/device.hpp"
+#include "emu/abi/verbs.hpp"
+#include "emu/rm/device.hpp"
+
+namespace pvroce::pvrdma {
+
+// A guest's view. The host door adds its extensions.
+abi::Capabilities capabilities(const rm::Device& device);
+abi::PortAttributes port_attributes(const rm::Device& device);
+
+}  // namespace pvroce::pvrdma

@@ -1,0 +1,137 @@
+#include "emu/pvrdma/guest_device.hpp"
+
+#include "emu/base/log.hpp"
+#include "emu/pvrdma/capabilities.hpp"
+
+namespace pvroce::pvrdma {
+
+using abi::Register;
+
+bool GuestDevice::is_slow(u64 offset) {
+    return offset == raw(Register::shared_region_high) || offset == raw(Register::control) ||
+           offset == raw(Register::request);
+}
+
+u32 GuestDevice::read_register(u64 offset) {
+    switch (static_cast<Register>(offset)) {
+    case Register::version: return abi::device_version;
+    case Register::error: return error_;
+    case Register::interrupt_cause: return events_.take_causes();
+    case Register::interrupt_mask: return events_.mask();
+    case Register::mac_low: return load<u32>(device().mac.bytes.data());
+    case Register::mac_high: return load<u16>(&device().mac.bytes[4]);
+    default: return 0;
+    }
+}
+
+void GuestDevice::write_register(u64 offset, u32 value) {
+    switch (static_cast<Register>(offset)) {
+    case Register::shared_region_low: shared_region_low_ = value; break;
+    case Register::shared_region_high: return set_error(load_shared_region(GuestAddress{u64{value} << 32 | shared_region_low_}));
+    case Register::control: return set_error(control(abi::Control{value}));
+    case Register::request: return set_error(run_command());
+    case Register::interrupt_mask: return events_.set_mask(value);
+    default: refuse(fail(Cause::bad_register_access, "register {:#x} cannot be written", offset).value());
+    }
+}
+
+void GuestDevice::write_doorbell(u64 offset, u32 value) {
+    device().counters.doorbell_messages.fetch_add(1, std::memory_order_relaxed);
+    if (!session_) return refuse(fail(Cause::device_not_ready, "a doorbell rang before the device was activated").value());
+    if (session_->ring(static_cast<u32>(offset % page_size), value)) return;
+    refuse(fail(Cause::bad_doorbell, "{}", explain({Cause::bad_doorbell, {value & PVRDMA_UAR_HANDLE_MASK}})).value());
+}
+
+void GuestDevice::reset() {
+    session_.reset();
+    events_.reset();
+    shared_region_.reset();
+    error_ = 0;
+}
+
+Result<> GuestDevice::map_ram(GuestAddress start, u64 size, int fd, u64 offset) {
+    PVROCE_LET(old, ram_.map(start, size, fd, offset));
+    setup_.hardware.cores.synchronize();
+    old.reset();
+    return {};
+}
+
+void GuestDevice::unmap_ram(GuestAddress start) {
+    const auto region = ram_.region_at(start);
+    if (!region) return;
+    if (events_.lies_in(*region)) {
+        // Without its event rings the device could tell the driver nothing.
+        reset();
+    } else if (session_) {
+        session_->lose(*region);
+    }
+    const auto old = ram_.unmap(*region);
+    setup_.hardware.cores.synchronize();
+    region->mapping.detach();
+}
+
+void GuestDevice::refuse(const Error& error) {
+    device().counters.count(error.cause);
+    if (log_limit_.allow()) log::warning("{}: {}", device().name, error.message);
+}
+
+void GuestDevice::set_error(const Result<>& outcome) {
+    error_ = outcome ? 0 : static_cast<u32>(outcome.error().code);
+    if (!outcome) refuse(outcome.error());
+}
+
+Result<> GuestDevice::load_shared_region(GuestAddress address) {
+    reset();
+    abi::SharedRegion region{};
+    if (!ram_.read(address, writable_bytes_of(region))) {
+        return fail(Cause::unshared_ram,
+                    "the guest's RAM at {:#x} is not shared: give QEMU a memory-backend-memfd with share=on, "
+                    "as `pvroce qemu-args {} --ram SIZE` does",
+                    raw(address), device().name);
+    }
+    if (region.driver_version < abi::device_version) {
+        return fail(Cause::unsupported, "the guest's driver speaks PVRDMA version {}: it needs {}, from Linux 5.5 on",
+                    region.driver_version, abi::device_version);
+    }
+    PVROCE_TRY(events_.attach(ram_, region));
+    (void)ram_.write(address + offsetof(abi::SharedRegion, capabilities), bytes_of(capabilities(device())));
+    shared_region_ = region;
+    return {};
+}
+
+Result<> GuestDevice::control(abi::Control request) {
+    switch (request) {
+    case abi::Control::reset: reset(); return {};
+    case abi::Control::activate:
+        if (!shared_region_) return fail(Cause::device_not_ready, "the device was activated before it had a shared region");
+        if (!session_) session_ = std::make_unique<GuestSession>(setup_, ram_, events_);
+        log::info("{}: the guest's driver is up", device().name);
+        return {};
+    case abi::Control::unquiesce:
+        if (!session_) return fail(Cause::device_not_ready, "the device was unquiesced before it was activated");
+        return {};
+    }
+    return fail(Cause::bad_register_access, "control request {} is unknown", raw(request));
+}
+
+Result<> GuestDevice::run_command() {
+    if (!session_ || !shared_region_) return fail(Cause::device_not_ready, "a command came before the device was activated");
+    device().counters.commands.fetch_add(1, std::memory_order_relaxed);
+    abi::Request request{};
+    abi::Response response{};
+    const GuestAddress response_slot = shared_region_->response_slot;
+    if (!ram_.read(shared_region_->command_slot, writable_bytes_of(request)) || !ram_.write(response_slot, bytes_of(response))) {
+        return fail(Cause::bad_command, "the command or response slot is outside the guest's RAM");
+    }
+    const Result<Awaited> outcome = session_->execute(request, response);
+    response.tag = request.tag;
+    response.acknowledged = raw(request.command) | abi::response_flag;
+    response.error = outcome ? 0 : static_cast<u8>(outcome.error().code);
+    (void)ram_.write(response_slot, bytes_of(response));
+    if (!outcome) return Failure{outcome.error()};
+    // An interrupt that the driver does not wait for would end its next wait early.
+    if (*outcome == Awaited::yes) events_.signal_response();
+    return {};
+}
+
+}  // namespace pvroce::pvrdma

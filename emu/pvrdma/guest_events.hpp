@@ -1,0 +1,64 @@
+// A guest's interrupts, and the two rings that say what they mean.
+#pragma once
+
+#include <deque>
+#include <mutex>
+
+#include "emu/abi/device.hpp"
+#include "emu/rm/counters.hpp"
+#include "emu/rm/queues.hpp"
+
+namespace pvroce::pvrdma {
+
+// The way out to the VM. Any thread may call it.
+class Bus {
+public:
+    virtual ~Bus() = default;
+    virtual void interrupt(abi::Vector vector) = 0;
+    // Asks for a call of GuestEvents::retry() soon. A guest gives no sign when it makes room in a ring.
+    virtual void retry_soon() = 0;
+};
+
+// Any thread may call it. Its lock is taken for each event, never for each packet.
+class GuestEvents final : public rm::EventSink {
+public:
+    GuestEvents(Bus& bus, rm::Counters& counters) : bus_{bus}, counters_{counters} {}
+
+    Result<> attach(const mem::SharedRam& ram, const abi::SharedRegion& region);
+    void reset();
+    [[nodiscard]] bool lies_in(const mem::RamRegion& region);
+
+    void notify_cq(u32 handle, u32 channel) override;
+    void raise(abi::Event event, u32 handle) override;
+    void signal_response();
+    void retry();
+
+    void set_mask(u32 mask);
+    [[nodiscard]] u32 mask();
+    u32 take_causes();
+
+private:
+    struct Ring {
+        abi::Vector vector;
+        mem::RingMemory memory;
+        rm::SharedRing ring;
+        // Events that found the ring full.
+        std::deque<u64> backlog;
+    };
+
+    void push(Ring& ring, u64 entry);
+    void drain(Ring& ring);
+    void interrupt(abi::Vector vector);
+
+    Bus& bus_;
+    rm::Counters& counters_;
+    std::mutex mutex_;
+    Ring async_{abi::Vector::async, {}, {}, {}};
+    Ring notifications_{abi::Vector::completion, {}, {}, {}};
+    bool retry_asked_ = false;
+    u32 mask_ = ~0U;
+    u32 held_back_ = 0;
+    u32 causes_ = 0;
+};
+
+}  // namespace pvroce::pvrdma

@@ -1,0 +1,70 @@
+// The commands that both doors share.
+#pragma once
+
+#include "emu/abi/commands.hpp"
+#include "emu/rm/client.hpp"
+
+namespace pvroce::pvrdma {
+
+// How one kind of driver lays out its queues.
+struct QueueConventions {
+    abi::HeaderLayout layout;
+    // Whether UC and inline data are on offer.
+    bool extended;
+    std::function<Result<mem::RingMemory>(GuestAddress, u32 pages)> find_memory;
+    rm::SignalWord status_word;
+    rm::SignalWord arm_word;
+};
+
+// Whether the driver waits for the response.
+enum class Awaited : bool { no, yes };
+
+// Runs the request on `handler` if it is one of `Bodies`.
+template <class... Bodies, class Handler>
+std::optional<Result<Awaited>> dispatch(Handler& handler, const abi::Request& request, abi::Response& response) {
+    std::optional<Result<Awaited>> outcome;
+    const auto attempt = [&]<class Body>(std::type_identity<Body>) {
+        if (request.command != Body::command) return false;
+        outcome = handler.run(load<Body>(request.body.data())).map([&response](auto... reply) {
+            static_assert((std::is_same_v<decltype(reply), typename Body::Reply> && ...));
+            static_assert(sizeof(typename Body::Reply) <= sizeof response.body);
+            (store(response.body.data(), reply), ...);
+            return Awaited{!std::is_same_v<typename Body::Reply, abi::NoReply>};
+        });
+        return true;
+    };
+    (attempt(std::type_identity<Bodies>{}) || ...);
+    return outcome;
+}
+
+// Keeps the access flags that mean something here, unless they make no sense together.
+Result<u32> checked_mr_access(u32 flags);
+
+class Verbs {
+public:
+    Verbs(rm::Client& client, QueueConventions conventions) : client_{client}, conventions_{std::move(conventions)} {}
+
+    Result<Awaited> execute(const abi::Request& request, abi::Response& response);
+
+    Result<abi::PortAttributes> run(const abi::QueryPort& command) const;
+    static Result<u16> run(const abi::QueryPkey& command);
+    Result<abi::HandleReply> run(const abi::CreatePd& command);
+    Result<> run(const abi::DestroyPd& command) { return client_.destroy_pd(command.handle); }
+    Result<> run(const abi::DestroyMr& command) { return client_.destroy_mr(command.handle); }
+    Result<abi::CreateCq::Reply> run(const abi::CreateCq& command, u32 channel = 0);
+    Result<> run(const abi::DestroyCq& command) { return client_.destroy_cq(command.handle); }
+    Result<abi::CreateQp::Reply> run(const abi::CreateQp& command);
+    Result<> run(const abi::ModifyQp& command) { return client_.modify_qp(command.handle, command.mask, command.attributes); }
+    Result<abi::QpAttributes> run(const abi::QueryQp& command) const { return client_.query_qp(command.handle); }
+    Result<> run(const abi::DestroyQp& command) { return client_.destroy_qp(command.handle); }
+    Result<abi::HandleReply> run(const abi::CreateSrq& command);
+    Result<> run(const abi::ModifySrq& command);
+    Result<abi::SrqAttributes> run(const abi::QuerySrq& command) const;
+    Result<> run(const abi::DestroySrq& command) { return client_.destroy_srq(command.handle); }
+
+private:
+    rm::Client& client_;
+    QueueConventions conventions_;
+};
+
+}  // namespace pvroce::pvrdma

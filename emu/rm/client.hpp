@@ -1,0 +1,100 @@
+// One driver's objects on a device: a guest's, or one context of a host program's.
+#pragma once
+
+#include "emu/rm/backend.hpp"
+#include "emu/rm/cores.hpp"
+#include "emu/rm/device.hpp"
+#include "emu/rm/handles.hpp"
+#include "emu/rm/qp.hpp"
+#include "emu/rm/region.hpp"
+
+namespace pvroce::rm {
+
+// A device with all that serves it.
+struct Hardware {
+    Device& device;
+    Backend& backend;
+    Cores& cores;
+};
+
+struct ClientSetup {
+    // Names the client in incidents.
+    u64 id;
+    EventSink& events;
+    // One for each core.
+    abi::Doorbells* doorbells;
+    // Eventfds by which the client wakes each core, when it rings from another process.
+    std::vector<int> wake_fds;
+    u64 memory_limit = abi::limits::client_memory;
+};
+
+// Gives the word that a new queue signals through, from its handle and its first page.
+using SignalWord = std::function<abi::SharedWord&(u32 handle, u8* header)>;
+
+// One thread at a time makes and destroys objects. A destroy returns only when no core can touch the object.
+class Client {
+public:
+    Client(Hardware hardware, ClientSetup setup);
+    Client(const Client&) = delete;
+    Client& operator=(const Client&) = delete;
+    ~Client();
+
+    [[nodiscard]] Device& device() const { return hardware_.device; }
+    [[nodiscard]] EventSink& events() const { return setup_.events; }
+    [[nodiscard]] abi::Doorbells& doorbells(u32 core) const { return setup_.doorbells[core]; }
+    [[nodiscard]] const std::vector<int>& wake_fds() const { return setup_.wake_fds; }
+    Budget& budget() { return budget_; }
+
+    // For poll cores.
+    void answer_doorbells(u32 core) const;
+    void report(Qpn qpn, const Fault& fault) const;
+
+    Result<u32> create_pd();
+    Result<> destroy_pd(u32 handle);
+
+    // The region's kind, grant and layout are set.
+    Result<const Region*> add_region(u32 pd_handle, std::unique_ptr<Region> region);
+    Result<> destroy_mr(u32 handle) { return destroy_region(mrs, handle); }
+    Result<> destroy_window(u32 handle) { return destroy_region(windows, handle); }
+
+    // The queue's memory and ring are set.
+    Result<u32> add_cq(std::unique_ptr<Cq> cq, const SignalWord& arm_word);
+    Result<> destroy_cq(u32 handle);
+    Result<u32> add_srq(u32 pd_handle, std::unique_ptr<Srq> srq);
+    Result<> destroy_srq(u32 handle);
+    // Runs `work` where the queue's state may be touched.
+    void with_queue(const SharedQueue& queue, const std::function<void()>& work) const;
+
+    // All but the client, handle, status word, group and charge are set.
+    Result<const Qp*> add_qp(QpSetup setup, const SignalWord& status_word);
+    Result<> modify_qp(u32 handle, u32 mask, const abi::QpAttributes& wanted);
+    Result<abi::QpAttributes> query_qp(u32 handle) const;
+    Result<> destroy_qp(u32 handle);
+    Result<> attach(u32 handle, const Gid& group);
+    Result<> detach(u32 handle, const Gid& group);
+
+    // Fails every QP with a ring in the region.
+    void lose(const mem::RamRegion& region);
+
+private:
+    // Before the objects, which hold charges on the budget.
+    Hardware hardware_;
+    ClientSetup setup_;
+    Budget budget_;
+
+public:
+    Handles<Pd> pds{"PD", abi::limits::pds};
+    Handles<Region> mrs{"MR", abi::limits::mrs};
+    Handles<Region> windows{"memory window", abi::limits::windows + 1};
+    Handles<Cq> cqs{"CQ", abi::limits::cqs};
+    Handles<Srq> srqs{"SRQ", abi::limits::srqs};
+    Handles<Qp> qps{"QP", abi::limits::qps};
+
+private:
+    Result<> destroy_region(Handles<Region>& regions, u32 handle);
+    std::shared_ptr<Group> common_group(const QpSetup& setup);
+    void merge(Group& from, const std::shared_ptr<Group>& into);
+    std::unique_ptr<Qp> withdraw(Qp& qp);
+};
+
+}  // namespace pvroce::rm

@@ -1,0 +1,136 @@
+// A client's QPs, and the groups that decide which core owns them.
+#include "emu/rm/client.hpp"
+#include "emu/rm/qp_state.hpp"
+
+namespace pvroce::rm {
+namespace {
+
+// Covers the back end's state for a busy QP with the most outstanding READs.
+constexpr u64 qp_footprint = 16 * 1024;
+
+std::vector<SharedQueue*> shared_queues(const QpSetup& setup) {
+    std::vector<SharedQueue*> queues{setup.send_cq, setup.recv_cq};
+    if (setup.srq != nullptr) queues.push_back(setup.srq);
+    return queues;
+}
+
+u32 next_core(u32 count) {
+    static std::atomic<u32> turn{0};
+    return turn++ % count;
+}
+
+}  // namespace
+
+std::shared_ptr<Group> Client::common_group(const QpSetup& setup) {
+    const std::vector<SharedQueue*> queues = shared_queues(setup);
+    std::shared_ptr<Group> largest;
+    for (const SharedQueue* const queue : queues) {
+        if (queue->group && (!largest || queue->group->qps.size() > largest->qps.size())) largest = queue->group;
+    }
+    if (!largest) {
+        largest = std::make_shared<Group>();
+        largest->core = next_core(hardware_.cores.count());
+    }
+    for (SharedQueue* const queue : queues) {
+        if (const std::shared_ptr<Group> old = queue->group; old && old != largest) merge(*old, largest);
+        queue->group = largest;
+        largest->queues.insert(queue);
+    }
+    return largest;
+}
+
+void Client::merge(Group& from, const std::shared_ptr<Group>& into) {
+    if (from.core != into->core && !from.qps.empty()) {
+        // All leave before any arrives, or two cores would share a CQ for a moment.
+        hardware_.cores.run_on(from.core, [&] {
+            for (Qp* const qp : from.qps) qp->leave();
+            for (Qp* const qp : from.qps) qp->set_core(into->core);
+        });
+        hardware_.cores.run_on(into->core, [&] {
+            for (Qp* const qp : from.qps) qp->wake();
+        });
+    }
+    for (Qp* const qp : from.qps) qp->group = into;
+    for (SharedQueue* const queue : from.queues) queue->group = into;
+    into->qps.merge(from.qps);
+    into->queues.merge(from.queues);
+}
+
+Result<const Qp*> Client::add_qp(QpSetup setup, const SignalWord& status_word) {
+    PVROCE_LET(charge, budget_.charge(qp_footprint + setup.memory.pages().size_bytes()));
+    PVROCE_LET(qp, qps.add([&](u32 handle) {
+        setup.client = this;
+        setup.handle = handle;
+        setup.status = &status_word(handle, setup.memory.header());
+        setup.group = common_group(setup);
+        setup.charge = std::move(charge);
+        return hardware_.backend.create_qp(std::move(setup));
+    }));
+    qp->group->qps.insert(qp);
+    for (SharedQueue* const queue : shared_queues(*qp)) ++queue->users;
+    ++qp->pd->users;
+    ++device().counters.qps;
+    return qp;
+}
+
+Result<> Client::modify_qp(u32 handle, u32 mask, const abi::QpAttributes& wanted) {
+    PVROCE_LET(qp, qps.get(handle));
+    Refusal refusal;
+    // The state can change on the core at any moment, so it is checked there.
+    hardware_.cores.run_on(qp->core, [&] {
+        QpChange change;
+        refusal = plan_change(device(), qp->type, qp->query(), mask, wanted, change);
+        if (!refusal) qp->modify(change);
+    });
+    if (refusal) return refusal.failure();
+    return {};
+}
+
+Result<abi::QpAttributes> Client::query_qp(u32 handle) const {
+    PVROCE_LET(qp, qps.get(handle));
+    abi::QpAttributes attributes{};
+    hardware_.cores.run_on(qp->core, [&] { attributes = qp->query(); });
+    attributes.current_state = attributes.state;
+    attributes.capacity = {qp->sq.depth(), qp->rq.depth(), qp->sq.max_sges, qp->rq.max_sges, qp->sq.max_inline};
+    return attributes;
+}
+
+std::unique_ptr<Qp> Client::withdraw(Qp& qp) {
+    for (const Gid& group : qp.multicast_groups) (void)hardware_.backend.detach(qp, group);
+    hardware_.backend.withdraw_qp(qp);
+    --device().counters.qps;
+    return qps.remove(qp.handle);
+}
+
+Result<> Client::destroy_qp(u32 handle) {
+    PVROCE_LET(found, qps.get(handle));
+    if (!found->multicast_groups.empty()) return fail(Cause::object_in_use, "the QP is still in a multicast group");
+    const std::unique_ptr<Qp> qp = withdraw(*found);
+    hardware_.cores.run_on(qp->core, [&qp] { qp->leave(); });
+    hardware_.cores.synchronize();
+    qp->show(abi::qp_status::exists, false);
+    qp->group->qps.erase(qp.get());
+    for (SharedQueue* const queue : shared_queues(*qp)) --queue->users;
+    --qp->pd->users;
+    return {};
+}
+
+Result<> Client::attach(u32 handle, const Gid& group) {
+    PVROCE_LET(qp, qps.get(handle));
+    if (qp->type != abi::QpType::ud) return fail(Cause::bad_argument, "only a UD QP can join a multicast group");
+    if (!group.is_multicast()) return fail(Cause::bad_argument, "{} is not a multicast address", group.text());
+    if (std::ranges::count(qp->multicast_groups, group) != 0) return {};
+    PVROCE_TRY(hardware_.backend.attach(*qp, group));
+    qp->multicast_groups.push_back(group);
+    return {};
+}
+
+Result<> Client::detach(u32 handle, const Gid& group) {
+    PVROCE_LET(qp, qps.get(handle));
+    if (std::erase(qp->multicast_groups, group) == 0) {
+        return fail(Cause::bad_argument, "the QP is not in the group {}", group.text());
+    }
+    return hardware_.backend.detach(*qp, group);
+}
+
+}  // namespace pvroce::rm

@@ -1,0 +1,77 @@
+// A device's keys, and the checks that every access to client memory passes.
+#pragma once
+
+#include "emu/abi/verbs.hpp"
+#include "emu/abi/work.hpp"
+#include "emu/rm/region.hpp"
+#include "emu/rm/table.hpp"
+
+namespace pvroce::rm {
+
+// The QP on whose behalf memory is reached.
+struct Accessor {
+    const Pd* pd;
+    Qpn qpn;
+};
+
+struct Range {
+    Key key;
+    u64 address;
+    u64 length;
+};
+
+struct FastRegistration {
+    Key key;
+    u32 access;
+    u64 address;
+    u64 length;
+    GuestAddress directory;
+    u32 pages;
+    u32 page_shift;
+};
+
+// A key's low byte belongs to whoever binds or fast-registers it. The rest is a table id.
+class KeyTable {
+public:
+    KeyTable();
+
+    Result<> add(Region& region);
+    void withdraw(Region& region);
+
+    Fault check(Accessor accessor, const Range& range, u32 access, mem::Place& place) const {
+        const Region* const region = find(range.key);
+        if (region == nullptr) return {Cause::bad_key, {raw(range.key)}};
+        if (region->kind != RegionKind::fixed) return check_changeable(*region, accessor, range, access, place);
+        place = {&region->layout, region->grant.position + (range.address - region->grant.start)};
+        return check_grant(*region, region->grant, accessor, range, access);
+    }
+
+    // Work requests. They run on poll cores, and allocate nothing.
+    Fault register_fast(Accessor accessor, const FastRegistration& request) const;
+    Fault bind(Accessor accessor, const abi::WindowBinding& request) const;
+    Fault invalidate(Accessor accessor, Key key) const;
+
+private:
+    static constexpr u32 tag_bits = 8;
+
+    [[nodiscard]] Region* find(Key key) const { return table_.find(raw(key) >> tag_bits); }
+
+    static Fault check_grant(const Region& region, const Grant& grant, Accessor accessor, const Range& range, u32 access) {
+        if (!grant.valid || grant.key != range.key) return {Cause::bad_key, {raw(range.key)}};
+        if (region.pd != accessor.pd) return {Cause::wrong_pd, {raw(range.key)}};
+        if ((grant.access & access) != access) return {Cause::access_denied, {raw(range.key), access & ~grant.access}};
+        if (!contains(grant.start, grant.length, range.address, range.length)) {
+            return {Cause::out_of_bounds, {range.address, range.length, grant.start, grant.length}};
+        }
+        return {};
+    }
+
+    Fault check_changeable(const Region& region, Accessor accessor, const Range& range, u32 access,
+                           mem::Place& place) const;
+    void revoke(Region& region) const;
+
+    Table<Region> table_;
+    std::atomic<u32> next_tag_{0};
+};
+
+}  // namespace pvroce::rm

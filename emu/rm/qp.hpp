@@ -1,0 +1,79 @@
+// The part of a queue pair that every back end has.
+#pragma once
+
+#include "emu/abi/doorbell.hpp"
+#include "emu/rm/gid_table.hpp"
+#include "emu/rm/queues.hpp"
+
+namespace pvroce::rm {
+
+struct QpSetup {
+    Client* client = nullptr;
+    u32 handle = 0;
+    abi::QpType type = abi::QpType::rc;
+    bool signal_all = false;
+    Pd* pd = nullptr;
+    Cq* send_cq = nullptr;
+    Cq* recv_cq = nullptr;
+    Srq* srq = nullptr;
+    abi::SharedWord* status = nullptr;
+    WorkQueue sq;
+    WorkQueue rq;
+    mem::RingMemory memory;
+    std::shared_ptr<Group> group;
+    Budget::Charge charge;
+};
+
+// A checked ibv_modify_qp call.
+struct QpChange {
+    u32 mask = 0;
+    // All of the QP's attributes as they are to be.
+    abi::QpAttributes attributes{};
+    // The entry that the address's sgid_index names, when the address changes.
+    GidEntry source;
+};
+
+// Apart from `core`, `number` and the setup's constants, only the owning core touches a QP.
+class Qp : public QpSetup {
+public:
+    Qp(QpSetup setup, Qpn qpn) : QpSetup{std::move(setup)}, number{qpn} {
+        set_core(group->core);
+    }
+    Qp(const Qp&) = delete;
+    Qp& operator=(const Qp&) = delete;
+    virtual ~Qp() = default;
+
+    // The client has posted work, or the QP has come to this core.
+    virtual void wake() = 0;
+    // The core forgets the QP, which is being destroyed or moved.
+    virtual void leave() = 0;
+    virtual void modify(const QpChange& change) = 0;
+    virtual void fail(const Fault& fault) = 0;
+    // The attributes, with the PSNs as they now stand.
+    [[nodiscard]] virtual abi::QpAttributes query() const = 0;
+
+    [[nodiscard]] abi::QpState state() const { return attributes.state; }
+    [[nodiscard]] bool is_datagram() const { return type == abi::QpType::ud || type == abi::QpType::gsi; }
+
+    void set_core(u32 owner) {
+        show_status((shown_status_ & ~abi::qp_status::core_mask) | abi::qp_status::exists | owner);
+        core.store(owner, std::memory_order_release);
+    }
+
+    [[nodiscard]] bool shows(u32 flag) const { return (shown_status_ & flag) != 0; }
+    void show(u32 flag, bool set) { show_status(set ? shown_status_ | flag : shown_status_ & ~flag); }
+
+    const Qpn number;
+    std::atomic<u32> core{0};
+    abi::QpAttributes attributes{};
+    // Only the control path uses these.
+    std::vector<Gid> multicast_groups;
+
+private:
+    // A full fence, so that the ring can be checked for a post that saw the old status.
+    void show_status(u32 value) { status->store(shown_status_ = value); }
+
+    u32 shown_status_ = 0;
+};
+
+}  // namespace pvroce::rm

@@ -1,0 +1,58 @@
+// The queues that QPs can share, and so the groups that one core owns.
+#pragma once
+
+#include <unordered_set>
+
+#include "emu/abi/verbs.hpp"
+#include "emu/mem/ring_memory.hpp"
+#include "emu/rm/budget.hpp"
+#include "emu/rm/work_queue.hpp"
+
+namespace pvroce::rm {
+
+class Client;
+class Qp;
+struct Pd;
+struct SharedQueue;
+
+// How the device tells a client's driver that something happened. Any thread may call it.
+class EventSink {
+public:
+    virtual ~EventSink() = default;
+    virtual void notify_cq(u32 handle, u32 channel) = 0;
+    virtual void raise(abi::Event event, u32 handle) = 0;
+};
+
+// QPs that share a CQ or an SRQ, directly or not.
+struct Group {
+    u32 core = 0;
+    std::unordered_set<Qp*> qps;
+    std::unordered_set<SharedQueue*> queues;
+};
+
+struct SharedQueue {
+    u32 handle = 0;
+    u32 users = 0;
+    mem::RingMemory memory;
+    std::shared_ptr<Group> group;
+    Budget::Charge charge;
+};
+
+struct Cq : SharedQueue {
+    SharedRing ring;
+    abi::SharedWord* arm = nullptr;
+    EventSink* events = nullptr;
+    u32 channel = 0;
+    // The arms that the unpublished entries satisfy; 0 when there are none.
+    u32 staged = 0;
+    bool failed = false;
+};
+
+struct Srq : SharedQueue {
+    WorkQueue queue;
+    Pd* pd = nullptr;
+    // The level below which the next receive raises an event; 0 when unarmed.
+    u32 limit = 0;
+};
+
+}  // namespace pvroce::rm

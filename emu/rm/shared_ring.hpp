@@ -1,0 +1,63 @@
+// The device's side of a ring. Its counts are private; the client's index is checked each time it is read.
+#pragma once
+
+#include "emu/abi/ring.hpp"
+#include "emu/base/cause.hpp"
+
+namespace pvroce::rm {
+
+class SharedRing {
+public:
+    SharedRing() = default;
+    // `pages` holds depth * stride bytes. Both are powers of two, or the depth is 0; no slot spans two pages.
+    SharedRing(u8* header, abi::IndexOffsets offsets, std::span<u8* const> pages, u32 depth, u32 stride)
+        : producer_{&abi::word_at(header, offsets.producer)},
+          consumer_{&abi::word_at(header, offsets.consumer)},
+          pages_{pages.data()},
+          depth_{depth},
+          stride_{stride} {}
+
+    [[nodiscard]] u32 depth() const { return depth_; }
+    [[nodiscard]] u32 stride() const { return stride_; }
+
+    [[nodiscard]] u8* slot(u32 count) const {
+        const u64 offset = u64{count & (depth_ - 1)} * stride_;
+        return pages_[offset / page_size] + offset % page_size;
+    }
+
+    // For rings that the client fills.
+    Fault refresh_tail() { return refresh(*producer_, tail, head + depth_); }
+    void publish_head() const { consumer_->store(abi::shown_index(head, depth_), std::memory_order_release); }
+
+    // For rings that the device fills.
+    Fault refresh_head() { return refresh(*consumer_, head, tail); }
+    void publish_tail() const { producer_->store(abi::shown_index(tail, depth_), std::memory_order_release); }
+
+    // Forgets every entry. Both indices are cleared, so a doorbell that comes before the driver does so finds none.
+    void clear() {
+        head = tail = 0;
+        producer_->store(0);
+        consumer_->store(0);
+    }
+
+    u32 head = 0;
+    u32 tail = 0;
+
+private:
+    Fault refresh(const abi::SharedWord& shared, u32& count, u32 highest) const {
+        if (depth_ == 0) return {};
+        const u32 index = shared.load();
+        const auto checked = abi::count_from_index(index, count, highest, depth_);
+        if (!checked) return {Cause::bad_ring_index, {index, depth_}};
+        count = *checked;
+        return {};
+    }
+
+    abi::SharedWord* producer_ = nullptr;
+    abi::SharedWord* consumer_ = nullptr;
+    u8* const* pages_ = nullptr;
+    u32 depth_ = 0;
+    u32 stride_ = 0;
+};
+
+}  // namespace pvroce::rm

@@ -1,0 +1,48 @@
+// The software back end of one device: its QP numbers, keys and multicast groups.
+#pragma once
+
+#include <map>
+
+#include "emu/rm/backend.hpp"
+#include "emu/rm/cores.hpp"
+#include "emu/rm/device.hpp"
+#include "emu/rm/key_table.hpp"
+
+namespace pvroce::roce {
+
+class Engine;
+class QueuePair;
+
+class Adapter final : public rm::Backend {
+public:
+    // `engines` has one entry for each core.
+    Adapter(rm::Device& served, rm::Cores& cores, std::span<Engine* const> engines);
+
+    Result<std::unique_ptr<rm::Qp>> create_qp(rm::QpSetup setup) override;
+    void withdraw_qp(rm::Qp& qp) override;
+    Result<> add_region(rm::Region& region) override { return keys.add(region); }
+    void withdraw_region(rm::Region& region) override { keys.withdraw(region); }
+    Result<> attach(rm::Qp& qp, const Gid& group) override;
+    Result<> detach(rm::Qp& qp, const Gid& group) override;
+
+    // For poll cores.
+    [[nodiscard]] Engine& engine(u32 core) const { return *engines_[core]; }
+    [[nodiscard]] QueuePair* find(Qpn qpn) const { return qps_.find(raw(qpn)); }
+    [[nodiscard]] std::span<const Qpn> members(const Gid& group) const;
+
+    rm::Device& device;
+    rm::KeyTable keys;
+
+private:
+    using Groups = std::map<Gid, std::vector<Qpn>>;
+
+    void publish(Groups groups);
+
+    rm::Cores& cores_;
+    std::span<Engine* const> engines_;
+    rm::Table<QueuePair> qps_;
+    std::mutex groups_mutex_;
+    Published<Groups> groups_;
+};
+
+}  // namespace pvroce::roce

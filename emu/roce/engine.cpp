@@ -1,0 +1,127 @@
+#include "emu/roce/engine.hpp"
+
+namespace pvroce::roce {
+namespace {
+
+// More than this many are freed, so that a burst of busy QPs does not keep its memory for ever.
+constexpr std::size_t most_spare_flights = 256;
+
+// The entries are not published yet, so no client has seen them succeed.
+void spoil_completions(rm::Cq& cq, u32 from) {
+    for (; from != cq.ring.tail; ++from) {
+        auto entry = load_once<abi::Cqe>(cq.ring.slot(from));
+        if (entry.status != PVRDMA_WC_SUCCESS) continue;
+        entry.status = PVRDMA_WC_LOC_PROT_ERR;
+        entry.vendor_err = raw(Cause::memory_fault);
+        store(cq.ring.slot(from), entry);
+        cq.staged |= abi::cq_arm::solicited;
+    }
+}
+
+}  // namespace
+
+void Engine::receive(QueuePair& qp, ConstBytes frame) {
+    wire::Packet packet;
+    if (const Cause cause = wire::parse(frame, packet); cause != Cause::none) return qp.report({cause});
+    rm::Traffic& traffic = qp.traffic();
+    traffic.rx_packets += 1;
+    traffic.rx_bytes += frame.size();
+    if (run_.qp != &qp || kept_count_ == kept_.size()) {
+        end_receiving();
+        run_ = {&qp, qp.responder.expected(), qp.send_cq->ring.tail, qp.recv_cq->ring.tail};
+    }
+    qp.receive(packet);
+}
+
+void Engine::end_receiving() {
+    QueuePair* const qp = std::exchange(run_.qp, nullptr);
+    const bool copied = copier.finish();
+    kept_count_ = 0;
+    if (copied || qp == nullptr) return;
+    spoil_completions(*qp->send_cq, run_.send_cq_tail);
+    spoil_completions(*qp->recv_cq, run_.recv_cq_tail);
+    if (qp->type == abi::QpType::rc && qp->responder.expected() != run_.expected) {
+        qp->responder.retract(run_.expected);
+    } else {
+        qp->fail({Cause::memory_fault});
+    }
+}
+
+void Engine::end_turn() {
+    while (!timers_.empty() && timers_.begin()->first <= now_) {
+        QueuePair& qp = pop_timer();
+        qp.requester.expire();
+        arm(qp);
+    }
+    publisher.publish();
+}
+
+Time Engine::deadline() {
+    // Sleeping until a timer that has been put off would cost a wake-up for nothing.
+    while (!timers_.empty() && timers_.begin()->first != timers_.begin()->second->requester.deadline()) arm(pop_timer());
+    return timers_.empty() ? never : timers_.begin()->first;
+}
+
+QueuePair& Engine::pop_timer() {
+    QueuePair& qp = *timers_.begin()->second;
+    qp.spare_timer = timers_.extract(timers_.begin());
+    return qp;
+}
+
+void Engine::transmit(Outbox& outbox) {
+    while (!answering_.empty() && outbox.room() > tunables::burst) {
+        QueuePair& qp = answering_.pop();
+        qp.responder.transmit(outbox, 0);
+        if (qp.responder.has_output()) schedule(qp);
+    }
+
+    // A QP that has filled its quantum goes round again while the burst has room. The count of visits bounds a
+    // turn whose QPs send nothing.
+    const u32 limit = outbox.size() + std::min(outbox.room(), tunables::burst);
+    const QueuePair* last = runnable_.last();
+    bool any_full = false;
+    for (u32 visits = 0; !runnable_.empty() && outbox.size() < limit && visits < Outbox::capacity; ++visits) {
+        QueuePair& qp = runnable_.pop();
+        const u32 mark = outbox.size();
+        if (qp.visit(outbox, std::min(limit - mark, tunables::quantum))) schedule(qp);
+        any_full = any_full || outbox.size() - mark >= tunables::quantum;
+        if (&qp != last) continue;
+        if (!std::exchange(any_full, false)) break;
+        last = runnable_.last();
+    }
+
+    for (const Outbox::Frame& frame : outbox.frames()) {
+        rm::Traffic& traffic = frame.sender->traffic();
+        traffic.tx_packets += 1;
+        traffic.tx_bytes += frame.draft.size;
+    }
+}
+
+void Engine::move_timer(QueuePair& qp, Time due) {
+    if (!qp.spare_timer) qp.spare_timer = timers_.extract(qp.timer);
+    qp.spare_timer.key() = due;
+    qp.timer = timers_.insert(std::move(qp.spare_timer));
+}
+
+void Engine::forget(QueuePair& qp) {
+    runnable_.remove(qp);
+    answering_.remove(qp);
+    if (!qp.spare_timer) qp.spare_timer = timers_.extract(qp.timer);
+}
+
+std::unique_ptr<Flight> Engine::take_flight(u32 first_index) {
+    if (spare_flights_.empty()) spare_flights_.push_back(std::make_unique_for_overwrite<Flight>());
+    std::unique_ptr<Flight> flight = std::move(spare_flights_.back());
+    spare_flights_.pop_back();
+    flight->base = first_index;
+    flight->reading.index.reset();
+    return flight;
+}
+
+void Engine::give_back(std::unique_ptr<Flight> flight) {
+    if (spare_flights_.size() < most_spare_flights) spare_flights_.push_back(std::move(flight));
+}
+
+ConstBytes Engine::keep_for_burst(u64 value) { return bytes_of(kept_[kept_count_++] = value); }
+
+}  // namespace pvroce::roce

@@ -1,0 +1,65 @@
+// The transport on one core. It takes packets and the time, and gives packets, completions and its next deadline.
+//
+// A turn begins with begin_turn() and ends with end_turn(). Between them come transmit(), and bursts of receive().
+#pragma once
+
+#include "emu/mem/copier.hpp"
+#include "emu/rm/publisher.hpp"
+#include "emu/roce/queue_pair.hpp"
+
+namespace pvroce::roce {
+
+class Engine {
+public:
+    void begin_turn(Time now) { now_ = now; }
+
+    // `qp` belongs to this core. The frame stays put until end_receiving().
+    void receive(QueuePair& qp, ConstBytes frame);
+    void end_receiving();
+    void transmit(Outbox& outbox);
+    // Timers come last, so that an ACK that was waiting always counts. Then completions are published.
+    void end_turn();
+
+    [[nodiscard]] bool has_work() const { return !runnable_.empty() || !answering_.empty(); }
+    [[nodiscard]] Time deadline();
+
+    // The rest serves QPs.
+    [[nodiscard]] Time now() const { return now_; }
+    void schedule(QueuePair& qp) { runnable_.push(qp); }
+    void schedule_answer(QueuePair& qp) { answering_.push(qp); }
+    // A timer that only moves later stays where it is, and is put right when it fires.
+    void arm(QueuePair& qp) {
+        const Time due = qp.requester.deadline();
+        if (due < (qp.spare_timer ? never : qp.timer->first)) move_timer(qp, due);
+    }
+    void forget(QueuePair& qp);
+    std::unique_ptr<Flight> take_flight(u32 first_index);
+    void give_back(std::unique_ptr<Flight> flight);
+    ConstBytes keep_for_burst(u64 value);
+
+    mem::Copier copier;
+    rm::Publisher publisher;
+
+private:
+    // Consecutive packets for one QP, whose copies may share a system call.
+    struct Run {
+        QueuePair* qp = nullptr;
+        Psn expected;
+        u32 send_cq_tail = 0;
+        u32 recv_cq_tail = 0;
+    };
+
+    QueuePair& pop_timer();
+    void move_timer(QueuePair& qp, Time due);
+
+    Time now_;
+    Run run_;
+    IntrusiveQueue<QueuePair, &QueuePair::run_link> runnable_;
+    IntrusiveQueue<QueuePair, &QueuePair::answer_link> answering_;
+    Timers timers_;
+    std::vector<std::unique_ptr<Flight>> spare_flights_;
+    std::array<u64, tunables::burst> kept_{};
+    u32 kept_count_ = 0;
+};
+
+}  // namespace pvroce::roce

@@ -1,0 +1,55 @@
+// Empty packet buffers that the transport fills in one turn.
+#pragma once
+
+#include "emu/roce/tunables.hpp"
+#include "emu/wire/builder.hpp"
+
+namespace pvroce::roce {
+
+class QueuePair;
+
+class Outbox {
+public:
+    // A burst of data, and an ACK for each packet of a received burst.
+    static constexpr u32 capacity = 3 * tunables::burst;
+
+    struct Frame {
+        wire::Draft draft;
+        QueuePair* sender;
+    };
+
+    // Each buffer has room for wire::largest_frame bytes. They are used in order.
+    void reset(std::span<u8* const> buffers) {
+        buffers_ = buffers;
+        size_ = sealed_ = 0;
+    }
+
+    [[nodiscard]] u32 size() const { return size_; }
+    [[nodiscard]] u32 room() const { return static_cast<u32>(buffers_.size()) - size_; }
+    [[nodiscard]] std::span<const Frame> frames() const { return {frames_.data(), size_}; }
+
+    // Gives the payload's place.
+    Bytes add(QueuePair& sender, const wire::Envelope& envelope, const wire::Headers& headers, u32 payload_size) {
+        frames_[size_] = {envelope.begin(buffers_[size_], headers, payload_size), &sender};
+        return frames_[size_++].draft.payload();
+    }
+
+    // Takes back the frames from `size` on.
+    void truncate(u32 size) {
+        size_ = size;
+        sealed_ = std::min(sealed_, size);
+    }
+
+    // Adds the ICRCs, once every payload is in place.
+    void seal() {
+        for (; sealed_ < size_; ++sealed_) frames_[sealed_].draft.seal();
+    }
+
+private:
+    std::span<u8* const> buffers_;
+    u32 size_ = 0;
+    u32 sealed_ = 0;
+    std::array<Frame, capacity> frames_{};
+};
+
+}  // namespace pvroce::roce

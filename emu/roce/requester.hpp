@@ -1,0 +1,120 @@
+// The side of a QP that turns send requests into packets, and responses into completions.
+#pragma once
+
+#include <memory>
+
+#include "emu/rm/work_queue.hpp"
+#include "emu/roce/outbox.hpp"
+#include "emu/wire/packet.hpp"
+
+namespace pvroce::roce {
+
+class QueuePair;
+
+// A request that has its PSNs. One that sends nothing has no packets.
+struct StartedRequest {
+    u64 wr_id;
+    Psn first;
+    u32 packets;
+    u32 length;
+    u8 opcode;
+    bool signaled;
+
+    [[nodiscard]] Psn end() const { return first + packets; }
+    [[nodiscard]] bool awaits_response() const {
+        return opcode == PVRDMA_WR_RDMA_READ || opcode == PVRDMA_WR_ATOMIC_CMP_AND_SWP ||
+               opcode == PVRDMA_WR_ATOMIC_FETCH_AND_ADD;
+    }
+};
+
+// What a requester needs only while it has work in flight. Cores pool these, so that an idle QP stays small.
+struct Flight {
+    struct Copy {
+        std::optional<u32> index;
+        rm::SendRequest request;
+    };
+    // The queue index that requests[0] stands for, so that a short flight keeps to the first cache lines.
+    u32 base = 0;
+    Copy sending;
+    Copy reading;
+    std::array<StartedRequest, tunables::requests_in_flight> requests;
+};
+
+class Requester {
+public:
+    explicit Requester(QueuePair& qp) : qp_{qp} {}
+
+    // Forgets all that is in flight. The send queue's head is where work resumes.
+    void abandon();
+    void start_at(Psn psn);
+
+    // Sends up to `budget` packets, and returns whether it got anywhere.
+    bool transmit(Outbox& outbox, u32 budget);
+    void receive(const wire::Packet& packet);
+    void expire();
+
+    [[nodiscard]] Time deadline() const { return rnr_until_ != never ? rnr_until_ : std::min(timeout_at_, probe_at_); }
+    [[nodiscard]] bool in_flight() const { return flight_ != nullptr; }
+    [[nodiscard]] bool has_unstarted() const;
+    [[nodiscard]] Psn next_unused() const { return end_; }
+
+private:
+    // Sending, in requester_send.cpp.
+    bool send_packets(Outbox& outbox, u32 budget, bool one_by_one);
+    bool start_next();
+    Fault check(const rm::SendRequest& request) const;
+    Fault run_locally(const rm::SendRequest& request) const;
+    Fault send_packet(Outbox& outbox, const StartedRequest& started, const rm::SendRequest& request);
+    Fault send_datagram(Outbox& outbox, wire::Headers& headers, const rm::SendRequest& request);
+    Fault add_payload(Outbox& outbox, const wire::Envelope& envelope, const wire::Headers& headers,
+                      const rm::SendRequest& request, u32 offset, u32 size);
+    void refuse(u32 index, const Fault& fault, u32 opcode);
+
+    // Responses, in requester_receive.cpp.
+    void on_acknowledge(const wire::Headers& headers);
+    void on_response(const wire::Packet& packet);
+    void on_rnr_nak(u8 timer);
+    bool acknowledge_before(Psn psn);
+
+    // Shared by both, in requester.cpp.
+    [[nodiscard]] StartedRequest& record(u32 index) const {
+        return flight_->requests[(index - flight_->base) % tunables::requests_in_flight];
+    }
+    Fault load(Flight::Copy& copy, u32 index) const;
+    void advance_to(Psn psn);
+    void retire_finished();
+    void fail_oldest(abi::WcStatus status, const Fault& fault);
+    void seek(Psn psn);
+    void go_back(bool one_packet_first);
+    void note_sent();
+    void restart_timers();
+    [[nodiscard]] Duration probe_wait() const;
+
+    QueuePair& qp_;
+    std::unique_ptr<Flight> flight_;
+    // Send queue indices: head <= cursor_ <= started_. The cursor's request holds next_.
+    u32 cursor_ = 0;
+    u32 started_ = 0;
+    // unacked_ <= next_ <= sent_ <= end_: the oldest unacknowledged, the next to send, the first never sent, and
+    // the first that no request has.
+    Psn unacked_;
+    Psn next_;
+    Psn sent_;
+    Psn end_;
+    u8 awaiting_response_ = 0;
+    u8 retries_ = 0;
+    u8 rnr_retries_ = 0;
+    u8 probes_ = 0;
+    // Each holds until the next progress: only one packet may be out, and a gap has already been acted on.
+    bool one_packet_ = false;
+    bool went_back_ = false;
+    Time timeout_at_ = never;
+    Time probe_at_ = never;
+    Time rnr_until_ = never;
+    // One packet at a time is timed.
+    Psn timed_;
+    Time timed_since_ = never;
+    Duration round_trip_{0};
+};
+
+}  // namespace pvroce::roce

@@ -1,0 +1,230 @@
+// From send requests to packets.
+#include "emu/roce/engine.hpp"
+
+namespace pvroce::roce {
+namespace {
+
+using abi::QpType;
+using wire::Operation;
+
+bool is_local(u32 opcode) {
+    return opcode == PVRDMA_WR_LOCAL_INV || opcode == PVRDMA_WR_FAST_REG_MR || opcode == PVRDMA_WR_BIND_MW;
+}
+
+bool supports(QpType type, u32 opcode) {
+    switch (opcode) {
+    case PVRDMA_WR_SEND:
+    case PVRDMA_WR_SEND_WITH_IMM: return true;
+    case PVRDMA_WR_RDMA_WRITE:
+    case PVRDMA_WR_RDMA_WRITE_WITH_IMM:
+    case PVRDMA_WR_LOCAL_INV:
+    case PVRDMA_WR_FAST_REG_MR:
+    case PVRDMA_WR_BIND_MW: return type == QpType::rc || type == QpType::uc;
+    case PVRDMA_WR_SEND_WITH_INV:
+    case PVRDMA_WR_RDMA_READ:
+    case PVRDMA_WR_ATOMIC_CMP_AND_SWP:
+    case PVRDMA_WR_ATOMIC_FETCH_AND_ADD: return type == QpType::rc;
+    default: return false;
+    }
+}
+
+Operation data_operation(u32 opcode, bool first, bool last) {
+    if (last && opcode == PVRDMA_WR_SEND_WITH_INV) {
+        return first ? Operation::send_only_invalidate : Operation::send_last_invalidate;
+    }
+    // SENDs and WRITEs number their six packet types alike.
+    const bool write = opcode == PVRDMA_WR_RDMA_WRITE || opcode == PVRDMA_WR_RDMA_WRITE_WITH_IMM;
+    const bool immediate = opcode == PVRDMA_WR_SEND_WITH_IMM || opcode == PVRDMA_WR_RDMA_WRITE_WITH_IMM;
+    const u8 ending = raw(first ? Operation::send_only : Operation::send_last) + (immediate ? 1 : 0);
+    const u8 position = last ? ending : raw(first ? Operation::send_first : Operation::send_middle);
+    return static_cast<Operation>(raw(write ? Operation::write_first : Operation::send_first) + position);
+}
+
+abi::WcStatus local_status(Cause cause, u32 opcode) {
+    switch (cause) {
+    case Cause::bad_length: return PVRDMA_WC_LOC_LEN_ERR;
+    case Cause::bad_sge_count:
+    case Cause::bad_opcode:
+    case Cause::bad_gid:
+    case Cause::request_changed: return PVRDMA_WC_LOC_QP_OP_ERR;
+    default: return is_local(opcode) ? PVRDMA_WC_MW_BIND_ERR : PVRDMA_WC_LOC_PROT_ERR;
+    }
+}
+
+}  // namespace
+
+bool Requester::transmit(Outbox& outbox, u32 budget) {
+    if (rnr_until_ != never) return false;
+    const u32 mark = outbox.size();
+    const Psn start = next_;
+    bool progress = send_packets(outbox, budget, false);
+    if (!qp_.engine().copier.finish()) {
+        // Some payload could not be read. Go again one packet at a time, to learn whose it was.
+        outbox.truncate(mark);
+        if (!flight_) return true;
+        seek(start);
+        progress = send_packets(outbox, budget, true);
+    }
+    outbox.seal();
+    if (!flight_) return progress;
+    if (outbox.size() != mark) note_sent();
+    if (qp_.type != QpType::rc) advance_to(next_);
+    retire_finished();
+    return progress;
+}
+
+bool Requester::send_packets(Outbox& outbox, u32 budget, bool one_by_one) {
+    mem::Copier& copier = qp_.engine().copier;
+    bool progress = false;
+    for (; budget != 0 && next_ - unacked_ < (one_packet_ ? 1 : tunables::window); --budget, progress = true) {
+        if (cursor_ == started_ && !start_next()) break;
+        const StartedRequest& started = record(cursor_);
+        if (started.packets != 0) {
+            const u32 mark = outbox.size();
+            Fault fault = load(flight_->sending, cursor_);
+            if (!fault) fault = send_packet(outbox, started, flight_->sending.request);
+            if (one_by_one && !copier.finish() && !fault) fault = {Cause::memory_fault};
+            if (fault) {
+                outbox.truncate(mark);
+                refuse(cursor_, fault, started.opcode);
+                break;
+            }
+            if (next_ < sent_) qp_.traffic().retransmissions += 1;
+            next_ = started.awaits_response() ? started.end() : next_ + 1;
+            if (copier.idle()) outbox.seal();
+        }
+        if (next_ == started.end()) ++cursor_;
+    }
+    return progress;
+}
+
+bool Requester::start_next() {
+    const rm::WorkQueue& sq = qp_.sq;
+    if (started_ == sq.tail || started_ - sq.head == tunables::requests_in_flight || qp_.state() != abi::QpState::rts) {
+        return false;
+    }
+    if (!flight_) flight_ = qp_.engine().take_flight(started_);
+    flight_->sending.index.reset();
+    rm::SendRequest& request = flight_->sending.request;
+    Fault fault = sq.read(started_, request);
+    if (!fault) fault = check(request);
+    const u32 opcode = request.wqe.opcode;
+    const auto length = static_cast<u32>(request.sges.length);
+    StartedRequest started{request.wqe.wr_id,       end_, 0, length, static_cast<u8>(opcode),
+                           qp_.signal_all || request.has(abi::send_flag::signaled)};
+    if (!fault) {
+        const bool reads_full = awaiting_response_ >= std::max<u8>(qp_.attributes.max_rd_atomic, 1);
+        if ((started.awaits_response() && reads_full) || (request.has(abi::send_flag::fence) && awaiting_response_ != 0)) {
+            return false;
+        }
+        // An earlier request may have to be sent again from the memory that this one would invalidate.
+        if (opcode == PVRDMA_WR_LOCAL_INV && sq.head != started_) return false;
+        if (is_local(opcode)) fault = run_locally(request);
+    }
+    if (fault) {
+        refuse(started_, fault, opcode);
+        return false;
+    }
+
+    const bool is_atomic = started.awaits_response() && opcode != PVRDMA_WR_RDMA_READ;
+    if (!is_local(opcode)) started.packets = is_atomic ? 1 : qp_.packets_for(length);
+    if (started.awaits_response()) ++awaiting_response_;
+    end_ += started.packets;
+    flight_->sending.index = started_;
+    record(started_++) = started;
+    return true;
+}
+
+Fault Requester::check(const rm::SendRequest& request) const {
+    const u32 opcode = request.wqe.opcode;
+    const u64 length = request.sges.length;
+    const bool is_atomic = opcode == PVRDMA_WR_ATOMIC_CMP_AND_SWP || opcode == PVRDMA_WR_ATOMIC_FETCH_AND_ADD;
+    const bool receives_data = is_atomic || opcode == PVRDMA_WR_RDMA_READ;
+    if (!supports(qp_.type, opcode) || (receives_data && request.inline_data != nullptr)) {
+        return {Cause::bad_opcode, {opcode}};
+    }
+    if (is_atomic && length < sizeof(u64)) return {Cause::bad_length, {length, sizeof(u64)}};
+    const u32 longest = qp_.is_datagram() ? qp_.device().mtu.load() : abi::limits::message_bytes;
+    if (length > longest) return {Cause::bad_length, {length, longest}};
+    return {};
+}
+
+Fault Requester::run_locally(const rm::SendRequest& request) const {
+    const abi::SendWqe& wqe = request.wqe;
+    const rm::KeyTable& keys = qp_.adapter.keys;
+    if (wqe.opcode == PVRDMA_WR_LOCAL_INV) return keys.invalidate(qp_.accessor(), Key{wqe.ex.invalidate_rkey});
+    if (wqe.opcode == PVRDMA_WR_BIND_MW) {
+        return keys.bind(qp_.accessor(), pvroce::load<abi::WindowBinding>(bytes_of(wqe.wr).data()));
+    }
+    const auto& fast = wqe.wr.fast_reg;
+    return keys.register_fast(qp_.accessor(), {Key{fast.rkey}, fast.access_flags, fast.iova_start, fast.length,
+                                               GuestAddress{fast.pl_pdir_dma}, fast.page_list_len, fast.page_shift});
+}
+
+Fault Requester::send_packet(Outbox& outbox, const StartedRequest& started, const rm::SendRequest& request) {
+    const abi::SendWqe& wqe = request.wqe;
+    const u32 offset = static_cast<u32>(next_ - started.first) * qp_.mtu();
+    wire::Headers headers = qp_.new_headers(next_);
+    headers.address = wqe.wr.rdma.remote_addr + offset;
+    headers.rkey = Key{wqe.wr.rdma.rkey};
+    headers.length = started.length - offset;
+
+    if (started.awaits_response()) {
+        Operation operation = Operation::read_request;
+        if (started.opcode != PVRDMA_WR_RDMA_READ) {
+            const bool is_swap = started.opcode == PVRDMA_WR_ATOMIC_CMP_AND_SWP;
+            operation = is_swap ? Operation::compare_swap : Operation::fetch_add;
+            headers.rkey = Key{wqe.wr.atomic.rkey};
+            headers.operand = is_swap ? wqe.wr.atomic.swap : wqe.wr.atomic.compare_add;
+            headers.compare = is_swap ? wqe.wr.atomic.compare_add : 0;
+        }
+        headers.opcode = wire::opcode(wire::Service::rc, operation);
+        headers.ack_request = true;
+        outbox.add(qp_, qp_.envelope, headers, 0);
+        return {};
+    }
+
+    const bool last = next_ + 1 == started.end();
+    headers.opcode = wire::opcode(qp_.service(), data_operation(started.opcode, offset == 0, last));
+    headers.immediate = started.opcode == PVRDMA_WR_SEND_WITH_INV ? wqe.ex.invalidate_rkey : swap_bytes(wqe.ex.imm_data);
+    headers.solicited = last && started.opcode != PVRDMA_WR_RDMA_WRITE && request.has(abi::send_flag::solicited);
+    if (qp_.is_datagram()) return send_datagram(outbox, headers, request);
+    headers.ack_request = qp_.type == QpType::rc && (last || one_packet_ || (next_.value() + 1) % tunables::ack_interval == 0);
+    return add_payload(outbox, qp_.envelope, headers, request, offset, std::min(headers.length, qp_.mtu()));
+}
+
+Fault Requester::send_datagram(Outbox& outbox, wire::Headers& headers, const rm::SendRequest& request) {
+    const auto& datagram = request.wqe.wr.ud;
+    const abi::AddressVector& vector = datagram.av;
+    abi::AddressAttributes address{};
+    address.dgid = pvroce::load<Gid>(vector.dgid);
+    address.dmac = pvroce::load<Mac>(vector.dmac);
+    address.flow_label = vector.sl_tclass_flowlabel & 0xfffff;
+    address.traffic_class = static_cast<u8>(vector.sl_tclass_flowlabel >> 20);
+    address.service_level = static_cast<u8>(vector.sl_tclass_flowlabel >> 28);
+    address.hop_limit = vector.hop_limit;
+    const rm::GidEntry* const source = qp_.device().gids.at(vector.gid_index);
+    if (source == nullptr || source->gid.is_ipv4() != address.dgid.is_ipv4()) return {Cause::bad_gid, {vector.gid_index}};
+
+    constexpr u32 use_own_qkey = 1U << 31;
+    headers.dest_qp = Qpn{datagram.remote_qpn & mask_24_bits};
+    headers.source_qp = qp_.number;
+    headers.qkey = (datagram.remote_qkey & use_own_qkey) != 0 ? qp_.attributes.qkey : datagram.remote_qkey;
+    const wire::Envelope envelope{qp_.route(*source, address, headers.dest_qp)};
+    return add_payload(outbox, envelope, headers, request, 0, headers.length);
+}
+
+Fault Requester::add_payload(Outbox& outbox, const wire::Envelope& envelope, const wire::Headers& headers,
+                             const rm::SendRequest& request, u32 offset, u32 size) {
+    const Bytes payload = outbox.add(qp_, envelope, headers, size);
+    if (request.inline_data == nullptr) return qp_.gather(request.sges, offset, payload);
+    std::memcpy(payload.data(), request.inline_data + offset, size);
+    return {};
+}
+
+// Completions keep their order, so a bad request waits, and is found bad again when it is the oldest.
+void Requester::refuse(u32 index, const Fault& fault, u32 opcode) {
+    if (index == qp_.sq.head) fail_oldest(local_status(fault.cause, opcode), fault);
+}
+
+}  // namespace pvroce::roce

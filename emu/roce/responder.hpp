@@ -1,0 +1,113 @@
+// The side of a QP that carries out the peer's requests, and answers them.
+#pragma once
+
+#include <vector>
+
+#include "emu/abi/verbs.hpp"
+#include "emu/mem/layout.hpp"
+#include "emu/rm/work_queue.hpp"
+#include "emu/roce/outbox.hpp"
+#include "emu/wire/packet.hpp"
+
+namespace pvroce::roce {
+
+class QueuePair;
+
+// A READ or an atomic, kept so that it can be answered, and answered again.
+struct Reply {
+    Psn first;
+    Psn end;
+    // The next packet to send, unless it is `stop`.
+    Psn next;
+    Psn stop;
+    // Where the next packet's bytes are, or the atomic's result.
+    u64 value;
+    Key rkey;
+    u32 remaining;
+    u32 msn;
+    bool is_atomic;
+    bool begun;
+    bool answered;
+};
+
+class Responder {
+public:
+    explicit Responder(QueuePair& qp) : qp_{qp} {}
+
+    void reset();
+    void start_at(Psn psn) { expected_ = psn; }
+    void keep_replies(u32 count);
+
+    void receive(const wire::Packet& packet);
+    void receive_datagram(const wire::Packet& packet);
+    // Tells the peer that nothing from `psn` on reached memory after all.
+    void retract(Psn psn);
+
+    // Sends up to `budget` responses, then any ACK that may follow them. Returns whether it sent anything.
+    bool transmit(Outbox& outbox, u32 budget);
+    void flush_receives();
+
+    [[nodiscard]] Psn expected() const { return expected_; }
+    [[nodiscard]] bool has_output() const { return syndrome_.has_value() || has_replies(); }
+
+private:
+    // What to do about a request that cannot be carried out.
+    struct Rejection {
+        Fault fault;
+        u8 syndrome = 0;
+        explicit operator bool() const { return static_cast<bool>(fault); }
+    };
+
+    // Requests, in responder_receive.cpp.
+    bool is_in_sequence(const wire::Packet& packet);
+    Rejection carry_out(const wire::Packet& packet);
+    Rejection on_send(const wire::Packet& packet);
+    Rejection on_write(const wire::Packet& packet);
+    Rejection on_read(const wire::Headers& headers);
+    Rejection on_atomic(const wire::Headers& headers);
+    Rejection check_access(const wire::Headers& headers, u32 length, u32 access, mem::Place& place) const;
+    void reject(const Rejection& rejection);
+
+    // The receive queue, in responder_queue.cpp.
+    Fault take_receive();
+    Fault fill_receive(u32 offset, ConstBytes data) const;
+    void complete_receive(abi::Cqe entry, const wire::Headers& headers);
+    void fail_receive(abi::WcStatus status, Cause cause);
+    Fault deliver_datagram(const wire::Packet& packet);
+
+    // Answers, in responder_reply.cpp.
+    void answer(u8 syndrome);
+    Rejection make_room_for_reply();
+    void add_reply(const Reply& reply);
+    void repeat_reply(const wire::Headers& headers);
+    Fault send_reply(Outbox& outbox, Reply& reply);
+    void give_up_replies(Psn psn, const Rejection& rejection);
+    [[nodiscard]] bool has_replies() const { return unsent_ != reply_count_; }
+    Reply& reply_at(u32 count) { return replies_[count & (replies_.size() - 1)]; }
+
+    QueuePair& qp_;
+    Psn expected_;
+    u32 msn_ = 0;
+    // The ACK or NAK that is due.
+    std::optional<u8> syndrome_;
+    // After a NAK, later packets are dropped in silence until the expected one comes.
+    bool nak_sent_ = false;
+    bool has_receive_ = false;
+
+    // The message in progress, if its kind is send or write.
+    wire::Kind message_ = wire::Kind::invalid;
+    u32 received_ = 0;
+    u32 write_length_ = 0;
+    Key write_key_{};
+    u64 write_address_ = 0;
+
+    // Counts of replies: oldest_ <= unsent_ <= reply_count_.
+    u32 oldest_ = 0;
+    u32 unsent_ = 0;
+    u32 reply_count_ = 0;
+    std::vector<Reply> replies_;
+
+    rm::RecvRequest receive_;
+};
+
+}  // namespace pvroce::roce

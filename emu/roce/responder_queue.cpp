@@ -1,0 +1,101 @@
+// The responder's use of its receive queue, and datagrams, which need nothing else.
+#include "emu/roce/engine.hpp"
+
+namespace pvroce::roce {
+
+// A receive that a dropped message took is kept for the next one.
+Fault Responder::take_receive() {
+    if (has_receive_) return {};
+    rm::Srq* const srq = qp_.srq;
+    rm::WorkQueue& queue = srq != nullptr ? srq->queue : qp_.rq;
+    if (queue.head == queue.tail || (srq != nullptr && queue.tail - queue.head <= srq->limit)) {
+        if (const Fault fault = queue.refresh_tail()) {
+            if (srq != nullptr) qp_.client->events().raise(abi::Event::srq_error, srq->handle);
+            qp_.enter_error(abi::Event::qp_fatal);
+            return fault;
+        }
+        if (queue.head == queue.tail) return {Cause::no_receive};
+    }
+    const Fault fault = queue.read(queue.head, receive_);
+    has_receive_ = true;
+    // Messages on an SRQ can finish in any order, so its slots are freed as they are taken.
+    if (srq != nullptr) {
+        qp_.engine().publisher.retire(queue);
+        if (queue.tail - queue.head < srq->limit) {
+            srq->limit = 0;
+            qp_.client->events().raise(abi::Event::srq_limit_reached, srq->handle);
+        }
+    }
+    if (fault) fail_receive(PVRDMA_WC_LOC_QP_OP_ERR, fault.cause);
+    return fault;
+}
+
+Fault Responder::fill_receive(u32 offset, ConstBytes data) const {
+    return qp_.scatter(qp_.srq != nullptr ? qp_.srq->pd : qp_.pd, receive_.sges, offset, data);
+}
+
+void Responder::complete_receive(abi::Cqe entry, const wire::Headers& headers) {
+    entry.byte_len = received_;
+    entry.src_qp = qp_.is_datagram() ? raw(headers.source_qp) : qp_.attributes.dest_qpn;
+    if (headers.info().has(wire::trait::immediate)) {
+        entry.wc_flags |= PVRDMA_WC_WITH_IMM;
+        entry.imm_data = swap_bytes(headers.immediate);
+    } else if (headers.info().has(wire::trait::invalidate)) {
+        entry.wc_flags |= PVRDMA_WC_WITH_INVALIDATE;
+        entry.imm_data = headers.immediate;
+    }
+    has_receive_ = false;
+    if (qp_.srq == nullptr) qp_.engine().publisher.retire(qp_.rq);
+    qp_.complete(*qp_.recv_cq, entry, headers.solicited);
+}
+
+void Responder::fail_receive(abi::WcStatus status, Cause cause) {
+    abi::Cqe entry = qp_.new_completion(receive_.wr_id, PVRDMA_WC_RECV);
+    entry.status = status;
+    entry.vendor_err = raw(cause);
+    // The completion tells the program, so no event does.
+    qp_.enter_error(std::nullopt);
+    received_ = 0;
+    complete_receive(entry, {});
+}
+
+void Responder::flush_receives() {
+    if (has_receive_) fail_receive(PVRDMA_WC_WR_FLUSH_ERR, Cause::none);
+    if (qp_.srq == nullptr) qp_.flush(qp_.rq, *qp_.recv_cq, PVRDMA_WC_RECV);
+}
+
+void Responder::receive_datagram(const wire::Packet& packet) {
+    if (const Fault fault = deliver_datagram(packet)) qp_.report(fault);
+}
+
+Fault Responder::deliver_datagram(const wire::Packet& packet) {
+    const wire::Headers& headers = packet.headers;
+    const bool is_gsi = qp_.type == abi::QpType::gsi;
+    const u32 qkey = is_gsi ? abi::gsi_qkey : qp_.attributes.qkey;
+    if (headers.qkey != qkey) return {Cause::bad_qkey, {headers.qkey, qkey}};
+    if (const Fault fault = take_receive()) return fault;
+    // Anyone can send a datagram, so one that is too long must not fail the QP.
+    received_ = abi::grh_size + static_cast<u32>(packet.payload.size());
+    if (received_ > receive_.sges.length) return {Cause::receive_too_short, {received_, receive_.sges.length}};
+
+    // The IP header stands in for the GRH, at the end of its 40 bytes.
+    static constexpr std::array<u8, abi::grh_size - wire::ipv4_size> zeros{};
+    const u32 gap = packet.ipv4 ? zeros.size() : 0;
+    Fault fault = fill_receive(0, {zeros.data(), gap});
+    if (!fault) fault = fill_receive(gap, {packet.ip, abi::grh_size - gap});
+    if (!fault) fault = fill_receive(abi::grh_size, packet.payload);
+    if (fault) {
+        fail_receive(PVRDMA_WC_LOC_PROT_ERR, fault.cause);
+        return fault;
+    }
+
+    abi::Cqe entry = qp_.new_completion(receive_.wr_id, PVRDMA_WC_RECV);
+    // A guest's provider hands these flags to programs, for which this bit means something else.
+    entry.wc_flags = PVRDMA_WC_GRH | (is_gsi ? PVRDMA_WC_WITH_NETWORK_HDR_TYPE : 0);
+    entry.network_hdr_type = packet.ipv4 ? PVRDMA_NETWORK_IPV4 : PVRDMA_NETWORK_IPV6;
+    store(entry.smac, wire::source_mac(packet.frame));
+    complete_receive(entry, headers);
+    return {};
+}
+
+}  // namespace pvroce::roce

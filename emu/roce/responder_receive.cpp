@@ -1,0 +1,188 @@
+// Requests that arrive on a connected QP.
+#include "emu/roce/engine.hpp"
+
+namespace pvroce::roce {
+
+namespace syndrome = wire::syndrome;
+namespace trait = wire::trait;
+using wire::Kind;
+
+void Responder::reset() {
+    expected_ = {};
+    msn_ = oldest_ = unsent_ = reply_count_ = 0;
+    syndrome_.reset();
+    nak_sent_ = has_receive_ = false;
+    message_ = Kind::invalid;
+}
+
+void Responder::receive(const wire::Packet& packet) {
+    if (!is_in_sequence(packet)) return;
+    if (const Rejection rejection = carry_out(packet)) return reject(rejection);
+
+    const wire::Headers& headers = packet.headers;
+    const wire::OpcodeInfo info = headers.info();
+    expected_ += info.kind == Kind::read ? qp_.packets_for(headers.length) : 1;
+    message_ = info.has(trait::last) ? Kind::invalid : info.kind;
+    if (info.has(trait::last)) ++msn_;
+    // A NAK that is still unsent would now name the wrong packet.
+    if (std::exchange(nak_sent_, false) && syndrome_) syndrome_ = syndrome::ack;
+    if (headers.ack_request && info.carries_payload() && qp_.type == abi::QpType::rc) answer(syndrome::ack);
+}
+
+bool Responder::is_in_sequence(const wire::Packet& packet) {
+    const wire::Headers& headers = packet.headers;
+    if (qp_.type == abi::QpType::uc) {
+        // UC gives up on a message with a gap, and picks up again at the start of the next.
+        if (headers.psn != expected_) qp_.report({Cause::out_of_sequence});
+        if (headers.psn != expected_ || headers.info().has(trait::first)) message_ = Kind::invalid;
+        if (headers.info().has(trait::first)) expected_ = headers.psn;
+        return headers.info().has(trait::first) || message_ != Kind::invalid;
+    }
+    if (headers.psn == expected_) return true;
+    if (headers.psn < expected_) {
+        qp_.traffic().duplicates += 1;
+        if (!headers.info().carries_payload()) {
+            repeat_reply(headers);
+        } else if (!syndrome_) {
+            answer(syndrome::ack);
+        }
+    } else if (!std::exchange(nak_sent_, true)) {
+        qp_.report({Cause::out_of_sequence});
+        answer(syndrome::sequence_error);
+    }
+    return false;
+}
+
+Responder::Rejection Responder::carry_out(const wire::Packet& packet) {
+    const wire::OpcodeInfo info = packet.headers.info();
+    if (message_ != (info.has(trait::first) ? Kind::invalid : info.kind)) {
+        return {{Cause::bad_opcode_sequence, {packet.headers.opcode}}, syndrome::invalid_request};
+    }
+    const u64 size = packet.payload.size();
+    if (info.has(trait::last) ? size > qp_.mtu() : size != qp_.mtu()) {
+        return {{Cause::bad_payload_length, {size, qp_.mtu()}}, syndrome::invalid_request};
+    }
+    if (info.has(trait::first)) received_ = 0;
+    switch (info.kind) {
+    case Kind::send: return on_send(packet);
+    case Kind::write: return on_write(packet);
+    case Kind::read: return on_read(packet.headers);
+    default: return on_atomic(packet.headers);
+    }
+}
+
+Responder::Rejection Responder::on_send(const wire::Packet& packet) {
+    const wire::Headers& headers = packet.headers;
+    if (const Fault fault = take_receive()) return {fault, syndrome::operational_error};
+    const u64 length = received_ + packet.payload.size();
+    if (length > std::min<u64>(receive_.sges.length, abi::limits::message_bytes)) {
+        fail_receive(PVRDMA_WC_LOC_LEN_ERR, Cause::receive_too_short);
+        return {{Cause::receive_too_short, {length, receive_.sges.length}}, syndrome::invalid_request};
+    }
+    if (const Fault fault = fill_receive(received_, packet.payload)) {
+        fail_receive(PVRDMA_WC_LOC_PROT_ERR, fault.cause);
+        return {fault, syndrome::operational_error};
+    }
+    received_ = static_cast<u32>(length);
+    if (!headers.info().has(trait::last)) return {};
+
+    if (headers.info().has(trait::invalidate)) {
+        if (const Fault fault = qp_.adapter.keys.invalidate(qp_.accessor(), Key{headers.immediate})) {
+            fail_receive(PVRDMA_WC_LOC_ACCESS_ERR, fault.cause);
+            return {fault, syndrome::access_error};
+        }
+    }
+    complete_receive(qp_.new_completion(receive_.wr_id, PVRDMA_WC_RECV), headers);
+    return {};
+}
+
+Responder::Rejection Responder::on_write(const wire::Packet& packet) {
+    const wire::Headers& headers = packet.headers;
+    const wire::OpcodeInfo info = headers.info();
+    const auto size = static_cast<u32>(packet.payload.size());
+    mem::Place place;
+    if (info.has(trait::first)) {
+        // The whole range is checked now, so that a refused WRITE changes nothing.
+        if (const Rejection rejection = check_access(headers, headers.length, abi::access::remote_write, place)) {
+            return rejection;
+        }
+        write_address_ = headers.address;
+        write_key_ = headers.rkey;
+        write_length_ = headers.length;
+    }
+    const u32 remaining = write_length_ - received_;
+    if (info.has(trait::last) ? size != remaining : size >= remaining) {
+        return {{Cause::bad_payload_length, {size, qp_.mtu()}}, syndrome::invalid_request};
+    }
+    if (!info.has(trait::first)) {
+        const rm::Range range{write_key_, write_address_ + received_, size};
+        if (const Fault fault = qp_.adapter.keys.check(qp_.accessor(), range, abi::access::remote_write, place)) {
+            return {fault, syndrome::access_error};
+        }
+    }
+    if (info.has(trait::immediate)) {
+        if (const Fault fault = take_receive()) return {fault, syndrome::operational_error};
+    }
+
+    mem::Copier& copier = qp_.engine().copier;
+    if (!(info.has(trait::last) ? copier.write_last_byte_last(place, packet.payload) : copier.write(place, packet.payload))) {
+        return {{Cause::memory_fault}, syndrome::operational_error};
+    }
+    received_ += size;
+    if (info.has(trait::immediate)) complete_receive(qp_.new_completion(receive_.wr_id, PVRDMA_WC_RECV_RDMA_WITH_IMM), headers);
+    return {};
+}
+
+Responder::Rejection Responder::on_read(const wire::Headers& headers) {
+    mem::Place place;
+    if (const Rejection rejection = check_access(headers, headers.length, abi::access::remote_read, place)) return rejection;
+    if (const Rejection rejection = make_room_for_reply()) return rejection;
+    const Psn end = headers.psn + qp_.packets_for(headers.length);
+    add_reply({headers.psn, end, headers.psn, end, headers.address, headers.rkey, headers.length, msn_ + 1, false, false, false});
+    return {};
+}
+
+Responder::Rejection Responder::on_atomic(const wire::Headers& headers) {
+    const Rejection misaligned{{Cause::misaligned_atomic, {headers.address}}, syndrome::invalid_request};
+    if (headers.address % sizeof(u64) != 0) return misaligned;
+    mem::Place place;
+    if (const Rejection rejection = check_access(headers, sizeof(u64), abi::access::remote_atomic, place)) return rejection;
+    if (place.position % sizeof(u64) != 0) return misaligned;
+    if (const Rejection rejection = make_room_for_reply()) return rejection;
+    const bool is_swap = wire::operation_of(headers.opcode) == wire::Operation::compare_swap;
+    const auto original = qp_.engine().copier.atomic(place, {is_swap, headers.operand, headers.compare});
+    if (!original) return {{Cause::memory_fault}, syndrome::operational_error};
+    add_reply({headers.psn, headers.psn + 1, headers.psn, headers.psn + 1, *original, {}, 0, msn_ + 1, true, false, false});
+    return {};
+}
+
+Responder::Rejection Responder::check_access(const wire::Headers& headers, u32 length, u32 access,
+                                             mem::Place& place) const {
+    if ((qp_.attributes.access & access) == 0) return {{Cause::operation_not_enabled, {access}}, syndrome::invalid_request};
+    if (length > abi::limits::message_bytes) {
+        return {{Cause::bad_length, {length, abi::limits::message_bytes}}, syndrome::invalid_request};
+    }
+    // An empty range needs no key.
+    if (length == 0) return {};
+    return {qp_.adapter.keys.check(qp_.accessor(), {headers.rkey, headers.address, length}, access, place),
+            syndrome::access_error};
+}
+
+void Responder::reject(const Rejection& rejection) {
+    const Cause cause = rejection.fault.cause;
+    qp_.report(rejection.fault);
+    if (qp_.type == abi::QpType::uc) {
+        // The QP outlives a bad message, unless that has already failed a receive.
+        message_ = Kind::invalid;
+    } else if (cause == Cause::no_receive) {
+        nak_sent_ = true;
+        answer(syndrome::rnr_nak | qp_.attributes.min_rnr_timer);
+    } else {
+        answer(rejection.syndrome);
+        const bool is_access = rejection.syndrome == syndrome::access_error;
+        const bool is_request = rejection.syndrome == syndrome::invalid_request;
+        qp_.enter_error(is_access ? abi::Event::qp_access_error : is_request ? abi::Event::qp_request_error : abi::Event::qp_fatal);
+    }
+}
+
+}  // namespace pvroce::roce

@@ -1,0 +1,249 @@
+#include "emu/vfio/function.hpp"
+
+#include <nlohmann/json.hpp>
+
+namespace pvroce::vfio {
+namespace {
+
+constexpr std::size_t most_dma_ranges = 65'535;
+
+template <class... Args>
+Failure bad_message(fmt::format_string<Args...> format, Args&&... args) {
+    return fail(Cause::bad_vfio_message, format, std::forward<Args>(args)...);
+}
+
+Failure with_code(Failure failure, int code) {
+    failure.value().code = code;
+    return failure;
+}
+
+template <class Body>
+Result<Body> body_of(const Message& message) {
+    if (message.payload.size() < sizeof(Body)) {
+        return bad_message("vfio-user command {} is too short", raw(message.header.command));
+    }
+    const auto body = load<Body>(message.payload.data());
+    if constexpr (requires { body.argsz; }) {
+        if (body.argsz < sizeof body) return bad_message("vfio-user command {} has a short argsz", raw(message.header.command));
+    }
+    return body;
+}
+
+template <class Body>
+Payload payload_of(const Body& body) {
+    return {bytes_of(body).begin(), bytes_of(body).end()};
+}
+
+u64 region_size(u32 index) {
+    return index == VFIO_PCI_CONFIG_REGION_INDEX ? ConfigSpace::size : ConfigSpace::bar_size(Bar{index});
+}
+
+// QEMU warns unless there is an error interrupt, though ours never fires.
+u32 irq_count(u32 index) { return index == VFIO_PCI_MSIX_IRQ_INDEX ? abi::vector_count : index == VFIO_PCI_ERR_IRQ_INDEX ? 1 : 0; }
+
+Result<RegionAccess> checked_access(const Message& message) {
+    PVROCE_LET(access, body_of<RegionAccess>(message));
+    if (access.count == 0 || access.count > largest_transfer ||
+        !contains(0, region_size(access.region), access.offset, access.count)) {
+        return bad_message("{} bytes at {:#x} are outside region {}", access.count, access.offset, access.region);
+    }
+    return access;
+}
+
+Result<Payload> device_info(const Message& message) {
+    PVROCE_TRY(body_of<DeviceInfo>(message));
+    return payload_of(DeviceInfo{sizeof(DeviceInfo), VFIO_DEVICE_FLAGS_RESET | VFIO_DEVICE_FLAGS_PCI, VFIO_PCI_NUM_REGIONS,
+                                 VFIO_PCI_NUM_IRQS});
+}
+
+Result<Payload> region_info(const Message& message) {
+    PVROCE_LET(asked, body_of<vfio_region_info>(message));
+    if (asked.index >= VFIO_PCI_NUM_REGIONS) return bad_message("there is no region {}", asked.index);
+    const u64 size = region_size(asked.index);
+    const u32 flags = size != 0 ? VFIO_REGION_INFO_FLAG_READ | VFIO_REGION_INFO_FLAG_WRITE : 0;
+    return payload_of(vfio_region_info{sizeof asked, flags, asked.index, 0, size, 0});
+}
+
+Result<Payload> irq_info(const Message& message) {
+    PVROCE_LET(asked, body_of<vfio_irq_info>(message));
+    if (asked.index >= VFIO_PCI_NUM_IRQS) return bad_message("there is no interrupt type {}", asked.index);
+    return payload_of(vfio_irq_info{sizeof asked, VFIO_IRQ_INFO_EVENTFD, asked.index, irq_count(asked.index)});
+}
+
+}  // namespace
+
+Function::Function(const pvrdma::GuestSetup& setup, std::function<void()> retry_soon)
+    : retry_soon_{std::move(retry_soon)}, device_{setup, *this} {}
+
+bool Function::is_slow(const Message& message) {
+    const Command command = message.header.command;
+    if (command != Command::region_write) {
+        return command == Command::dma_map || command == Command::dma_unmap || command == Command::device_reset;
+    }
+    const auto access = body_of<RegionAccess>(message);
+    return access && access->region == raw(Bar::registers) && pvrdma::GuestDevice::is_slow(access->offset);
+}
+
+Result<Payload> Function::handle(Message& message) {
+    Result<Payload> reply = dispatch(message);
+    if (!reply) device_.refuse(reply.error());
+    return reply;
+}
+
+Result<Payload> Function::dispatch(Message& message) {
+    const Command command = message.header.command;
+    if ((message.header.flags & Header::type_mask) != 0) return bad_message("a vfio-user reply came unasked");
+    if (negotiated_ == (command == Command::version)) return bad_message("the version must be negotiated first, and once");
+    if (!message.fds.empty() && command != Command::dma_map && command != Command::set_irqs) {
+        return bad_message("vfio-user command {} takes no descriptors", raw(command));
+    }
+    switch (command) {
+    case Command::version: return negotiate(message);
+    case Command::dma_map: return map(message);
+    case Command::dma_unmap: return unmap(message);
+    case Command::device_info: return device_info(message);
+    case Command::region_info: return region_info(message);
+    case Command::irq_info: return irq_info(message);
+    case Command::set_irqs: return set_irqs(message);
+    case Command::region_read: return read_region(message);
+    case Command::region_write: return write_region(message);
+    case Command::device_reset:
+        device_.reset();
+        config_ = {};
+        return Payload{};
+    default: return with_code(bad_message("vfio-user command {} is not supported", raw(command)), ENOTSUP);
+    }
+}
+
+Result<Payload> Function::negotiate(const Message& message) {
+    using nlohmann::json;
+    PVROCE_LET(version, body_of<Version>(message));
+    if (version.major != 0) return with_code(bad_message("vfio-user version {} is not supported", version.major), ENOTSUP);
+    const ConstBytes data = ConstBytes{message.payload}.subspan(sizeof version);
+    const json proposal = data.empty() ? json::object() : json::parse(data.begin(), data.end() - 1, nullptr, false);
+    if (!proposal.is_object() || (!data.empty() && data.back() != 0)) return bad_message("the version data is not a JSON object");
+
+    // The reply may name only what was proposed.
+    const json ours{{"max_msg_fds", 16}, {"max_data_xfer_size", largest_transfer}, {"max_dma_maps", most_dma_ranges}, {"pgsizes", page_size}};
+    json agreed = json::object();
+    for (const auto& item : ours.items()) {
+        if (proposal.contains("capabilities") && proposal["capabilities"].contains(item.key())) agreed[item.key()] = item.value();
+    }
+    const std::string text = json{{"capabilities", agreed}}.dump();
+    Payload reply = payload_of(Version{0, std::min<u16>(version.minor, 1)});
+    reply.insert(reply.end(), text.c_str(), text.c_str() + text.size() + 1);
+    negotiated_ = true;
+    return reply;
+}
+
+Result<Payload> Function::map(const Message& message) {
+    PVROCE_LET(range, body_of<DmaMap>(message));
+    const bool needs_fd = (range.flags & (DmaMap::by_mmap | DmaMap::by_file_io)) != 0;
+    if (range.size == 0 || !contains(0, ~u64{0}, range.address, range.size - 1) || message.fds.size() > 1 ||
+        (needs_fd && message.fds.empty())) {
+        return bad_message("the DMA range of {} bytes at {:#x} is malformed", range.size, range.address);
+    }
+    if (auto after = dma_ranges_.upper_bound(range.address + (range.size - 1)); after != dma_ranges_.begin()) {
+        if (const auto [start, size] = *--after; start + (size - 1) >= range.address) {
+            return with_code(bad_message("the DMA range at {:#x} overlaps the one at {:#x}", range.address, start), EEXIST);
+        }
+    }
+    if (dma_ranges_.size() == most_dma_ranges) return with_code(bad_message("there are too many DMA ranges"), ENOSPC);
+    // ROMs come without a file, or read-only. The device never needs them.
+    if (!message.fds.empty() && (range.flags & DmaMap::read_write) == DmaMap::read_write) {
+        PVROCE_TRY(device_.map_ram(GuestAddress{range.address}, range.size, message.fds[0].get(), range.offset));
+    }
+    dma_ranges_.emplace(range.address, range.size);
+    return Payload{};
+}
+
+Result<Payload> Function::unmap(const Message& message) {
+    PVROCE_LET(range, body_of<DmaUnmap>(message));
+    if (range.flags == VFIO_DMA_UNMAP_FLAG_ALL) {
+        unmap_all();
+        return payload_of(range);
+    }
+    const auto found = dma_ranges_.find(range.address);
+    if (range.flags != 0 || found == dma_ranges_.end() || found->second != range.size) {
+        return with_code(bad_message("no DMA range has {} bytes at {:#x}", range.size, range.address), ENOENT);
+    }
+    device_.unmap_ram(GuestAddress{range.address});
+    dma_ranges_.erase(found);
+    return payload_of(range);
+}
+
+void Function::unmap_all() {
+    for (const auto& range : std::exchange(dma_ranges_, {})) device_.unmap_ram(GuestAddress{range.first});
+}
+
+Result<Payload> Function::set_irqs(Message& message) {
+    PVROCE_LET(set, body_of<SetIrqs>(message));
+    const u32 data = set.flags & VFIO_IRQ_SET_DATA_TYPE_MASK;
+    const bool disables_all = data == VFIO_IRQ_SET_DATA_NONE && set.count == 0;
+    if (set.index >= VFIO_PCI_NUM_IRQS || !contains(0, irq_count(set.index), set.start, set.count) ||
+        (set.flags & ~data) != VFIO_IRQ_SET_ACTION_TRIGGER || (data != VFIO_IRQ_SET_DATA_EVENTFD && !disables_all) ||
+        (!message.fds.empty() && message.fds.size() != set.count)) {
+        return bad_message("interrupts {} to {} of type {} cannot be set with flags {:#x}", set.start,
+                           u64{set.start} + set.count, set.index, set.flags);
+    }
+    if (set.index != VFIO_PCI_MSIX_IRQ_INDEX) return Payload{};
+    // A poll core writes to these, and must never wait.
+    for (const Fd& fd : message.fds) fcntl(fd.get(), F_SETFL, O_NONBLOCK);
+    message.fds.resize(set.count);
+    const std::lock_guard lock{vectors_mutex_};
+    if (disables_all) vectors_ = {};
+    std::ranges::move(message.fds, vectors_.begin() + set.start);
+    return Payload{};
+}
+
+void Function::interrupt(abi::Vector vector) {
+    const std::lock_guard lock{vectors_mutex_};
+    if (const Fd& fd = vectors_[raw(vector)]) eventfd_write(fd.get(), 1);
+}
+
+Result<Payload> Function::read_region(const Message& message) {
+    PVROCE_LET(access, checked_access(message));
+    Payload reply = payload_of(access);
+    reply.resize(sizeof access + access.count);
+    const Bytes data = Bytes{reply}.subspan(sizeof access);
+    // All else reads as zeros. QEMU keeps the MSI-X table itself.
+    if (access.region == VFIO_PCI_CONFIG_REGION_INDEX) {
+        config_.read(access.offset, data);
+    } else if (access.region == raw(Bar::registers) && access.count == sizeof(u32)) {
+        store(data.data(), device_.read_register(access.offset));
+    }
+    return reply;
+}
+
+Result<Payload> Function::write_region(const Message& message) {
+    PVROCE_LET(access, checked_access(message));
+    const ConstBytes data = ConstBytes{message.payload}.subspan(sizeof access);
+    if (data.size() != access.count) return bad_message("a write of {} bytes carries {}", access.count, data.size());
+    if (access.region == VFIO_PCI_CONFIG_REGION_INDEX) {
+        config_.write(access.offset, data);
+    } else if (access.region == raw(Bar::msix)) {
+        // QEMU masks the vectors itself.
+    } else if (access.count != sizeof(u32)) {
+        device_.refuse(fail(Cause::bad_register_access, "registers and doorbells take 4 bytes, not {}", access.count).value());
+    } else if (access.region == raw(Bar::doorbells)) {
+        device_.write_doorbell(access.offset, load<u32>(data.data()));
+    } else {
+        if ((message.header.flags & Header::no_reply) != 0 && !std::exchange(told_of_posted_writes_, true)) {
+            device_.refuse(fail(Cause::posted_writes, "QEMU posts register writes, which breaks the guest's driver: add "
+                                                      "\"x-no-posted-writes\":true to the vfio-user-pci device").value());
+        }
+        device_.write_register(access.offset, load<u32>(data.data()));
+    }
+    return payload_of(access);
+}
+
+void Function::disconnect() {
+    device_.reset();
+    unmap_all();
+    config_ = {};
+    negotiated_ = told_of_posted_writes_ = false;
+    const std::lock_guard lock{vectors_mutex_};
+    vectors_ = {};
+}
+
+}  // namespace pvroce::vfio

@@ -1,0 +1,76 @@
+// Builds RoCEv2 frames.
+#pragma once
+
+#include "emu/wire/ethernet.hpp"
+#include "emu/wire/headers.hpp"
+#include "emu/wire/icrc.hpp"
+
+namespace pvroce::wire {
+
+struct Route {
+    Mac source_mac;
+    Mac dest_mac;
+    Gid source;
+    Gid dest;
+    u16 vlan = no_vlan;
+    u8 priority = 0;
+    u8 traffic_class = 0;
+    u8 hop_limit = 64;
+    u16 source_port = 0;
+    u16 ipv4_id = 0;
+    u32 flow_label = 0;
+};
+
+// The same port in both directions of a connection. Without a flow label, the QP numbers make one.
+u16 source_port_for(u32 flow_label, Qpn local, Qpn remote);
+
+// A frame with its headers written. Fill the payload, then seal it.
+struct Draft {
+    u8* frame;
+    u16 ip_offset;
+    u16 payload_offset;
+    u16 payload_size;
+    u16 size;
+
+    [[nodiscard]] Bytes payload() const { return {frame + payload_offset, payload_size}; }
+    void seal() const { store(frame + size - icrc_size, icrc({frame + ip_offset, frame + size - icrc_size})); }
+};
+
+// The Ethernet, IP and UDP headers of a route, ready to copy.
+class Envelope {
+public:
+    Envelope() = default;
+    explicit Envelope(const Route& route);
+
+    // `frame` has room for largest_frame bytes.
+    Draft begin(u8* frame, const Headers& headers, u32 payload_size) const {
+        const u32 padding = (0 - payload_size) & 3;
+        const u32 payload_offset = size_ + u32{headers.info().header_size};
+        const u32 size = payload_offset + payload_size + padding + icrc_size;
+        const auto udp_length = static_cast<u16>(size - size_ + udp_size);
+        std::memcpy(frame, bytes_.data(), bytes_.size());
+        u8* const ip = frame + ip_offset_;
+        if (ipv4_) {
+            store_big<u16>(ip + 2, static_cast<u16>(udp_length + ipv4_size));
+            store_big<u16>(ip + 10, finish_checksum(ipv4_sum_ + udp_length + ipv4_size));
+        } else {
+            store_big<u16>(ip + 4, udp_length);
+        }
+        store_big<u16>(frame + size_ - 4, udp_length);
+        // Zeros for the padding. What else they cover is written later.
+        store<u32>(frame + size - icrc_size - 4, 0);
+        write_headers(frame + size_, headers, padding);
+        return {frame, ip_offset_, static_cast<u16>(payload_offset), static_cast<u16>(payload_size),
+                static_cast<u16>(size)};
+    }
+
+private:
+    std::array<u8, ethernet_size + vlan_tag_size + ipv6_size + udp_size> bytes_{};
+    u8 size_ = 0;
+    u8 ip_offset_ = 0;
+    bool ipv4_ = false;
+    // Of the IPv4 header without its length.
+    u32 ipv4_sum_ = 0;
+};
+
+}  // namespace pvroce::wire

@@ -1,0 +1,56 @@
+#include "emu/wire/packet.hpp"
+
+#include "emu/wire/icrc.hpp"
+
+namespace pvroce::wire {
+namespace {
+
+// The length of the whole IP packet, or 0 unless it is one unfragmented UDP datagram without options.
+u32 ip_length(const u8* ip, u16 ether_type) {
+    if (ether_type == ether_type_ipv4) {
+        const bool fragment = (load_big<u16>(ip + 6) & 0x3fff) != 0;
+        return ip[0] == 0x45 && !fragment && ip[9] == protocol_udp ? load_big<u16>(ip + 2) : 0;
+    }
+    const bool plain = ether_type == ether_type_ipv6 && ip[0] >> 4 == 6 && ip[6] == protocol_udp;
+    return plain ? load_big<u16>(ip + 4) + ipv6_size : 0;
+}
+
+}  // namespace
+
+Cause parse(ConstBytes frame, Packet& packet) {
+    const auto link = read_link_header(frame);
+    if (!link || frame.size() < link->size + ipv4_size) return Cause::malformed_frame;
+    const u8* const ip = &frame[link->size];
+    const bool ipv4 = link->ether_type == ether_type_ipv4;
+    const u32 ip_size = ipv4 ? ipv4_size : ipv6_size;
+    const u32 length = ip_length(ip, link->ether_type);
+    if (length < ip_size + udp_size + bth_size + icrc_size || length > frame.size() - link->size) {
+        return Cause::malformed_frame;
+    }
+
+    const u8* const udp = ip + ip_size;
+    if (load_big<u16>(udp + 2) != roce_port || load_big<u16>(udp + 4) != length - ip_size) return Cause::malformed_frame;
+    const u8* const end = ip + length - icrc_size;
+    if (icrc({ip, end}) != load<u32>(end)) return Cause::bad_icrc;
+
+    const u8* const bth = udp + udp_size;
+    const OpcodeInfo info = opcodes[bth[0]];
+    const u32 padding = bth[1] >> 4 & 3;
+    const u32 version = bth[1] & 15;
+    const auto size = static_cast<u32>(end - bth);
+    const u32 overhead = info.header_size + padding;
+    if (info.kind == Kind::invalid || version != 0 || size % 4 != 0 || size < overhead ||
+        size - overhead > (info.carries_payload() ? largest_path_mtu : 0)) {
+        return Cause::malformed_frame;
+    }
+
+    read_headers(bth, packet.headers);
+    packet.payload = {bth + info.header_size, size - overhead};
+    packet.frame = frame.data();
+    packet.ip = ip;
+    packet.vlan = link->vlan;
+    packet.ipv4 = ipv4;
+    return Cause::none;
+}
+
+}  // namespace pvroce::wire

@@ -1,0 +1,39 @@
+// A checked view of a received RoCEv2 frame.
+#pragma once
+
+#include "emu/base/cause.hpp"
+#include "emu/wire/ethernet.hpp"
+#include "emu/wire/headers.hpp"
+
+namespace pvroce::wire {
+
+struct Packet {
+    Headers headers;
+    ConstBytes payload;
+    const u8* frame = nullptr;
+    const u8* ip = nullptr;
+    u16 vlan = no_vlan;
+    bool ipv4 = false;
+
+    [[nodiscard]] Gid source() const { return ipv4 ? Gid::from_ipv4(ip + 12) : load<Gid>(ip + 8); }
+    [[nodiscard]] Gid dest() const { return ipv4 ? Gid::from_ipv4(ip + 16) : load<Gid>(ip + 24); }
+
+    [[nodiscard]] bool travels(const Gid& from, const Gid& to) const {
+        if (!ipv4) return source() == from && dest() == to;
+        return to.is_ipv4() && load<u32>(ip + 12) == load<u32>(from.ipv4()) && load<u32>(ip + 16) == load<u32>(to.ipv4());
+    }
+};
+
+// Checks every length and the ICRC. Bytes after the IP packet, such as Ethernet padding, are ignored.
+Cause parse(ConstBytes frame, Packet& packet);
+
+// Finds the destination QP of a frame that is yet to be checked.
+inline std::optional<Qpn> peek_dest_qp(ConstBytes frame) {
+    const auto link = read_link_header(frame);
+    if (!link) return std::nullopt;
+    const u32 bth = link->size + (link->ether_type == ether_type_ipv4 ? ipv4_size : ipv6_size) + udp_size;
+    if (frame.size() < bth + bth_size) return std::nullopt;
+    return Qpn{load_big<u32>(&frame[bth + 4]) & mask_24_bits};
+}
+
+}  // namespace pvroce::wire

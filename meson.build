@@ -1,0 +1,33 @@
+project(
+  'pvroce', 'cpp',
+  version: '0.1.0',
+  license: 'BSD-3-Clause',
+  meson_version: '>=1.0',
+  # Each library is one translation unit. Headers are most of the compile time, and the data path inlines as a whole.
+  default_options: ['cpp_std=c++20', 'debug=false', 'optimization=2', 'warning_level=2', 'unity=on', 'unity_size=100'],
+)
+
+add_project_arguments(
+  '-DPVROCE_VERSION="@0@"'.format(meson.project_version()),
+  '-Wnon-virtual-dtor', '-Wno-missing-field-initializers',
+  language: 'cpp',
+)
+
+root = include_directories('.')
+threads = dependency('threads')
+fmt = dependency('fmt', include_type: 'system')
+spdlog = dependency('spdlog', include_type: 'system')
+isal = dependency('libisal', include_type: 'system')
+tbb = dependency('tbb', include_type: 'system')
+dpdk = dependency('libdpdk', include_type: 'system')
+ibverbs = dependency('libibverbs', include_type: 'system')
+
+# For command lines, JSON and tests, which compile several times as fast this way and are never what anyone waits for.
+unoptimised = ['optimization=0']
+
+subdir('emu')
+subdir('pmd')
+subdir('apps')
+if get_option('tests')
+  subdir('tests')
+endif

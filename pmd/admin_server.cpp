@@ -1,0 +1,47 @@
+#include "pmd/admin_server.hpp"
+
+#include <nlohmann/json.hpp>
+
+namespace pvroce::pmd {
+namespace {
+
+constexpr std::size_t longest_request = 4096;
+constexpr std::size_t longest_reply = std::size_t{16} << 20;
+
+}  // namespace
+
+AdminServer::AdminServer(EventLoop& loop, UnixListener listener, Handler handler)
+    : loop_{loop}, listener_{std::move(listener)}, handler_{std::move(handler)}, watch_{loop, listener_.fd(), [this] { accept(); }} {}
+
+void AdminServer::accept() {
+    Fd socket = listener_.accept();
+    if (!socket) return;
+    const auto connection = connections_.emplace(connections_.end());
+    const auto on_input = [this, connection](ConstBytes input) -> std::optional<std::size_t> {
+        for (std::size_t used = 0;;) {
+            const ConstBytes rest = input.subspan(used);
+            const auto length = static_cast<std::size_t>(std::ranges::find(rest, '\n') - rest.begin());
+            if (length > longest_request) return std::nullopt;
+            if (length == rest.size()) return used;
+            const std::string reply = answer(rest.first(length));
+            if (!(*connection)->send({{reinterpret_cast<const u8*>(reply.data()), reply.size()}})) return std::nullopt;
+            used += length + 1;
+        }
+    };
+    connection->emplace(loop_, std::move(socket), longest_reply,
+                        BufferedSocket::Handlers{on_input, [this, connection] { connections_.erase(connection); }});
+}
+
+std::string AdminServer::answer(ConstBytes line) const {
+    using nlohmann::json;
+    json reply;
+    try {
+        const Result<json> outcome = handler_(json::parse(line));
+        reply = outcome ? *outcome : json{{"error", outcome.error().message}};
+    } catch (const json::exception& error) {
+        reply = {{"error", std::string{"the request is malformed: "} + error.what()}};
+    }
+    return reply.dump(-1, ' ', true, json::error_handler_t::replace) + '\n';
+}
+
+}  // namespace pvroce::pmd

@@ -1,0 +1,49 @@
+// The poll cores, their packet buffers and their switch. It keeps DPDK's headers from the rest of the daemon.
+#pragma once
+
+#include <memory>
+
+#include "emu/rm/client.hpp"
+#include "emu/roce/adapter.hpp"
+#include "pmd/eal.hpp"
+#include "pmd/idle_policy.hpp"
+
+namespace pvroce::pmd {
+
+class DataPlane : public rm::Cores {
+public:
+    // The EAL has been started.
+    static Result<std::unique_ptr<DataPlane>> start(const std::vector<Pinning>& cores, Idle idle);
+
+    [[nodiscard]] virtual std::span<roce::Engine* const> engines() const = 0;
+
+    // One thread at a time calls these. Both wait for a grace period.
+    virtual void plug(roce::Adapter& adapter, bool isolated) = 0;
+    virtual void unplug(const roce::Adapter& adapter) = 0;
+
+    // Readable when there are incidents to take.
+    [[nodiscard]] virtual int incident_fd() const = 0;
+    virtual std::vector<rm::Incident> take_incidents() = 0;
+};
+
+// A device with the software back end, plugged into the switch.
+class SoftDevice {
+public:
+    SoftDevice(DataPlane& plane, std::string name, Mac mac, u32 path_mtu, bool isolated = false)
+        : plane_{plane}, device_{std::move(name), mac, path_mtu}, adapter_{device_, plane, plane.engines()} {
+        plane_.plug(adapter_, isolated);
+    }
+    SoftDevice(const SoftDevice&) = delete;
+    SoftDevice& operator=(const SoftDevice&) = delete;
+    ~SoftDevice() { plane_.unplug(adapter_); }
+
+    rm::Hardware hardware() { return {device_, adapter_, plane_}; }
+    rm::Device& device() { return device_; }
+
+private:
+    DataPlane& plane_;
+    rm::Device device_;
+    roce::Adapter adapter_;
+};
+
+}  // namespace pvroce::pmd

@@ -1,0 +1,16 @@
+data_plane_library = static_library(
+  'data_plane',
+  'data_plane.cpp', 'eal.cpp', 'idle_policy.cpp', 'poll_core.cpp',
+  dependencies: [emu, dpdk],
+  cpp_args: '-fno-semantic-interposition',
+)
+
+daemon_library = static_library(
+  'daemon',
+  'admin_server.cpp', 'arena.cpp', 'bridge.cpp', 'daemon.cpp', 'qemu_netdev.cpp', 'statistics.cpp', 'vm.cpp',
+  'vm_spec.cpp',
+  dependencies: [emu, tbb],
+  override_options: 'optimization=1',
+)
+
+pmd = declare_dependency(link_with: [daemon_library, data_plane_library], dependencies: emu)

@@ -1,0 +1,49 @@
+#include "pmd/qemu_netdev.hpp"
+
+namespace pvroce::pmd {
+namespace {
+
+// Each frame follows its length, as a big-endian 32-bit number.
+constexpr std::size_t prefix_size = sizeof(u32);
+constexpr u32 longest_frame = 65'536 + 4096;
+constexpr std::size_t buffer_limit = std::size_t{1} << 20;
+
+}  // namespace
+
+QemuNetdev::QemuNetdev(EventLoop& loop, UnixListener listener, Bridge& bridge, rm::Device& device)
+    : Port{bridge, device}, loop_{loop}, listener_{std::move(listener)}, watch_{loop, listener_.fd(), [this] { accept(); }} {}
+
+// A second QEMU waits its turn unheard. The vfio-user socket is what turns it away.
+void QemuNetdev::accept() {
+    Fd socket = listener_.accept();
+    if (!socket) return;
+    watch_.want(false);
+    socket_.emplace(loop_, std::move(socket), buffer_limit,
+                    BufferedSocket::Handlers{[this](ConstBytes input) { return take_frames(input); },
+                                             [this] {
+                                                 watch_.want(true);
+                                                 socket_.reset();
+                                             }});
+}
+
+std::optional<std::size_t> QemuNetdev::take_frames(ConstBytes input) {
+    std::size_t used = 0;
+    while (input.size() - used >= prefix_size) {
+        const auto size = load_big<u32>(&input[used]);
+        if (size > longest_frame) {
+            device().counters.count(Cause::malformed_frame);
+            return std::nullopt;
+        }
+        if (input.size() - used - prefix_size < size) break;
+        received(input.subspan(used + prefix_size, size));
+        used += prefix_size + size;
+    }
+    return used;
+}
+
+bool QemuNetdev::send(ConstBytes frame) {
+    const u32 prefix = swap_bytes(static_cast<u32>(frame.size()));
+    return !socket_ || socket_->send({bytes_of(prefix), frame});
+}
+
+}  // namespace pvroce::pmd

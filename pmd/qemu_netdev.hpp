@@ -1,0 +1,26 @@
+// The socket that a VM's vmxnet3 is attached to, by QEMU's `-netdev stream`.
+#pragma once
+
+#include "emu/base/buffered_socket.hpp"
+#include "emu/base/unix_socket.hpp"
+#include "pmd/bridge.hpp"
+
+namespace pvroce::pmd {
+
+class QemuNetdev final : public Bridge::Port {
+public:
+    QemuNetdev(EventLoop& loop, UnixListener listener, Bridge& bridge, rm::Device& device);
+
+    bool send(ConstBytes frame) override;
+
+private:
+    void accept();
+    std::optional<std::size_t> take_frames(ConstBytes input);
+
+    EventLoop& loop_;
+    UnixListener listener_;
+    EventLoop::Watch watch_;
+    std::optional<BufferedSocket> socket_;
+};
+
+}  // namespace pvroce::pmd

@@ -1,0 +1,26 @@
+#include "pmd/vm.hpp"
+
+#include <sys/socket.h>
+
+#include "emu/base/log.hpp"
+
+namespace pvroce::pmd {
+
+Result<std::unique_ptr<Vm>> Vm::create(Services& services, const VmSpec& spec) {
+    PVROCE_LET(vfio, UnixListener::open(services.folder.vfio_socket(spec.name), SOCK_STREAM));
+    PVROCE_LET(net, UnixListener::open(services.folder.net_socket(spec.name), SOCK_STREAM));
+    return std::unique_ptr<Vm>{new Vm{services, spec, std::move(vfio), std::move(net)}};
+}
+
+Vm::Vm(Services& services, const VmSpec& spec, UnixListener vfio, UnixListener net)
+    : claims_{services.claims},
+      device_{*services.plane, spec.name, spec.mac, spec.path_mtu},
+      incidents_{services.incidents, [name = spec.name](const std::string& line) { log::warning("{}: {}", name, line); }},
+      netdev_{*services.loop, std::move(net), services.bridge, device()},
+      server_{*services.loop, *services.workers, std::move(vfio), {device_.hardware(), claims_, incidents_.id(), spec.vlan}} {
+    claims_.reserve(device(), spec.addresses);
+}
+
+Vm::~Vm() { claims_.forget(device()); }
+
+}  // namespace pvroce::pmd

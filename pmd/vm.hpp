@@ -1,0 +1,45 @@
+// All that the daemon keeps for one VM.
+#pragma once
+
+#include "emu/base/runtime_dir.hpp"
+#include "emu/rm/incident_router.hpp"
+#include "emu/vfio/server.hpp"
+#include "pmd/data_plane.hpp"
+#include "pmd/qemu_netdev.hpp"
+#include "pmd/vm_spec.hpp"
+
+namespace pvroce::pmd {
+
+// The parts of the daemon that its devices share.
+struct Services {
+    RuntimeDir folder;
+    std::unique_ptr<EventLoop> loop;
+    std::unique_ptr<DataPlane> plane;
+    std::unique_ptr<Workers> workers;
+    Bridge bridge;
+    rm::GidClaims claims;
+    rm::IncidentRouter incidents;
+};
+
+class Vm {
+public:
+    static Result<std::unique_ptr<Vm>> create(Services& services, const VmSpec& spec);
+    Vm(const Vm&) = delete;
+    Vm& operator=(const Vm&) = delete;
+    // The server is idle.
+    ~Vm();
+
+    rm::Device& device() { return device_.device(); }
+    vfio::Server& server() { return server_; }
+
+private:
+    Vm(Services& services, const VmSpec& spec, UnixListener vfio, UnixListener net);
+
+    rm::GidClaims& claims_;
+    SoftDevice device_;
+    rm::IncidentRouter::Subscription incidents_;
+    QemuNetdev netdev_;
+    vfio::Server server_;
+};
+
+}  // namespace pvroce::pmd

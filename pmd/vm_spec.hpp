@@ -1,0 +1,26 @@
+// What `--vm NAME[,key=value...]` says.
+#pragma once
+
+#include <vector>
+
+#include "emu/base/error.hpp"
+#include "emu/wire/ethernet.hpp"
+
+namespace pvroce::pmd {
+
+inline constexpr std::string_view host_device_name = "pvroce0";
+
+struct VmSpec {
+    std::string name;
+    Mac mac;
+    u32 path_mtu = wire::largest_path_mtu;
+    u16 vlan = wire::no_vlan;
+    std::vector<Prefix> addresses;
+
+    static Result<VmSpec> parse(std::string_view text);
+};
+
+// A local unicast MAC that stays the same for one name on one machine.
+Mac derived_mac(std::string_view name);
+
+}  // namespace pvroce::pmd

@@ -1,0 +1,1 @@
+"""Starts a daemon and stock guests, for the demo and the tests."""

@@ -1,0 +1,65 @@
+"""A pvroced of our own, in a private runtime folder."""
+
+import json
+import os
+import shlex
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Callable, Optional, Sequence
+
+
+def wait_until(condition: Callable[[], object], what: str, seconds: float = 20) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {seconds:g} s for {what}")
+        time.sleep(0.02)
+
+
+class Daemon:
+    def __init__(self, programs: Path, arguments: Sequence[str] = (), folder: Optional[Path] = None) -> None:
+        self.programs = programs
+        self._scratch = tempfile.TemporaryDirectory(prefix="pvroce-")
+        self.folder = folder or Path(self._scratch.name) / "run"
+        self.environment = {**os.environ, "PVROCE_RUNTIME_DIR": str(self.folder)}
+        self._log = Path(self._scratch.name) / "log"
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [str(programs / "pvroced"), *arguments],
+                env=self.environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        wait_until(lambda: "serving" in self.log() or self.process.poll() is not None, "the daemon to start")
+        if self.process.poll() is not None:
+            raise RuntimeError(f"pvroced did not start:\n{self.log()}")
+
+    def __enter__(self) -> "Daemon":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        """Raises unless the daemon ends cleanly, or has already been waited for."""
+        try:
+            if self.process.returncode is None:
+                self.process.terminate()
+                if self.process.wait(30) != 0:
+                    raise RuntimeError(f"pvroced ended with status {self.process.returncode}:\n{self.log()}")
+        finally:
+            self.process.kill()
+            self._scratch.cleanup()
+
+    def log(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    def tool(self, *arguments: str) -> str:
+        return subprocess.run([str(self.programs / "pvroce"), *arguments], env=self.environment,
+                              stdout=subprocess.PIPE, text=True, check=True, timeout=30).stdout
+
+    def qemu_arguments(self, vm: str, ram: str) -> list[str]:
+        return shlex.split(self.tool("qemu-args", vm, "--ram", ram))
+
+    def counters(self, device: str) -> dict[str, Any]:
+        devices: list[dict[str, Any]] = json.loads(self.tool("stat", "--json"))["devices"]
+        return next(each for each in devices if each["name"] == device)

@@ -1,0 +1,143 @@
+"""A Debian guest that runs shell scripts from a shared folder. It has no network but what it is given."""
+
+import itertools
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Sequence
+
+from .daemon import Daemon, wait_until
+
+SCRIPTS = Path(__file__).resolve().parent.parent
+
+
+def guest_image() -> Path:
+    """Builds the image unless it is cached."""
+    built = subprocess.run([str(SCRIPTS / "guest-image")], stdout=subprocess.PIPE, text=True, check=True)
+    return Path(built.stdout.strip())
+
+
+def kvm_works() -> bool:
+    # /dev/kvm can exist on a CPU that cannot run guests.
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    return bool(flags & {"vmx", "svm"}) and os.access("/dev/kvm", os.R_OK | os.W_OK)
+
+
+def _option(path: Path) -> str:
+    return str(path).replace(",", ",,")
+
+
+class Job:
+    def __init__(self, guest: "Guest", name: str, script: str) -> None:
+        self._guest = guest
+        self._script = script
+        self._output = guest.share / f"{name}.out"
+        self._status = guest.share / f"{name}.status"
+
+    def output(self) -> str:
+        return self._output.read_text(errors="replace") if self._output.exists() else ""
+
+    def finished(self) -> bool:
+        return self._status.exists() and self._status.read_text().endswith("\n")
+
+    def wait(self, seconds: float = 120) -> str:
+        """Gives the output, and raises unless the script succeeds in time."""
+        try:
+            wait_until(lambda: self.finished() or not self._guest.running(), "a guest's script", seconds)
+        except TimeoutError:
+            pass
+        if not self.finished() or int(self._status.read_text()) != 0:
+            ending = "failed" if self.finished() else "did not finish"
+            raise RuntimeError(f"`{self._script}` {ending}:\n{self.output()}\nConsole:\n{self._guest.console()}")
+        return self.output()
+
+
+class Guest:
+    def __init__(self, image: Path, devices: Sequence[str]) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="pvroce-guest-")
+        self.share = Path(self._scratch.name)
+        self._numbers = itertools.count()
+        tree = image / "tree"
+        libraries = tree / "usr/lib/x86_64-linux-gnu"
+        # The image's QEMU runs through the image's own loader, so it needs nothing of the host's.
+        command = [
+            str(libraries / "ld-linux-x86-64.so.2"), "--library-path", str(libraries),
+            str(tree / "usr/bin/qemu-system-x86_64"),
+            "-L", str(tree / "usr/share/qemu"), "-L", str(tree / "usr/share/seabios"),
+            *(["-accel", "kvm", "-cpu", "host"] if kvm_works() else ["-accel", "tcg"]),
+            "-machine", "q35", "-nodefaults", "-no-user-config", "-display", "none", "-serial", "stdio",
+            "-kernel", str(image / "kernel"), "-initrd", str(image / "initrd"),
+            "-append", "console=ttyS0 quiet loglevel=5 mitigations=off net.ifnames=0",
+            "-drive", f"file={_option(image / 'disk')},format=raw,if=virtio,snapshot=on",
+            "-virtfs", f"local,path={_option(self.share)},mount_tag=share,security_model=none",
+            *devices,
+        ]
+        with (self.share / "console").open("wb") as console:
+            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=console, stderr=console,
+                                            env={**os.environ, "QEMU_MODULE_DIR": str(libraries / "qemu")})
+
+    def __enter__(self) -> "Guest":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.communicate()
+        self._scratch.cleanup()
+
+    def running(self) -> bool:
+        return self.process.poll() is None
+
+    def console(self) -> str:
+        return (self.share / "console").read_text(errors="replace")[-4000:]
+
+    def start(self, script: str) -> Job:
+        wait_until(lambda: (self.share / "booted").exists() or not self.running(), "the guest to boot", 180)
+        if not self.running() or self.process.stdin is None:
+            raise RuntimeError(f"QEMU ended:\n{self.console()}")
+        name = f"job{next(self._numbers)}"
+        (self.share / f"{name}.sh").write_text(f"set -e\n{script}\n")
+        self.process.stdin.write(f"{name}\n".encode())
+        self.process.stdin.flush()
+        return Job(self, name, script)
+
+    def run(self, script: str, seconds: float = 120) -> str:
+        return self.start(script).wait(seconds)
+
+
+class PvrdmaGuest(Guest):
+    """Guest `number` has 192.0.2.number and 2001:db8::number, at GID indices 1 and 2."""
+
+    def __init__(self, image: Path, daemon: Daemon, name: str, number: int) -> None:
+        super().__init__(image, daemon.qemu_arguments(name, "768M"))
+        self.name = name
+        self.ipv4 = f"192.0.2.{number}"
+        self.ipv6 = f"2001:db8::{number}"
+
+    def bring_up(self) -> Job:
+        return self.start(f"""
+            modprobe vmxnet3
+            modprobe -a vmw_pvrdma rdma_ucm
+            echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad
+            ip link set eth0 mtu 9000 up
+            await_gid() {{ until grep -qs v2 /sys/class/infiniband/*/ports/1/gid_attrs/types/$1; do sleep 0.1; done; }}
+            await_gid 0
+            ip address add {self.ipv4}/24 dev eth0
+            await_gid 1
+            ip address add {self.ipv6}/64 dev eth0 nodad
+            await_gid 2
+        """)
+
+
+def run_pair(server: Guest, serve: str, client: Guest, connect: str, seconds: float = 120) -> tuple[str, str]:
+    """Runs a server, and then its client once the server listens by TCP or rdma_cm. Gives both outputs."""
+    serving = server.start(f"exec timeout {seconds:.0f} {serve}")
+    server.run("until ss -Hltn | grep -q . || rdma resource show cm_id | grep -q LISTEN; do sleep 0.1; done", 60)
+    try:
+        connected = client.run(f"exec timeout {seconds:.0f} {connect}", seconds + 10)
+    except RuntimeError as error:
+        raise RuntimeError(f"{error}\nThe server said:\n{serving.output()}") from None
+    return serving.wait(seconds), connected

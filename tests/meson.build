@@ -1,0 +1,23 @@
+gtest = dependency('gtest', include_type: 'system')
+
+rig = declare_dependency(
+  link_with: static_library('rig', 'support/rig.cpp', dependencies: [bench, gtest], override_options: unoptimised),
+  dependencies: [bench, gtest],
+)
+
+executable(
+  'unit-tests',
+  'unit/main.cpp',
+  'unit/abi/ring_test.cpp',
+  'unit/base/base_test.cpp',
+  'unit/pmd/vm_spec_test.cpp',
+  'unit/pvrdma/commands_test.cpp', 'unit/pvrdma/life_cycle_test.cpp', 'unit/pvrdma/rings_test.cpp',
+  'unit/rm/keys_test.cpp', 'unit/rm/qp_state_test.cpp', 'unit/rm/table_test.cpp',
+  'unit/roce/datagram_test.cpp', 'unit/roce/recovery_test.cpp', 'unit/roce/transfer_test.cpp',
+  'unit/wire/captures_test.cpp',
+  cpp_args: '-DPVROCE_CAPTURES="@0@"'.format(meson.current_source_dir() / 'data/captures'),
+  dependencies: rig,
+  override_options: unoptimised + ['unity_size=7'],
+)
+
+executable('verbs-check', 'programs/verbs_check.cpp', dependencies: ibverbs, include_directories: root, override_options: 'optimization=1')

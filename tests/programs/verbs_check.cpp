@@ -1,0 +1,254 @@
+// Runs every opcode between two processes, on any RoCE device, and compares every byte of both buffers after each.
+// Usage: verbs-check TYPES GID_INDEX PORT [SERVER], where TYPES lists any of rc, uc and ud.
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <iostream>
+#include <random>
+#include <utility>
+
+#include "tests/programs/verbs.hpp"
+
+namespace {
+
+using namespace verbs;
+
+constexpr size_t buffer_size = 200'000;
+// Neither end of the MR is aligned, and bytes around it are watched too.
+constexpr size_t margin = 1003;
+constexpr size_t grh_size = 40;
+constexpr uint32_t most_sges = 5;
+
+class Channel {
+public:
+    Channel(const char* server, const char* port) {
+        const addrinfo hints{AI_PASSIVE, server != nullptr ? AF_UNSPEC : AF_INET6, SOCK_STREAM};
+        addrinfo* found = nullptr;
+        require(getaddrinfo(server, port, &hints, &found) == 0, "the address is wrong");
+        fd_ = socket(found->ai_family, SOCK_STREAM, 0);
+        const int on = 1;
+        setsockopt(fd_, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+        setsockopt(fd_, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+        if (server != nullptr) {
+            require(connect(fd_, found->ai_addr, found->ai_addrlen) == 0, "cannot connect");
+        } else {
+            require(bind(fd_, found->ai_addr, found->ai_addrlen) == 0 && listen(fd_, 1) == 0, "cannot listen");
+            const int listener = std::exchange(fd_, accept(fd_, nullptr, nullptr));
+            close(listener);
+        }
+        freeaddrinfo(found);
+    }
+
+    template <class T>
+    T swap(T value) const {
+        require(write(fd_, &value, sizeof value) == sizeof value && recv(fd_, &value, sizeof value, MSG_WAITALL) == sizeof value,
+                "the peer has gone");
+        return value;
+    }
+
+    void meet() const { swap('.'); }
+
+private:
+    int fd_;
+};
+
+struct Piece {
+    size_t offset;
+    size_t length;
+};
+using Pieces = std::vector<Piece>;
+
+// Both sides draw the same random numbers, so each knows what the other holds.
+class Checker {
+public:
+    Checker(const Channel& channel, bool is_client, ibv_qp_type type, int gid_index) : channel_{channel}, is_client_{is_client}, type_{type} {
+        ibv_qp_init_attr shape{nullptr, cq_.get(), cq_.get(), nullptr, {4, 4, most_sges, most_sges, 0}, type, 0};
+        qp_ = own(ibv_create_qp(pd_.get(), &shape), ibv_destroy_qp);
+        ibv_port_attr port{};
+        Identity own_identity{{}, reinterpret_cast<uintptr_t>(mr_->addr), mr_->rkey, qp_->qp_num, {}};
+        require(ibv_query_port(context_.get(), 1, &port) == 0 && ibv_query_gid(context_.get(), 1, gid_index, &own_identity.gid) == 0,
+                "cannot query the port");
+        own_identity.mtu = port.active_mtu;
+        peer_ = channel_.swap(own_identity);
+        const ibv_mtu mtu = std::min(peer_.mtu, port.active_mtu);
+        mtu_ = size_t{128} << mtu;
+        ibv_ah_attr route = address(peer_.gid, gid_index);
+        bring_up(qp_.get(), route, peer_.qpn, mtu);
+        if (type == IBV_QPT_UD) ah_ = own(ibv_create_ah(pd_.get(), &route), ibv_destroy_ah);
+    }
+
+    size_t run() {
+        std::vector<ibv_wr_opcode> opcodes{IBV_WR_SEND, IBV_WR_SEND_WITH_IMM};
+        if (type_ != IBV_QPT_UD) opcodes.insert(opcodes.end(), {IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM});
+        if (type_ == IBV_QPT_RC) opcodes.push_back(IBV_WR_RDMA_READ);
+        for (const ibv_wr_opcode opcode : opcodes) {
+            for (const size_t size : {size_t{0}, size_t{1}, size_t{7}, size_t{255}, mtu_ - 1, mtu_, mtu_ + 1, 3 * mtu_, size_t{39'999}}) {
+                if (type_ != IBV_QPT_UD || size <= mtu_) transfer(opcode, size);
+            }
+        }
+        if (type_ == IBV_QPT_RC) {
+            atomic(IBV_WR_ATOMIC_FETCH_AND_ADD, false);
+            atomic(IBV_WR_ATOMIC_CMP_AND_SWP, true);
+            atomic(IBV_WR_ATOMIC_CMP_AND_SWP, false);
+        }
+        return steps_;
+    }
+
+private:
+    struct Identity {
+        ibv_gid gid;
+        uint64_t address;
+        uint32_t rkey;
+        uint32_t qpn;
+        ibv_mtu mtu;
+    };
+
+    // Pieces of random lengths, out of order, that do not overlap.
+    Pieces scatter(size_t size, size_t count) {
+        Pieces pieces;
+        const size_t lane = buffer_size / count;
+        for (size_t i = 0; i < count && size != 0; ++i) {
+            const size_t length = i + 1 == count ? size : 1 + random_() % size;
+            pieces.push_back({(count - 1 - i) * lane + random_() % (lane - length + 1), length});
+            size -= length;
+        }
+        return pieces;
+    }
+
+    [[nodiscard]] Sges sges(const Pieces& pieces) const {
+        Sges all;
+        for (const Piece& piece : pieces) all.push_back(sge(*mr_, piece.offset, piece.length));
+        return all;
+    }
+
+    static void place(Data& memory, const Pieces& pieces, const Data& data) {
+        for (auto from = data.begin(); const Piece& piece : pieces) {
+            std::copy_n(from, piece.length, &memory[margin + piece.offset]);
+            from += static_cast<ptrdiff_t>(piece.length);
+        }
+    }
+
+    void preset(const Pieces& pieces, const Data& data) {
+        place(memory_, pieces, data);
+        place(model_, pieces, data);
+    }
+
+    ibv_wc complete(ibv_wc_opcode opcode) {
+        const ibv_wc completion = await(cq_.get());
+        check(completion.status == IBV_WC_SUCCESS, ibv_wc_status_str(completion.status));
+        check(completion.opcode == opcode && completion.wr_id == steps_ && completion.qp_num == qp_->qp_num, "a wrong completion");
+        return completion;
+    }
+
+    void transfer(ibv_wr_opcode opcode, size_t size) {
+        const bool sends = opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM;
+        const bool immediate = opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+        const bool reads = opcode == IBV_WR_RDMA_READ;
+        const size_t header = type_ == IBV_QPT_UD ? grh_size : 0;
+        const Pieces local = scatter(size, most_sges);
+        const Pieces remote = scatter(size, sends ? most_sges - 1 : 1);
+        const Data data = pattern(size, static_cast<uint32_t>(++steps_));
+        const auto immediate_data = static_cast<uint32_t>(random_());
+        if (is_client_ != reads) {
+            preset(is_client_ ? local : remote, data);
+        } else {
+            place(model_, is_client_ ? local : remote, data);
+        }
+
+        if (!is_client_ && (sends || immediate)) {
+            Sges targets = sends ? sges(remote) : Sges{};
+            if (header != 0) targets.insert(targets.begin(), sge(*grh_mr_, 0, header));
+            expect(qp_.get(), targets, steps_);
+        }
+        channel_.meet();
+        if (is_client_) {
+            ibv_send_wr wr = request(opcode, peer_.address + (remote.empty() ? 0 : remote[0].offset), peer_.rkey);
+            if (type_ == IBV_QPT_UD) wr.wr.ud = {ah_.get(), peer_.qpn, qkey};
+            wr.wr_id = steps_;
+            wr.imm_data = immediate_data;
+            post(qp_.get(), wr, sges(local));
+            complete(sends ? IBV_WC_SEND : reads ? IBV_WC_RDMA_READ : IBV_WC_RDMA_WRITE);
+        } else if (sends || immediate) {
+            const ibv_wc completion = complete(sends ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM);
+            check(completion.byte_len == header + size, "a wrong length");
+            check(((completion.wc_flags & IBV_WC_WITH_IMM) != 0) == immediate && (!immediate || completion.imm_data == immediate_data),
+                  "wrong immediate data");
+        }
+        compare();
+    }
+
+    void atomic(ibv_wr_opcode opcode, bool matches) {
+        ++steps_;
+        const uint64_t original = random_();
+        const uint64_t operand = random_();
+        const uint64_t target = ((is_client_ ? peer_.address : reinterpret_cast<uintptr_t>(mr_->addr)) + 5000) & ~uint64_t{7};
+        const auto as_data = [](uint64_t value) { return Data{reinterpret_cast<uint8_t*>(&value), reinterpret_cast<uint8_t*>(&value + 1)}; };
+        const Pieces result{{random_() % 1000, 8}};
+        const bool adds = opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
+        if (!is_client_) {
+            const Pieces word{{target - reinterpret_cast<uintptr_t>(mr_->addr), 8}};
+            preset(word, as_data(original));
+            place(model_, word, as_data(adds ? original + operand : matches ? operand : original));
+        }
+        channel_.meet();
+        if (is_client_) {
+            place(model_, result, as_data(original));
+            ibv_send_wr wr = request(opcode);
+            wr.wr_id = steps_;
+            wr.wr.atomic = {target, adds ? operand : original + (matches ? 0 : 1), operand, peer_.rkey};
+            post(qp_.get(), wr, sges(result));
+            complete(adds ? IBV_WC_FETCH_ADD : IBV_WC_COMP_SWAP);
+        }
+        compare();
+    }
+
+    void compare() {
+        channel_.meet();
+        // Nothing tells the server when a UC WRITE has landed.
+        for (int waits = 0; type_ == IBV_QPT_UC && memory_ != model_ && waits < 5000; ++waits) usleep(1000);
+        if (memory_ != model_) {
+            check(false, "a wrong byte at offset " + std::to_string(std::ranges::mismatch(memory_, model_).in1 - memory_.begin()));
+        }
+        channel_.meet();
+    }
+
+    void check(bool condition, const std::string& what) const { require(condition, "step " + std::to_string(steps_) + ": " + what); }
+
+    const Channel& channel_;
+    bool is_client_;
+    ibv_qp_type type_;
+    Data memory_ = pattern(buffer_size + 2 * margin, is_client_ ? 1000 : 2000);
+    Data model_ = memory_;
+    Data grh_ = Data(grh_size);
+    Owned<ibv_context> context_ = open_first_device();
+    Owned<ibv_pd> pd_ = own(ibv_alloc_pd(context_.get()), ibv_dealloc_pd);
+    Owned<ibv_mr> mr_ = own(ibv_reg_mr(pd_.get(), &memory_[margin], buffer_size, all_access), ibv_dereg_mr);
+    Owned<ibv_mr> grh_mr_ = own(ibv_reg_mr(pd_.get(), grh_.data(), grh_size, all_access), ibv_dereg_mr);
+    Owned<ibv_cq> cq_ = own(ibv_create_cq(context_.get(), 16, nullptr, nullptr, 0), ibv_destroy_cq);
+    Owned<ibv_qp> qp_{nullptr, ibv_destroy_qp};
+    Owned<ibv_ah> ah_{nullptr, ibv_destroy_ah};
+    Identity peer_{};
+    size_t mtu_ = 0;
+    size_t steps_ = 0;
+    std::mt19937_64 random_{42};
+};
+
+}  // namespace
+
+int main(int count, char** arguments) {
+    try {
+        require(count == 4 || count == 5, "usage: verbs-check TYPES GID_INDEX PORT [SERVER]");
+        const Channel channel{arguments[4], arguments[3]};
+        for (const auto& [name, type] : {std::pair{"rc", IBV_QPT_RC}, {"uc", IBV_QPT_UC}, {"ud", IBV_QPT_UD}}) {
+            if (std::strstr(arguments[1], name) == nullptr) continue;
+            const size_t steps = Checker{channel, count == 5, type, std::stoi(arguments[2])}.run();
+            std::cout << name << ": " << steps << " operations, every byte right\n";
+        }
+        return 0;
+    } catch (const std::exception& error) {
+        std::cerr << "verbs-check: " << error.what() << '\n';
+        return 1;
+    }
+}

@@ -1,0 +1,107 @@
+"""Stock guests with the unmodified vmw_pvrdma driver, and Debian's own tools."""
+
+import shutil
+
+import pytest
+
+from support import perftest
+from vmlab.daemon import Daemon, wait_until
+from vmlab.guest import PvrdmaGuest, guest_image, run_pair
+
+
+class Lab:
+    def __init__(self, daemon, test_programs):
+        self.daemon = daemon
+        self.image = guest_image()
+        self.checker = test_programs / "verbs-check"
+        self.a = PvrdmaGuest(self.image, daemon, "a", 1)
+        self.b = PvrdmaGuest(self.image, daemon, "b", 2)
+
+    def prepare(self, *guests):
+        for job in [guest.bring_up() for guest in guests]:
+            job.wait()
+        for guest in guests:
+            shutil.copy(self.checker, guest.share)
+
+    def pair(self, command, address=None):
+        """b serves, and a is its client."""
+        return run_pair(self.b, command, self.a, f"{command} {address or self.b.ipv4}")
+
+
+@pytest.fixture(scope="module")
+def lab(programs, test_programs):
+    with Daemon(programs, ["--vm", "a", "--vm", "b"]) as daemon:
+        started = Lab(daemon, test_programs)
+        try:
+            started.prepare(started.a, started.b)
+            yield started
+        finally:
+            started.a.kill()
+            started.b.kill()
+
+
+def test_the_driver_sees_the_advertised_device(lab):
+    report = " ".join(lab.a.run("ibv_devinfo -v").split())
+    for fact in ("PORT_ACTIVE", "active_mtu: 4096", "max_qp: 32770", "max_sge: 16", "max_qp_rd_atom: 128",
+                 "max_mr_size: 0x40000000", "::ffff:192.0.2.1, RoCE v2", "2001:db8::1, RoCE v2"):
+        assert fact in report
+
+
+def test_guests_ping_each_other(lab):
+    assert "2 received" in lab.a.run(f"ping -c 2 -i 0.2 -s 8000 {lab.b.ipv4}")
+    assert "2 received" in lab.a.run(f"ping -c 2 -i 0.2 {lab.b.ipv6}")
+
+
+@pytest.mark.parametrize("tool, size", [
+    ("ib_write_bw", 65536), ("ib_read_bw", 65536), ("ib_send_bw", 65536), ("ib_send_bw -c UD", 4096),
+    ("ib_atomic_bw", 8), ("ib_write_bw -R", 65536),
+    ("ib_write_lat", 2), ("ib_read_lat", 2), ("ib_send_lat", 2), ("ib_send_lat -c UD", 2), ("ib_atomic_lat", 8),
+])
+def test_perftest(lab, full, tool, size):
+    count = 1000 if full else 200
+    before = lab.daemon.counters("b")
+    assert perftest.rows(lab.pair(f"{tool} -F -x 1 -n {count}")[1]) == [(size, count)]
+    after = lab.daemon.counters("b")
+    assert sum(after[key] - before[key] for key in ("rx_bytes", "tx_bytes")) > size * count
+
+
+def test_completion_events_outlast_the_notification_ring(lab):
+    for output in lab.pair("ibv_rc_pingpong -g 1 -e -n 5000"):
+        assert "5000 iters" in output
+
+
+@pytest.mark.parametrize("family", ["ipv4", "ipv6"])
+def test_rping_connects_through_the_guests_own_cm(lab, family):
+    command = f"rping -v -V -S 65000 -C 5 -a {getattr(lab.b, family)}"
+    _, client = run_pair(lab.b, f"{command} -s", lab.a, f"{command} -c")
+    assert client.count("ping data: rdma-ping-") == 5
+
+
+@pytest.mark.parametrize("types, gid_index", [("rc,ud", 1), ("rc", 2), ("rc,ud", 0)], ids=["ipv4", "ipv6", "link-local"])
+def test_every_byte_of_every_opcode(lab, types, gid_index):
+    for output in lab.pair(f"verbs-check {types} {gid_index} 18600"):
+        assert "rc: 48 operations, every byte right" in output
+        assert ("ud: 12 operations, every byte right" in output) == ("ud" in types)
+
+
+def test_a_commands_error_reaches_the_guest(lab):
+    lab.a.run(f"ip address add {lab.b.ipv4}/32 dev eth0")
+    wait_until(lambda: "a: 192.0.2.2 belongs to b" in lab.daemon.log(), "the GID to be refused")
+    assert lab.b.ipv4 not in lab.a.run(f"ibv_devinfo -v; ip address del {lab.b.ipv4}/32 dev eth0")
+
+
+def test_a_guest_killed_in_mid_transfer_boots_again_and_works(lab):
+    endless = "ib_write_bw -F -x 1 -n 100000000 -p 18700"
+    before = lab.daemon.counters("b")["rx_bytes"]
+    lab.b.start(endless)
+    lab.b.run("until ss -Hltn | grep -q 18700; do sleep 0.1; done")
+    writer = lab.a.start(f"{endless} {lab.b.ipv4}")
+    wait_until(lambda: lab.daemon.counters("b")["rx_bytes"] > before + (20 << 20), "the transfer to start", 60)
+    lab.b.kill()
+    wait_until(writer.finished, "the writer to notice", 60)
+    assert "Failed status 12" in writer.output()
+    assert lab.daemon.counters("b")["qps"] == 0
+
+    lab.b = PvrdmaGuest(lab.image, lab.daemon, "b", 2)
+    lab.prepare(lab.b)
+    assert "every byte right" in lab.pair("verbs-check rc 1 18600")[0]
