@@ -25,8 +25,17 @@ ibverbs = dependency('libibverbs', include_type: 'system')
 # For command lines, JSON and tests, which compile several times as fast this way and are never what anyone waits for.
 unoptimised = ['optimization=0']
 
+# `pvroce run` finds the preloaded library from its own place.
+library_dir = get_option('libdir') / 'pvroce'
+library_from_bin = run_command(
+  'realpath', '--canonicalize-missing', '--no-symlinks', '--relative-to', get_option('prefix') / get_option('bindir'),
+  get_option('prefix') / library_dir,
+  check: true,
+).stdout().strip()
+
 subdir('emu')
 subdir('pmd')
+subdir('client')
 subdir('apps')
 if get_option('tests')
   subdir('tests')

@@ -2,7 +2,9 @@ executable('pvroced', 'pvroced/main.cpp', dependencies: pmd, override_options: u
 
 executable(
   'pvroce',
-  'pvroce/admin_client.cpp', 'pvroce/main.cpp', 'pvroce/qemu_args.cpp', 'pvroce/stat.cpp',
+  'pvroce/admin_client.cpp', 'pvroce/main.cpp', 'pvroce/on_demand.cpp', 'pvroce/qemu_args.cpp', 'pvroce/run.cpp',
+  'pvroce/stat.cpp',
+  cpp_args: '-DPVROCE_LIBRARY_FROM_BIN="@0@"'.format(library_from_bin),
   dependencies: [base, fmt],
   override_options: unoptimised,
   install: true,

@@ -41,7 +41,16 @@ vfio_library = static_library(
   override_options: 'optimization=1',
 )
 
+host_library = static_library(
+  'host',
+  'host/addresses.cpp', 'host/connection.cpp', 'host/event_pipe.cpp', 'host/mad_port.cpp', 'host/server.cpp',
+  'host/session.cpp', 'host/shared_parts.cpp', 'host/sysfs.cpp',
+  'host/cm_binding.cpp', 'host/cm_commands.cpp', 'host/cm_ids.cpp', 'host/cm_receiving.cpp', 'host/cm_sending.cpp',
+  dependencies: [base, fmt],
+  override_options: ['optimization=1', 'unity_size=8'],
+)
+
 emu = declare_dependency(
-  link_with: [vfio_library, device_library, data_path_library, service_library],
+  link_with: [host_library, vfio_library, device_library, data_path_library, service_library],
   dependencies: [base, fmt, isal, threads],
 )

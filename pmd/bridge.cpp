@@ -8,7 +8,9 @@ constexpr std::size_t most_learnt = 4096;
 
 }  // namespace
 
-Bridge::Port::Port(Bridge& bridge, rm::Device& device) : bridge_{bridge}, device_{device} { bridge_.ports_.push_back(this); }
+Bridge::Port::Port(Bridge& bridge, rm::Device& device) : bridge_{bridge}, device_{device} {
+    bridge_.ports_.push_back(this);
+}
 
 Bridge::Port::~Port() {
     std::erase(bridge_.ports_, this);
@@ -27,7 +29,8 @@ void Bridge::forward(Port& from, ConstBytes frame) {
     if (wire::is_roce(frame)) return counters.count(Cause::companion_roce);
     const Mac source = wire::source_mac(frame.data());
     const Port* const source_owner = owner_of(source);
-    if (source.is_group() || (source_owner != nullptr && source_owner != &from)) return counters.count(Cause::wrong_address);
+    if (source.is_group() || (source_owner != nullptr && source_owner != &from))
+        return counters.count(Cause::wrong_address);
     if (source_owner == nullptr) {
         if (learnt_.size() == most_learnt) learnt_.clear();
         learnt_[source] = &from;

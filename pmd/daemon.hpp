@@ -9,7 +9,10 @@ namespace pvroce::pmd {
 struct DaemonOptions {
     std::vector<std::string> eal;
     std::vector<VmSpec> vms;
+    std::string tap;
     Idle idle = Idle::automatic;
+    // The folder's lock, from the `pvroce run` that started this daemon. It then leaves when it is no longer used.
+    int inherited_lock = -1;
 };
 
 // Serves until SIGINT or SIGTERM.

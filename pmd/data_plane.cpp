@@ -75,7 +75,8 @@ public:
 
     // Incidents that find the ring full are only counted.
     void report(const rm::Incident& incident) override {
-        if (incidents_.push({&incident, 1}) != 0 && !incidents_announced_.exchange(true)) eventfd_write(incident_fd_.get(), 1);
+        if (incidents_.push({&incident, 1}) != 0 && !incidents_announced_.exchange(true))
+            eventfd_write(incident_fd_.get(), 1);
     }
 
     [[nodiscard]] int incident_fd() const override { return incident_fd_.get(); }

@@ -53,8 +53,10 @@ Result<std::vector<Pinning>> start_eal(const std::vector<std::string>& options) 
     for (std::string& argument : arguments) pointers.push_back(argument.data());
     pointers.push_back(nullptr);
     if (rte_eal_init(static_cast<int>(arguments.size()), pointers.data()) < 0) {
-        return fail(Cause::system_error, "DPDK did not start ({}): check the options before `--`, and add --no-huge if there are no huge pages",
-                    rte_strerror(rte_errno));
+        return fail(
+            Cause::system_error,
+            "DPDK did not start ({}): check the options before `--`, and add --no-huge if there are no huge pages",
+            rte_strerror(rte_errno));
     }
 
     std::vector<Pinning> cores;
@@ -62,7 +64,8 @@ Result<std::vector<Pinning>> start_eal(const std::vector<std::string>& options) 
         if (rte_lcore_is_enabled(lcore) != 0) cores.push_back(pinned ? Pinning{rte_lcore_cpuset(lcore)} : std::nullopt);
     }
     if (cores.size() > abi::limits::cores) {
-        return fail(Cause::bad_argument, "{} poll cores are too many: list at most {}", cores.size(), abi::limits::cores);
+        return fail(Cause::bad_argument, "{} poll cores are too many: list at most {}", cores.size(),
+                    abi::limits::cores);
     }
     // The EAL has pinned this thread, and every later thread would inherit that.
     move_aside(allowed, cores);

@@ -7,8 +7,8 @@ data_plane_library = static_library(
 
 daemon_library = static_library(
   'daemon',
-  'admin_server.cpp', 'arena.cpp', 'bridge.cpp', 'daemon.cpp', 'qemu_netdev.cpp', 'statistics.cpp', 'vm.cpp',
-  'vm_spec.cpp',
+  'admin_server.cpp', 'arena.cpp', 'bridge.cpp', 'daemon.cpp', 'qemu_netdev.cpp', 'statistics.cpp', 'tap.cpp',
+  'vm.cpp', 'vm_spec.cpp',
   dependencies: [emu, tbb],
   override_options: 'optimization=1',
 )

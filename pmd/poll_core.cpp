@@ -133,7 +133,8 @@ bool PollCore::receive_from_other_cores() {
     const std::span deliveries{burst.data(), inbox_.pop(burst)};
     for (const auto& [buffer, station_id, qpn] : deliveries) {
         const ConstBytes frame{rte_pktmbuf_mtod(buffer, const u8*), buffer->data_len};
-        if (const Switch::Station* const station = fabric_.roce_switch->find(station_id)) deliver(*station, qpn, buffer, frame);
+        if (const Switch::Station* const station = fabric_.roce_switch->find(station_id))
+            deliver(*station, qpn, buffer, frame);
     }
     engine_.end_receiving();
     for (const Delivery& delivery : deliveries) rte_pktmbuf_free(delivery.buffer);
@@ -147,9 +148,9 @@ bool PollCore::transmit() {
         rte_mbuf*& buffer = buffers_[index++];
         const ConstBytes frame{draft.frame, draft.size};
         bool shared = false;
-        const bool routed = fabric_.roce_switch->route(sender->adapter, frame, [&](const Switch::Station& station, Qpn qpn) {
-            shared |= !deliver(station, qpn, buffer, frame);
-        });
+        const bool routed = fabric_.roce_switch->route(
+            sender->adapter, frame,
+            [&](const Switch::Station& station, Qpn qpn) { shared |= !deliver(station, qpn, buffer, frame); });
         if (!routed) sender->report({Cause::no_route});
         if (!shared) continue;
         // The other cores hold it now, and are not told of it until this core has finished reading it.

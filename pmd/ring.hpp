@@ -16,17 +16,20 @@ public:
 
     // `size` is a power of two. The ring holds one less.
     explicit Ring(unsigned size)
-        : ring_{static_cast<rte_ring*>(std::aligned_alloc(alignof(rte_ring), rte_ring_get_memsize_elem(sizeof(T), size)))} {
+        : ring_{static_cast<rte_ring*>(
+              std::aligned_alloc(alignof(rte_ring), rte_ring_get_memsize_elem(sizeof(T), size)))} {
         if (!ring_) throw std::bad_alloc{};
         rte_ring_init(ring_.get(), "pvroce", size, RING_F_SC_DEQ);
     }
 
     // Both give how many they moved.
     unsigned push(std::span<const T> items) {
-        return rte_ring_mp_enqueue_burst_elem(ring_.get(), items.data(), sizeof(T), static_cast<unsigned>(items.size()), nullptr);
+        return rte_ring_mp_enqueue_burst_elem(ring_.get(), items.data(), sizeof(T), static_cast<unsigned>(items.size()),
+                                              nullptr);
     }
     unsigned pop(std::span<T> items) {
-        return rte_ring_sc_dequeue_burst_elem(ring_.get(), items.data(), sizeof(T), static_cast<unsigned>(items.size()), nullptr);
+        return rte_ring_sc_dequeue_burst_elem(ring_.get(), items.data(), sizeof(T), static_cast<unsigned>(items.size()),
+                                              nullptr);
     }
 
     [[nodiscard]] bool empty() const { return rte_ring_empty(ring_.get()) != 0; }

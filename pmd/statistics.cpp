@@ -9,7 +9,8 @@ nlohmann::json describe(const rm::Device& device) {
     const rm::Counters& counters = device.counters;
     nlohmann::json errors = nlohmann::json::object();
     for (std::size_t index = 0; index < causes.size(); ++index) {
-        if (const u64 count = counters.errors(static_cast<Cause>(index))) errors[std::string{causes[index].name}] = count;
+        if (const u64 count = counters.errors(static_cast<Cause>(index)))
+            errors[std::string{causes[index].name}] = count;
     }
     return {{"name", device.name},
             {"mac", device.mac.text()},

@@ -15,9 +15,13 @@ Result<std::unique_ptr<Vm>> Vm::create(Services& services, const VmSpec& spec) {
 Vm::Vm(Services& services, const VmSpec& spec, UnixListener vfio, UnixListener net)
     : claims_{services.claims},
       device_{*services.plane, spec.name, spec.mac, spec.path_mtu},
-      incidents_{services.incidents, [name = spec.name](const std::string& line) { log::warning("{}: {}", name, line); }},
+      incidents_{services.incidents,
+                 [name = spec.name](const std::string& line) { log::warning("{}: {}", name, line); }},
       netdev_{*services.loop, std::move(net), services.bridge, device()},
-      server_{*services.loop, *services.workers, std::move(vfio), {device_.hardware(), claims_, incidents_.id(), spec.vlan}} {
+      server_{*services.loop,
+              *services.workers,
+              std::move(vfio),
+              {device_.hardware(), claims_, incidents_.id(), spec.vlan}} {
     claims_.reserve(device(), spec.addresses);
 }
 

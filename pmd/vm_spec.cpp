@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "emu/abi/host.hpp"
 #include "emu/base/fail.hpp"
 #include "emu/base/text.hpp"
 
@@ -17,7 +18,8 @@ constexpr std::size_t longest_name = 32;
 bool is_valid_name(std::string_view name) {
     const auto is_plain = [](char letter) { return std::isalnum(static_cast<unsigned char>(letter)) != 0; };
     return !name.empty() && name.size() <= longest_name && is_plain(name[0]) &&
-           std::ranges::all_of(name, [&](char letter) { return is_plain(letter) || letter == '-' || letter == '_' || letter == '.'; });
+           std::ranges::all_of(
+               name, [&](char letter) { return is_plain(letter) || letter == '-' || letter == '_' || letter == '.'; });
 }
 
 Failure bad_value(std::string_view key, std::string_view value, std::string_view expected) {
@@ -28,14 +30,16 @@ Result<> set_mtu(VmSpec& spec, std::string_view value) {
     const u32 mtu = parse_number<u16>(value).value_or(0);
     const bool is_path_mtu = std::has_single_bit(mtu) && mtu >= 256 && mtu <= wire::largest_path_mtu;
     spec.path_mtu = is_path_mtu ? mtu : wire::path_mtu_for_link(mtu);
-    if (spec.path_mtu == 0) return bad_value("mtu", value, "a path MTU (256, 512, 1024, 2048 or 4096) or the interface's MTU");
+    if (spec.path_mtu == 0)
+        return bad_value("mtu", value, "a path MTU (256, 512, 1024, 2048 or 4096) or the interface's MTU");
     return {};
 }
 
 Result<> apply(VmSpec& spec, std::string_view key, std::string_view value) {
     if (key == "mac") {
         const auto mac = Mac::parse(value);
-        if (!mac || mac->is_group() || *mac == Mac{}) return bad_value(key, value, "a unicast address such as 02:00:00:00:00:01");
+        if (!mac || mac->is_group() || *mac == Mac{})
+            return bad_value(key, value, "a unicast address such as 02:00:00:00:00:01");
         spec.mac = *mac;
     } else if (key == "mtu") {
         return set_mtu(spec, value);
@@ -45,7 +49,8 @@ Result<> apply(VmSpec& spec, std::string_view key, std::string_view value) {
     } else if (key == "addresses") {
         for (const std::string_view part : split(value, '+')) {
             const auto prefix = Prefix::parse(part);
-            if (!prefix) return bad_value(key, value, "addresses or prefixes joined by +, such as 192.0.2.1+2001:db8::/64");
+            if (!prefix)
+                return bad_value(key, value, "addresses or prefixes joined by +, such as 192.0.2.1+2001:db8::/64");
             spec.addresses.push_back(*prefix);
         }
     } else if (key == "doorbell") {
@@ -53,7 +58,8 @@ Result<> apply(VmSpec& spec, std::string_view key, std::string_view value) {
     } else if (key == "backend") {
         if (value != "soft") return bad_value(key, value, "soft, the only back end that is supported");
     } else {
-        return fail(Cause::bad_argument, "the VM key '{}' is unknown: use mac, mtu, vlan, addresses, doorbell or backend", key);
+        return fail(Cause::bad_argument,
+                    "the VM key '{}' is unknown: use mac, mtu, vlan, addresses, doorbell or backend", key);
     }
     return {};
 }
@@ -64,10 +70,10 @@ Result<VmSpec> VmSpec::parse(std::string_view text) {
     const auto parts = split(text, ',');
     VmSpec spec;
     spec.name = parts[0];
-    if (!is_valid_name(spec.name) || spec.name == host_device_name) {
+    if (!is_valid_name(spec.name) || spec.name == abi::host::device_name) {
         return fail(Cause::bad_argument,
                     "'{}' cannot name a VM: use up to {} letters, digits, '-', '_' and '.', other than {}", spec.name,
-                    longest_name, host_device_name);
+                    longest_name, abi::host::device_name);
     }
     spec.mac = derived_mac(spec.name);
     for (const std::string_view part : std::span{parts}.subspan(1)) {

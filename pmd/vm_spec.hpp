@@ -8,8 +8,6 @@
 
 namespace pvroce::pmd {
 
-inline constexpr std::string_view host_device_name = "pvroce0";
-
 struct VmSpec {
     std::string name;
     Mac mac;

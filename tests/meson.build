@@ -10,6 +10,7 @@ executable(
   'unit/main.cpp',
   'unit/abi/ring_test.cpp',
   'unit/base/base_test.cpp',
+  'unit/host/connection_manager_test.cpp',
   'unit/pmd/vm_spec_test.cpp',
   'unit/pvrdma/commands_test.cpp', 'unit/pvrdma/life_cycle_test.cpp', 'unit/pvrdma/rings_test.cpp',
   'unit/rm/keys_test.cpp', 'unit/rm/qp_state_test.cpp', 'unit/rm/table_test.cpp',
@@ -17,7 +18,20 @@ executable(
   'unit/wire/captures_test.cpp',
   cpp_args: '-DPVROCE_CAPTURES="@0@"'.format(meson.current_source_dir() / 'data/captures'),
   dependencies: rig,
-  override_options: unoptimised + ['unity_size=7'],
+  override_options: unoptimised + ['unity_size=8'],
 )
 
 executable('verbs-check', 'programs/verbs_check.cpp', dependencies: ibverbs, include_directories: root, override_options: 'optimization=1')
+
+subdir('plugins')
+
+# These use the preloaded library, so pytest runs them under `pvroce run`.
+executable(
+  'host-tests',
+  'host/cm_test.cpp', 'host/events_test.cpp', 'host/loader_test.cpp', 'host/memory_test.cpp', 'host/scenarios.cpp',
+  'host/verbs_test.cpp',
+  dependencies: [dependency('gtest_main', include_type: 'system'), dependency('librdmacm'), ibverbs, threads],
+  include_directories: root,
+  build_rpath: '$ORIGIN/plugins',
+  override_options: unoptimised,
+)

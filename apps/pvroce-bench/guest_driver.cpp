@@ -22,7 +22,8 @@ GuestDriver::GuestDriver(const pvrdma::GuestSetup& setup, u64 region_size)
       region_size_{region_size},
       file_{or_throw(make_sealed_memfd("guest-ram", 2 * region_size))},
       ram_{or_throw(Mapping::shared(file_.get(), 0, 2 * region_size))} {
-    for (const u64 start : {u64{0}, region_size}) or_throw(device.map_ram(GuestAddress{start}, region_size, file_.get(), start));
+    for (const u64 start : {u64{0}, region_size})
+        or_throw(device.map_ram(GuestAddress{start}, region_size, file_.get(), start));
 }
 
 void GuestDriver::boot() {
@@ -44,11 +45,13 @@ void GuestDriver::boot() {
 abi::RingPages GuestDriver::make_event_ring(abi::DriverRing& ring, u32 stride) {
     // As many as Linux gives.
     const Pages pages = allocate(4 * page_size);
-    ring = ring_in(pages, abi::guest_layout.recv, 1, abi::working_depth((pages.count - 1) * page_size / stride), stride);
+    ring =
+        ring_in(pages, abi::guest_layout.recv, 1, abi::working_depth((pages.count - 1) * page_size / stride), stride);
     return {pages.count, 0, directory_of(pages)};
 }
 
-abi::DriverRing GuestDriver::ring_in(Pages pages, abi::IndexOffsets offsets, u32 first_page, u32 depth, u32 stride) const {
+abi::DriverRing GuestDriver::ring_in(Pages pages, abi::IndexOffsets offsets, u32 first_page, u32 depth,
+                                     u32 stride) const {
     return {at(pages.start), offsets, at(pages.start + first_page * page_size), depth, stride};
 }
 
@@ -94,7 +97,8 @@ Buffer GuestDriver::make_buffer(u64 size, u32 access, u64 page_offset, bool scat
         }
     }
     const Bytes bytes{start + page_offset, size};
-    const auto reply = command(abi::CreateMr{reinterpret_cast<u64>(bytes.data()), size, directory_of(list), pd, access, 0, pages.count});
+    const auto reply = command(
+        abi::CreateMr{reinterpret_cast<u64>(bytes.data()), size, directory_of(list), pd, access, 0, pages.count});
     return {bytes, reply.lkey, reply.handle};
 }
 
@@ -110,7 +114,8 @@ DriverSrq GuestDriver::make_srq(u32 depth, u32 sges) {
     return {handle, ring_in(pages, abi::guest_layout.recv, 1, depth, abi::recv_stride(sges))};
 }
 
-abi::CreateQp GuestDriver::describe_qp(const DriverCq& send_cq, const DriverCq& recv_cq, const QpShape& shape, Pages& pages) {
+abi::CreateQp GuestDriver::describe_qp(const DriverCq& send_cq, const DriverCq& recv_cq, const QpShape& shape,
+                                       Pages& pages) {
     const u32 recv_depth = shape.srq != nullptr ? 0 : shape.depth;
     const u32 send_pages = abi::ring_pages(shape.depth, abi::send_stride(shape.sges, 0));
     pages = allocate((1 + send_pages + abi::ring_pages(recv_depth, abi::recv_stride(shape.sges))) * page_size);
@@ -132,7 +137,8 @@ DriverQp GuestDriver::make_qp(const DriverCq& send_cq, const DriverCq& recv_cq, 
     const auto reply = command(request);
     return {reply.handle, reply.number, shape.type,
             ring_in(pages, abi::guest_layout.send, 1, shape.depth, abi::send_stride(shape.sges, 0)),
-            ring_in(pages, abi::guest_layout.recv, 1 + request.send_pages, request.capacity.max_recv_wr, abi::recv_stride(shape.sges))};
+            ring_in(pages, abi::guest_layout.recv, 1 + request.send_pages, request.capacity.max_recv_wr,
+                    abi::recv_stride(shape.sges))};
 }
 
 void GuestDriver::modify(const DriverQp& qp, u32 mask, const abi::QpAttributes& attributes) {
@@ -146,10 +152,13 @@ void GuestDriver::bring_up(const DriverQp& qp, abi::QpAttributes attributes) {
         modify(qp, bit::state | mask, attributes);
     };
     const bool is_rc = qp.type == abi::QpType::rc;
-    step(abi::QpState::init, bit::pkey_index | (qp.type != abi::QpType::gsi ? bit::port : 0) | (is_rc ? bit::access : bit::qkey));
-    step(abi::QpState::rtr,
-         is_rc ? bit::address | bit::path_mtu | bit::dest_qpn | bit::rq_psn | bit::max_dest_rd_atomic | bit::min_rnr_timer : 0);
-    step(abi::QpState::rts, bit::sq_psn | (is_rc ? bit::timeout | bit::retry_count | bit::rnr_retry | bit::max_rd_atomic : 0));
+    step(abi::QpState::init,
+         bit::pkey_index | (qp.type != abi::QpType::gsi ? bit::port : 0) | (is_rc ? bit::access : bit::qkey));
+    step(abi::QpState::rtr, is_rc ? bit::address | bit::path_mtu | bit::dest_qpn | bit::rq_psn |
+                                        bit::max_dest_rd_atomic | bit::min_rnr_timer
+                                  : 0);
+    step(abi::QpState::rts,
+         bit::sq_psn | (is_rc ? bit::timeout | bit::retry_count | bit::rnr_retry | bit::max_rd_atomic : 0));
 }
 
 abi::QpAttributes attributes_towards(const Mac& mac, const Gid& gid, Qpn qpn) {

@@ -19,7 +19,9 @@ struct Buffer {
     u32 handle;
 
     [[nodiscard]] u64 address(u64 offset = 0) const { return reinterpret_cast<u64>(bytes.data()) + offset; }
-    [[nodiscard]] abi::Sge sge(u64 offset, u64 length) const { return {address(offset), static_cast<u32>(length), raw(key)}; }
+    [[nodiscard]] abi::Sge sge(u64 offset, u64 length) const {
+        return {address(offset), static_cast<u32>(length), raw(key)};
+    }
 };
 
 struct DriverCq {
@@ -86,7 +88,9 @@ public:
     template <class Body>
     typename Body::Reply command(const Body& body) {
         const auto reply = try_command(body);
-        if (!reply) throw std::system_error{reply.error(), std::generic_category(), fmt::format("command {}", raw(Body::command))};
+        if (!reply)
+            throw std::system_error{reply.error(), std::generic_category(),
+                                    fmt::format("command {}", raw(Body::command))};
         return *reply;
     }
 
@@ -125,7 +129,8 @@ private:
 
     int submit(const abi::Request& request, abi::Response& response);
     abi::RingPages make_event_ring(abi::DriverRing& ring, u32 stride);
-    [[nodiscard]] abi::DriverRing ring_in(Pages pages, abi::IndexOffsets offsets, u32 first_page, u32 depth, u32 stride) const;
+    [[nodiscard]] abi::DriverRing ring_in(Pages pages, abi::IndexOffsets offsets, u32 first_page, u32 depth,
+                                          u32 stride) const;
 
     void ring(const abi::DriverRing& ring, u32 offset, u32 value) {
         ring.publish_tail();

@@ -35,7 +35,8 @@ nlohmann::json measure(pmd::DataPlane& plane, const Plan& plan, const std::strin
     {
         Workload workload{plane, options};
         for (u32 i = 0; i < plan.repeats; ++i) {
-            best_floor = std::max(best_floor, measure_floor(workload.source(), workload.destination(), size, options.mtu, duration));
+            best_floor = std::max(
+                best_floor, measure_floor(workload.source(), workload.destination(), size, options.mtu, duration));
             best = std::max(best, workload.run(duration));
         }
     }
@@ -66,8 +67,8 @@ Result<> run_plan(const Plan& plan, const std::vector<std::string>& eal_options)
     PVROCE_LET(cores, pmd::start_eal(eal_options));
     PVROCE_LET(plane, pmd::DataPlane::start(cores, pmd::Idle::automatic));
     if (!plan.as_json) {
-        fmt::print("{:<6}{:>9}{:>10}{:>10}{:>12}{:>12}{:>10}{:>14}\n", "verb", "bytes", "Gb/s", "M/s", "floor Gb/s", "floor M/s",
-                   "of floor", "checked M/s");
+        fmt::print("{:<6}{:>9}{:>10}{:>10}{:>12}{:>12}{:>10}{:>14}\n", "verb", "bytes", "Gb/s", "M/s", "floor Gb/s",
+                   "floor M/s", "of floor", "checked M/s");
     }
     nlohmann::json rows = nlohmann::json::array();
     for (const u32 size : plan.sizes) {
@@ -92,9 +93,12 @@ int benchmark(std::vector<std::string> arguments) {
     app.add_option("--size", plan.sizes, "Message sizes in bytes")->check(CLI::Range(1U, 1U << 26))->delimiter(',');
     app.add_option("--mtu", workload.mtu, "Path MTU")->check(CLI::IsMember({256, 512, 1024, 2048, 4096}));
     app.add_option("--qps", workload.qps, "Busy QP pairs")->check(CLI::Range(1, 4096));
-    app.add_option("--idle-qps", workload.idle_qps, "Connected QP pairs that send nothing")->check(CLI::Range(0, 32'000));
-    app.add_option("--depth", workload.depth, "Requests outstanding on each QP")->check(CLI::IsMember({1, 2, 4, 8, 16, 32, 64, 128, 256, 512}));
-    app.add_option("--memory", workload.memory, "Bytes that the messages go round in")->check(CLI::Range(u64{0}, u64{1} << 30));
+    app.add_option("--idle-qps", workload.idle_qps, "Connected QP pairs that send nothing")
+        ->check(CLI::Range(0, 32'000));
+    app.add_option("--depth", workload.depth, "Requests outstanding on each QP")
+        ->check(CLI::IsMember({1, 2, 4, 8, 16, 32, 64, 128, 256, 512}));
+    app.add_option("--memory", workload.memory, "Bytes that the messages go round in")
+        ->check(CLI::Range(u64{0}, u64{1} << 30));
     app.add_option("--seconds", plan.seconds, "Length of one run")->check(CLI::Range(0.001, 600.0));
     app.add_option("--repeat", plan.repeats, "Runs, of which the best counts")->check(CLI::Range(1, 1000));
     app.add_flag("--json", plan.as_json, "Print JSON");
@@ -108,4 +112,6 @@ int benchmark(std::vector<std::string> arguments) {
 }  // namespace
 }  // namespace pvroce::apps
 
-int main(int count, char** arguments) { return pvroce::apps::run_main(pvroce::apps::program, count, arguments, pvroce::apps::benchmark); }
+int main(int count, char** arguments) {
+    return pvroce::apps::run_main(pvroce::apps::program, count, arguments, pvroce::apps::benchmark);
+}

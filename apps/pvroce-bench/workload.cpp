@@ -11,7 +11,9 @@ u64 ram_for(const WorkloadOptions& options, u64 memory) {
 }
 
 // No two messages, and no two words of one, are alike.
-u64 payload_word(u32 lane, u32 message, u64 offset) { return (u64{lane} << 32 | message) * 0x9e3779b97f4a7c15 + offset + 1; }
+u64 payload_word(u32 lane, u32 message, u64 offset) {
+    return (u64{lane} << 32 | message) * 0x9e3779b97f4a7c15 + offset + 1;
+}
 
 template <class Visit>
 void each_word(Bytes message, Visit visit) {
@@ -22,7 +24,8 @@ void each_word(Bytes message, Visit visit) {
 
 void require_success(const abi::Cqe& entry) {
     if (entry.status != PVRDMA_WC_SUCCESS) {
-        throw std::runtime_error{fmt::format("a request failed with status {}: {}", entry.status, causes.at(entry.vendor_err).name)};
+        throw std::runtime_error{
+            fmt::format("a request failed with status {}: {}", entry.status, causes.at(entry.vendor_err).name)};
     }
 }
 
@@ -39,7 +42,8 @@ Workload::End::End(pmd::DataPlane& plane, rm::GidClaims& claims, u8 number, u64 
 Workload::Workload(pmd::DataPlane& plane, const WorkloadOptions& options)
     : options_{options},
       signal_interval_{options.checked ? 1 : std::clamp(options.depth / 4, 1U, 16U)},
-      memory_{options.checked ? u64{options.qps} * options.depth * options.size : std::max<u64>(options.memory, options.size)},
+      memory_{options.checked ? u64{options.qps} * options.depth * options.size
+                              : std::max<u64>(options.memory, options.size)},
       requester_{plane, claims_, 1, ram_for(options, memory_)},
       responder_{plane, claims_, 2, ram_for(options, memory_)} {
     const bool reads = options.verb == Verb::read;
@@ -149,11 +153,12 @@ u64 Workload::checked_offset(u32 lane_index, u32 message) const {
 }
 
 void Workload::compare(u32 lane_index, u32 message) const {
-    each_word(destination_.bytes.subspan(checked_offset(lane_index, message), options_.size), [&](u64 at, const u8* word, u64 length) {
-        if (std::memcmp(word, bytes_of(payload_word(lane_index, message, at)).data(), length) != 0) {
-            throw std::runtime_error{fmt::format("message {} has a wrong byte near offset {}", message, at)};
-        }
-    });
+    each_word(destination_.bytes.subspan(checked_offset(lane_index, message), options_.size),
+              [&](u64 at, const u8* word, u64 length) {
+                  if (std::memcmp(word, bytes_of(payload_word(lane_index, message, at)).data(), length) != 0) {
+                      throw std::runtime_error{fmt::format("message {} has a wrong byte near offset {}", message, at)};
+                  }
+              });
 }
 
 }  // namespace pvroce::apps

@@ -17,7 +17,8 @@ Result<Fd> connect_to_daemon(const RuntimeDir& folder) {
         auto socket = connect_unix(folder.admin_socket(), SOCK_STREAM);
         if (socket || (socket.error().code != ENOENT && socket.error().code != ECONNREFUSED)) return socket;
         if (Clock::now() > deadline) {
-            return fail(Cause::system_error, "no daemon serves {}: start pvroced, or set PVROCE_RUNTIME_DIR to its folder", folder.path());
+            return fail(Cause::system_error,
+                        "no daemon serves {}: start pvroced, or set PVROCE_RUNTIME_DIR to its folder", folder.path());
         }
     }
 }

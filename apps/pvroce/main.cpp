@@ -6,22 +6,48 @@ namespace {
 
 constexpr std::string_view program = "pvroce";
 
-int dispatch(const std::vector<std::string>& arguments) {
+// The command starts after `--`, or at the first word that is not one of run's options. It is never parsed.
+std::vector<std::string> take_command(std::vector<std::string>& arguments) {
+    if (arguments.empty() || arguments[0] != "run") return {};
+    auto word = arguments.begin() + 1;
+    while (word != arguments.end() && word->starts_with('-') && *word != "--") {
+        word += *word == "--memory" && word + 1 != arguments.end() ? 2 : 1;
+    }
+    std::vector<std::string> command{word != arguments.end() && *word == "--" ? word + 1 : word, arguments.end()};
+    arguments.erase(word, arguments.end());
+    return command;
+}
+
+int dispatch(std::vector<std::string> arguments) {
     CLI::App app{"Uses and inspects the pvroce RDMA daemon.", std::string{program}};
     app.require_subcommand(1);
     app.footer("The daemon's sockets live in $PVROCE_RUNTIME_DIR.");
 
+    RunOptions running;
+    running.command = take_command(arguments);
+    CLI::App* const run = app.add_subcommand("run", "Run a command, and its children, with an RDMA device");
+    run->add_option("--memory", running.memory, "How the daemon reaches registered memory")
+        ->check(CLI::IsMember({"copy", "map"}))
+        ->capture_default_str();
+    run->footer("The command follows the options: pvroce run --memory=map -- ib_write_bw");
+
     QemuArgsOptions qemu;
-    CLI::App* const qemu_args = app.add_subcommand("qemu-args", "Print QEMU's arguments for a VM, quoted for the shell");
+    CLI::App* const qemu_args =
+        app.add_subcommand("qemu-args", "Print QEMU's arguments for a VM, quoted for the shell");
     qemu_args->add_option("NAME", qemu.vm, "The VM, as named by pvroced --vm")->required();
     qemu_args->add_option("--ram", qemu.ram, "Add shared guest RAM of this size, such as 2G")->type_name("SIZE");
-    qemu_args->add_option("--slot", qemu.slot, "The PCI slot for the two functions")->check(CLI::Range(1, 31))->capture_default_str();
+    qemu_args->add_option("--slot", qemu.slot, "The PCI slot for the two functions")
+        ->check(CLI::Range(1, 31))
+        ->capture_default_str();
 
     bool as_json = false;
     app.add_subcommand("stat", "Print each device's counters")->add_flag("--json", as_json, "As JSON");
 
     if (const auto status = parse(app, arguments)) return *status;
+    if (run->parsed() && running.command.empty())
+        return complain(program, "run needs a command, as in: pvroce run -- ibv_devinfo", exit_usage);
     const Result<int> outcome = RuntimeDir::open().and_then([&](const RuntimeDir& folder) {
+        if (run->parsed()) return run_command(folder, running);
         return qemu_args->parsed() ? print_qemu_args(folder, qemu) : print_statistics(folder, as_json);
     });
     return outcome ? *outcome : complain(program, outcome.error().message, exit_failure);
@@ -30,4 +56,6 @@ int dispatch(const std::vector<std::string>& arguments) {
 }  // namespace
 }  // namespace pvroce::apps
 
-int main(int count, char** arguments) { return pvroce::apps::run_main(pvroce::apps::program, count, arguments, pvroce::apps::dispatch); }
+int main(int count, char** arguments) {
+    return pvroce::apps::run_main(pvroce::apps::program, count, arguments, pvroce::apps::dispatch);
+}

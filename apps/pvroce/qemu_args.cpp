@@ -16,7 +16,8 @@ std::string replace_all(std::string_view text, char letter, std::string_view rep
 
 std::string shell_quoted(const std::string& word) {
     const bool plain = std::ranges::all_of(word, [](char letter) {
-        return std::isalnum(static_cast<unsigned char>(letter)) != 0 || std::string_view{"-_.,=:/"}.find(letter) != std::string_view::npos;
+        return std::isalnum(static_cast<unsigned char>(letter)) != 0 ||
+               std::string_view{"-_.,=:/"}.find(letter) != std::string_view::npos;
     });
     return plain ? word : "'" + replace_all(word, '\'', R"('\'')") + "'";
 }
@@ -42,12 +43,15 @@ Result<std::string> find_mac(const RuntimeDir& folder, const std::string& vm) {
 
 Result<int> print_qemu_args(const RuntimeDir& folder, const QemuArgsOptions& options) {
     if (printable(folder.path()) != folder.path()) {
-        return fail(Cause::bad_argument, "the runtime folder's name has control characters: set PVROCE_RUNTIME_DIR to another");
+        return fail(Cause::bad_argument,
+                    "the runtime folder's name has control characters: set PVROCE_RUNTIME_DIR to another");
     }
     std::vector<std::string> words;
     if (!options.ram.empty()) {
         PVROCE_LET(size, ram_size(options.ram));
-        words = {"-m", size, "-object", "memory-backend-memfd,id=pvroce-ram,share=on,size=" + size, "-machine", "memory-backend=pvroce-ram"};
+        words = {"-m",       size,
+                 "-object",  "memory-backend-memfd,id=pvroce-ram,share=on,size=" + size,
+                 "-machine", "memory-backend=pvroce-ram"};
     }
     PVROCE_LET(mac, find_mac(folder, options.vm));
     const std::string netdev = "pvroce-net-" + options.vm;
@@ -56,12 +60,13 @@ Result<int> print_qemu_args(const RuntimeDir& folder, const QemuArgsOptions& opt
                                           {"addr", fmt::format("{:x}.1", options.slot)},
                                           {"x-no-posted-writes", true}};
     // The driver insists on a vmxnet3 at function 0 of its own slot.
-    words.insert(words.end(),
-                 {"-netdev",
-                  fmt::format("stream,id={},server=off,addr.type=unix,addr.path={}", netdev,
-                              replace_all(folder.net_socket(options.vm), ',', ",,")),
-                  "-device", fmt::format("vmxnet3,netdev={},mac={},addr={:x}.0,multifunction=on,romfile=", netdev, mac, options.slot),
-                  "-device", function.dump()});
+    words.insert(words.end(), {"-netdev",
+                               fmt::format("stream,id={},server=off,addr.type=unix,addr.path={}", netdev,
+                                           replace_all(folder.net_socket(options.vm), ',', ",,")),
+                               "-device",
+                               fmt::format("vmxnet3,netdev={},mac={},addr={:x}.0,multifunction=on,romfile=", netdev,
+                                           mac, options.slot),
+                               "-device", function.dump()});
     std::string line;
     for (const std::string& word : words) line += (line.empty() ? "" : " ") + shell_quoted(word);
     fmt::print("{}\n", line);

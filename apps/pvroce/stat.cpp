@@ -7,7 +7,8 @@ namespace pvroce::apps {
 namespace {
 
 void print_table(const nlohmann::json& status) {
-    constexpr std::array columns{"clients", "qps", "tx_packets", "tx_bytes", "rx_packets", "rx_bytes", "completions", "retransmissions"};
+    constexpr std::array columns{"clients",    "qps",      "tx_packets",  "tx_bytes",
+                                 "rx_packets", "rx_bytes", "completions", "retransmissions"};
     constexpr int width = 16;
     fmt::print("{:<{}}", "device", width);
     for (const char* const column : columns) fmt::print("{:>{}}", column, width);

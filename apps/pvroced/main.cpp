@@ -12,20 +12,31 @@ int serve(std::vector<std::string> arguments) {
     options.eal = take_eal_options(arguments);
 
     CLI::App app{"A software RDMA card for VMs and host programs.", std::string{program}};
-    app.footer("DPDK's EAL options go first, ended by --. For example: pvroced -l 2,3 --no-huge -- --vm a\n"
-               "Sockets live in $PVROCE_RUNTIME_DIR.");
+    app.footer(
+        "DPDK's EAL options go first, ended by --. For example: pvroced -l 2,3 --no-huge -- --vm a\n"
+        "Sockets live in $PVROCE_RUNTIME_DIR.");
     std::vector<std::string> vms;
     std::string idle = "auto";
     std::string level = "info";
     const std::map<std::string, pmd::Idle> idle_modes{
         {"auto", pmd::Idle::automatic}, {"poll", pmd::Idle::poll}, {"sleep", pmd::Idle::sleep}};
-    const std::map<std::string, log::Level> levels{
-        {"debug", log::Level::debug}, {"info", log::Level::info}, {"warning", log::Level::warning}, {"error", log::Level::error}};
+    const std::map<std::string, log::Level> levels{{"debug", log::Level::debug},
+                                                   {"info", log::Level::info},
+                                                   {"warning", log::Level::warning},
+                                                   {"error", log::Level::error}};
     app.add_option("--vm", vms, "Serve a VM. Keys: mac, mtu, vlan, addresses")
         ->type_name("NAME[,key=value...]")
         ->allow_extra_args(false);
-    app.add_option("--idle", idle, "What an idle poll core does")->check(CLI::IsMember(idle_modes))->capture_default_str();
-    app.add_option("--log-level", level, "The least that is logged")->check(CLI::IsMember(levels))->capture_default_str();
+    app.add_option("--tap", options.tap, "Make this interface, by which host programs and VMs reach each other")
+        ->type_name("NAME");
+    // Between `pvroce run` and the daemon only.
+    app.add_option("--on-demand", options.inherited_lock)->group("");
+    app.add_option("--idle", idle, "What an idle poll core does")
+        ->check(CLI::IsMember(idle_modes))
+        ->capture_default_str();
+    app.add_option("--log-level", level, "The least that is logged")
+        ->check(CLI::IsMember(levels))
+        ->capture_default_str();
     if (const auto status = parse(app, arguments)) return *status;
 
     log::set_level(levels.at(level));
@@ -42,4 +53,6 @@ int serve(std::vector<std::string> arguments) {
 }  // namespace
 }  // namespace pvroce::apps
 
-int main(int count, char** arguments) { return pvroce::apps::run_main(pvroce::apps::program, count, arguments, pvroce::apps::serve); }
+int main(int count, char** arguments) {
+    return pvroce::apps::run_main(pvroce::apps::program, count, arguments, pvroce::apps::serve);
+}

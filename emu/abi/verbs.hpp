@@ -26,6 +26,22 @@ enum class Event : u32 {
     gid_change = 18,
 };
 
+// What an event's handle names.
+enum class Subject { cq, qp, srq, port, device };
+
+constexpr Subject subject_of(Event event) {
+    switch (event) {
+    case Event::cq_error: return Subject::cq;
+    case Event::srq_error:
+    case Event::srq_limit_reached: return Subject::srq;
+    case Event::port_active:
+    case Event::port_error:
+    case Event::gid_change: return Subject::port;
+    case Event::device_fatal: return Subject::device;
+    default: return Subject::qp;
+    }
+}
+
 namespace access {
 inline constexpr u32 local_write = 1U << 0;
 inline constexpr u32 remote_write = 1U << 1;

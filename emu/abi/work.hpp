@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "emu/base/bytes.hpp"
+#include "emu/abi/verbs.hpp"
 
 namespace pvroce::abi {
 
@@ -40,6 +40,27 @@ struct WindowBinding {
 static_assert(sizeof(WindowBinding) <= sizeof(SendWqe::wr));
 
 inline constexpr u32 grh_size = 40;
+
+// Where a key stands in its device's table: the bits above its tag byte, and below its generation.
+inline constexpr u32 key_slot_bits = 19;
+constexpr u32 key_slot(Key key) { return raw(key) >> 8 & ((1U << key_slot_bits) - 1); }
+
+constexpr bool supports(QpType type, u32 opcode) {
+    switch (opcode) {
+    case PVRDMA_WR_SEND:
+    case PVRDMA_WR_SEND_WITH_IMM: return true;
+    case PVRDMA_WR_RDMA_WRITE:
+    case PVRDMA_WR_RDMA_WRITE_WITH_IMM:
+    case PVRDMA_WR_LOCAL_INV:
+    case PVRDMA_WR_FAST_REG_MR:
+    case PVRDMA_WR_BIND_MW: return type == QpType::rc || type == QpType::uc;
+    case PVRDMA_WR_SEND_WITH_INV:
+    case PVRDMA_WR_RDMA_READ:
+    case PVRDMA_WR_ATOMIC_CMP_AND_SWP:
+    case PVRDMA_WR_ATOMIC_FETCH_AND_ADD: return type == QpType::rc;
+    default: return false;
+    }
+}
 
 constexpr u32 send_stride(u32 sges, u32 inline_bytes) {
     return std::bit_ceil(u32{sizeof(SendWqe)} + std::max(sges * u32{sizeof(Sge)}, inline_bytes));

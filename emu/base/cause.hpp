@@ -68,6 +68,7 @@ namespace pvroce {
     X(remote_invalid_request, EINVAL, "QP {0} refused the request as invalid") \
     X(remote_access_error, EACCES, "QP {0} refused access to its memory") \
     X(remote_operation_error, EIO, "QP {0} could not carry out the request") \
+    X(bad_mad, EBADMSG, "") \
     X(companion_roce, EPERM, "") \
     X(companion_overflow, ENOBUFS, "")
 // clang-format on

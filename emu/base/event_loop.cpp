@@ -43,12 +43,27 @@ Result<std::unique_ptr<EventLoop>> EventLoop::create() {
 }
 
 EventLoop::EventLoop(Fd epoll, Fd wakeup)
-    : epoll_{std::move(epoll)}, wakeup_{std::move(wakeup)}, wakeup_watch_{*this, wakeup_.get(), [this] { run_posted(); }} {}
+    : epoll_{std::move(epoll)}, wakeup_{std::move(wakeup)}, wakeup_watch_{*this, wakeup_.get(), [this] {
+                                                                              run_posted();
+                                                                          }} {}
 
 void EventLoop::post(Task task) {
     const std::lock_guard lock{posted_mutex_};
     posted_.push_back(std::move(task));
     eventfd_write(wakeup_.get(), 1);
+}
+
+void EventLoop::post_after(Duration delay, Task task) {
+    post([this, delay, task = std::move(task)] {
+        const auto place = delayed_.emplace(delayed_.end());
+        place
+            ->emplace(*this,
+                      [this, place, task] {
+                          delayed_.erase(place);
+                          task();
+                      })
+            .start(delay);
+    });
 }
 
 void EventLoop::run_until(const std::function<bool()>& finished) {

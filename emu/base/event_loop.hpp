@@ -1,7 +1,8 @@
-// The control thread's loop. All but post() must be called on that thread.
+// The control thread's loop. All but post() and post_after() must be called on that thread.
 #pragma once
 
 #include <functional>
+#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -55,6 +56,7 @@ public:
     static Result<std::unique_ptr<EventLoop>> create();
 
     void post(Task task);
+    void post_after(Duration delay, Task task);
     void run_until(const std::function<bool()>& finished);
 
 private:
@@ -69,6 +71,7 @@ private:
     // Shared, because a handler may destroy its own watch.
     std::map<u64, std::shared_ptr<Task>> handlers_;
     std::multimap<Time, Timer*> timers_;
+    std::list<std::optional<Timer>> delayed_;
     std::mutex posted_mutex_;
     std::vector<Task> posted_;
     Watch wakeup_watch_;

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <utility>
+#include <vector>
 
 #include "emu/base/error.hpp"
 
@@ -36,6 +37,13 @@ public:
 private:
     int fd_ = -1;
 };
+
+inline std::vector<int> numbers_of(const std::vector<Fd>& fds) {
+    std::vector<int> numbers;
+    numbers.reserve(fds.size());
+    for (const Fd& fd : fds) numbers.push_back(fd.get());
+    return numbers;
+}
 
 inline Result<Fd> make_eventfd() { return Fd::adopt(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd"); }
 

@@ -2,7 +2,10 @@
 #pragma once
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
 
 #include "emu/base/bytes.hpp"
 #include "emu/base/fd.hpp"
@@ -73,6 +76,16 @@ inline Result<Fd> make_sealed_memfd(const char* name, u64 size) {
         return system_failure("sizing shared memory");
     }
     return std::move(fd);
+}
+
+// The size of a memfd that cannot shrink, or 0. In any other file, an access could raise SIGBUS or wait for a disk.
+inline u64 safely_mappable_size(int fd) {
+    struct statfs system {};
+    struct stat status {};
+    const int seals = fcntl(fd, F_GET_SEALS);
+    const bool safe = seals >= 0 && (seals & F_SEAL_SHRINK) != 0 && fstatfs(fd, &system) == 0 &&
+                      system.f_type == TMPFS_MAGIC && fstat(fd, &status) == 0;
+    return safe ? static_cast<u64>(status.st_size) : 0;
 }
 
 }  // namespace pvroce

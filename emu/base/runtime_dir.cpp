@@ -1,5 +1,7 @@
 #include "emu/base/runtime_dir.hpp"
 
+#include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -37,6 +39,15 @@ Result<RuntimeDir> RuntimeDir::open() {
                              path + " is not a folder that only you can write to: set PVROCE_RUNTIME_DIR to one"}};
     }
     return RuntimeDir{absolute.data()};
+}
+
+Result<Fd> RuntimeDir::lock() const {
+    const std::string path = path_ + "/daemon.lock";
+    PVROCE_LET(file,
+               Fd::adopt(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, S_IRUSR | S_IWUSR), "cannot open " + path));
+    if (flock(file.get(), LOCK_EX | LOCK_NB) == 0) return std::move(file);
+    return Failure{Error{Cause::object_in_use, EBUSY,
+                         "another pvroced serves " + path_ + ": stop it, or set PVROCE_RUNTIME_DIR to another folder"}};
 }
 
 }  // namespace pvroce

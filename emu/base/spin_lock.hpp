@@ -13,6 +13,7 @@ public:
         // The holder may be waiting for this very CPU.
         while (held_.exchange(true, std::memory_order_acquire)) sched_yield();
     }
+    bool try_lock() { return !held_.exchange(true, std::memory_order_acquire); }
     void unlock() { held_.store(false, std::memory_order_release); }
 
 private:

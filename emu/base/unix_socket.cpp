@@ -23,11 +23,19 @@ Result<sockaddr_un> unix_address(const std::string& path) {
     return address;
 }
 
+ucred peer_of(const Fd& socket) {
+    ucred peer{0, static_cast<uid_t>(-1), static_cast<gid_t>(-1)};
+    socklen_t size = sizeof peer;
+    getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    return peer;
+}
+
 Fd open_spare() { return Fd{::open("/dev/null", O_RDONLY | O_CLOEXEC)}; }
 
 }  // namespace
 
-UnixListener::UnixListener(Fd fd, std::string path) : fd_{std::move(fd)}, spare_{open_spare()}, path_{std::move(path)} {}
+UnixListener::UnixListener(Fd fd, std::string path)
+    : fd_{std::move(fd)}, spare_{open_spare()}, path_{std::move(path)} {}
 
 Result<UnixListener> UnixListener::open(const std::string& path, int type) {
     PVROCE_LET(address, unix_address(path));
@@ -52,11 +60,11 @@ Fd UnixListener::accept() {
         close(accept4(fd_.get(), nullptr, nullptr, SOCK_CLOEXEC));
         spare_ = open_spare();
     }
-    ucred peer{};
-    socklen_t size = sizeof peer;
-    if (!connection || getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return {};
-    return peer.uid == geteuid() || peer.uid == 0 ? std::move(connection) : Fd{};
+    const uid_t user = peer_of(connection).uid;
+    return user == geteuid() || user == 0 ? std::move(connection) : Fd{};
 }
+
+pid_t peer_pid(const Fd& socket) { return peer_of(socket).pid; }
 
 Result<Fd> connect_unix(const std::string& path, int type) {
     PVROCE_LET(address, unix_address(path));

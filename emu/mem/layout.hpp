@@ -28,17 +28,21 @@ public:
     explicit Layout(const SharedRam& ram) : ram_{&ram} {}
     Layout(const SharedRam& ram, PageList pages) : ram_{&ram}, pages_{std::move(pages)} {}
     // `parts` are in order, and do not overlap.
-    Layout(const ProcessMemory& process, std::vector<MappedPart> parts) : process_{&process}, parts_{std::move(parts)} {}
+    Layout(const ProcessMemory& process, std::vector<MappedPart> parts)
+        : process_{&process}, parts_{std::move(parts)} {}
 
     // The start of a range that the caller has checked against the MR's bounds.
     [[nodiscard]] Piece locate(u64 position, u64 length) const {
         if (process_ != nullptr) return locate_in_process(position, length);
-        const Bytes found = pages_.empty() ? ram_->find(GuestAddress{position}, length) : locate_in_pages(position, length);
+        const Bytes found =
+            pages_.empty() ? ram_->find(GuestAddress{position}, length) : locate_in_pages(position, length);
         return {found.data(), found.size()};
     }
 
     [[nodiscard]] const ProcessMemory* process() const { return process_; }
-    [[nodiscard]] u64 footprint() const { return pages_.size() * sizeof(GuestAddress) + parts_.size() * sizeof(MappedPart); }
+    [[nodiscard]] u64 footprint() const {
+        return pages_.size() * sizeof(GuestAddress) + parts_.size() * sizeof(MappedPart);
+    }
     [[nodiscard]] u64 page_capacity() const { return pages_.size(); }
 
     [[nodiscard]] bool reload_pages(GuestAddress directory, u32 count) {

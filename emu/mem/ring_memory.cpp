@@ -16,7 +16,10 @@ Result<RingMemory> RingMemory::from_directory(const SharedRam& ram, GuestAddress
 }
 
 Result<RingMemory> RingMemory::from_range(const SharedRam& ram, GuestAddress start, u32 count) {
-    if (count == 0 || raw(start) % page_size != 0 || ram.find(start, count * page_size).size() != count * page_size) {
+    // As many as a page directory can list.
+    constexpr u32 most_pages = 512 * 512;
+    if (count == 0 || count > most_pages || raw(start) % page_size != 0 ||
+        ram.find(start, count * page_size).size() != count * page_size) {
         return fail(Cause::bad_page_directory, "{} pages at {:#x} are not in shared memory", count, raw(start));
     }
     RingMemory memory;

@@ -22,7 +22,8 @@ Result<SharedRam::OldMap> SharedRam::map(GuestAddress start, u64 size, int fd, u
     // A client's memory would swamp a core dump, and is not ours to show.
     madvise(mapping.data(), size, MADV_DONTDUMP);
     const Bytes bytes{mapping.data(), size};
-    const auto smaller = std::ranges::find_if(entries, [size](const Entry& entry) { return entry.bytes.size() < size; });
+    const auto smaller =
+        std::ranges::find_if(entries, [size](const Entry& entry) { return entry.bytes.size() < size; });
     entries.insert(smaller, {raw(start), bytes, std::make_shared<RamRegion>(RamRegion{start, std::move(mapping)})});
     return entries_.replace(std::move(entries));
 }

@@ -33,7 +33,8 @@ public:
     [[nodiscard]] Bytes find(GuestAddress address, u64 length) const {
         for (const Entry& entry : entries_.get()) {
             const u64 offset = raw(address) - entry.start;
-            if (offset < entry.bytes.size()) return {&entry.bytes[offset], std::min(length, entry.bytes.size() - offset)};
+            if (offset < entry.bytes.size())
+                return {&entry.bytes[offset], std::min(length, entry.bytes.size() - offset)};
         }
         return {};
     }

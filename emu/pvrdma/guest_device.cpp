@@ -27,7 +27,8 @@ u32 GuestDevice::read_register(u64 offset) {
 void GuestDevice::write_register(u64 offset, u32 value) {
     switch (static_cast<Register>(offset)) {
     case Register::shared_region_low: shared_region_low_ = value; break;
-    case Register::shared_region_high: return set_error(load_shared_region(GuestAddress{u64{value} << 32 | shared_region_low_}));
+    case Register::shared_region_high:
+        return set_error(load_shared_region(GuestAddress{u64{value} << 32 | shared_region_low_}));
     case Register::control: return set_error(control(abi::Control{value}));
     case Register::request: return set_error(run_command());
     case Register::interrupt_mask: return events_.set_mask(value);
@@ -37,7 +38,8 @@ void GuestDevice::write_register(u64 offset, u32 value) {
 
 void GuestDevice::write_doorbell(u64 offset, u32 value) {
     device().counters.doorbell_messages.fetch_add(1, std::memory_order_relaxed);
-    if (!session_) return refuse(fail(Cause::device_not_ready, "a doorbell rang before the device was activated").value());
+    if (!session_)
+        return refuse(fail(Cause::device_not_ready, "a doorbell rang before the device was activated").value());
     if (session_->ring(static_cast<u32>(offset % page_size), value)) return;
     refuse(fail(Cause::bad_doorbell, "{}", explain({Cause::bad_doorbell, {value & PVRDMA_UAR_HANDLE_MASK}})).value());
 }
@@ -103,7 +105,8 @@ Result<> GuestDevice::control(abi::Control request) {
     switch (request) {
     case abi::Control::reset: reset(); return {};
     case abi::Control::activate:
-        if (!shared_region_) return fail(Cause::device_not_ready, "the device was activated before it had a shared region");
+        if (!shared_region_)
+            return fail(Cause::device_not_ready, "the device was activated before it had a shared region");
         if (!session_) session_ = std::make_unique<GuestSession>(setup_, ram_, events_);
         log::info("{}: the guest's driver is up", device().name);
         return {};
@@ -115,12 +118,14 @@ Result<> GuestDevice::control(abi::Control request) {
 }
 
 Result<> GuestDevice::run_command() {
-    if (!session_ || !shared_region_) return fail(Cause::device_not_ready, "a command came before the device was activated");
+    if (!session_ || !shared_region_)
+        return fail(Cause::device_not_ready, "a command came before the device was activated");
     device().counters.commands.fetch_add(1, std::memory_order_relaxed);
     abi::Request request{};
     abi::Response response{};
     const GuestAddress response_slot = shared_region_->response_slot;
-    if (!ram_.read(shared_region_->command_slot, writable_bytes_of(request)) || !ram_.write(response_slot, bytes_of(response))) {
+    if (!ram_.read(shared_region_->command_slot, writable_bytes_of(request)) ||
+        !ram_.write(response_slot, bytes_of(response))) {
         return fail(Cause::bad_command, "the command or response slot is outside the guest's RAM");
     }
     const Result<Awaited> outcome = session_->execute(request, response);

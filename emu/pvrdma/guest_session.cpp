@@ -9,11 +9,12 @@ GuestSession::GuestSession(const GuestSetup& setup, const mem::SharedRam& ram, r
       ram_{ram},
       doorbells_{setup.hardware.cores.count()},
       client_{setup.hardware, {setup.id, events, &doorbells_[0], {}, setup.memory_limit}},
-      verbs_{client_,
-             {abi::guest_layout, false,
-              [&ram](GuestAddress directory, u32 pages) { return mem::RingMemory::from_directory(ram, directory, pages); },
-              [this](u32 handle, u8*) -> abi::SharedWord& { return qp_status_[handle]; },
-              [this](u32 handle, u8*) -> abi::SharedWord& { return cq_arms_[handle]; }}} {}
+      verbs_{
+          client_,
+          {abi::guest_layout, false,
+           [&ram](GuestAddress directory, u32 pages) { return mem::RingMemory::from_directory(ram, directory, pages); },
+           [this](u32 handle, u8*) -> abi::SharedWord& { return qp_status_[handle]; },
+           [this](u32 handle, u8*) -> abi::SharedWord& { return cq_arms_[handle]; }}} {}
 
 GuestSession::~GuestSession() {
     const auto old = setup_.hardware.device.gids.replace({});
@@ -33,7 +34,8 @@ bool GuestSession::ring(u32 offset, u32 value) {
     if (offset == PVRDMA_UAR_SRQ_OFFSET) return client_.srqs.find(handle) != nullptr;
     if (offset == PVRDMA_UAR_CQ_OFFSET) {
         if (client_.cqs.find(handle) == nullptr) return false;
-        const u32 arm = (has(PVRDMA_UAR_CQ_ARM) ? abi::cq_arm::any : 0) | (has(PVRDMA_UAR_CQ_ARM_SOL) ? abi::cq_arm::solicited : 0);
+        const u32 arm =
+            (has(PVRDMA_UAR_CQ_ARM) ? abi::cq_arm::any : 0) | (has(PVRDMA_UAR_CQ_ARM_SOL) ? abi::cq_arm::solicited : 0);
         if (arm != 0) cq_arms_[handle].fetch_or(arm);
         return true;
     }
@@ -82,7 +84,8 @@ Result<> GuestSession::describe(const abi::CreateMr& command, rm::Region& region
         return {};
     }
     if (command.flags != 0) return fail(Cause::bad_argument, "MR flags {:#x} are unknown", command.flags);
-    if (command.length == 0 || command.length > limits::guest_mr_bytes || command.start + command.length < command.start) {
+    if (command.length == 0 || command.length > limits::guest_mr_bytes ||
+        command.start + command.length < command.start) {
         return fail(Cause::bad_argument, "an MR cannot have {} bytes at {:#x}", command.length, command.start);
     }
     const u64 offset = command.start % page_size;
@@ -90,7 +93,8 @@ Result<> GuestSession::describe(const abi::CreateMr& command, rm::Region& region
         return fail(Cause::bad_page_directory, "the MR spans {} pages, but lists {}", needed, command.pages);
     }
     PVROCE_LET(pages, mem::load_page_list(ram_, command.directory, command.pages));
-    region.grant = {.valid = true, .access = access, .start = command.start, .length = command.length, .position = offset};
+    region.grant = {
+        .valid = true, .access = access, .start = command.start, .length = command.length, .position = offset};
     region.layout = {ram_, std::move(pages)};
     return {};
 }

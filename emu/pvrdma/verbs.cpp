@@ -14,13 +14,14 @@ Result<> check_limit(std::string_view what, u32 value, u32 limit) {
 
 Result<> check_depth(std::string_view what, u32 depth, u32 limit) {
     PVROCE_TRY(check_limit(what, depth, limit));
-    if (!std::has_single_bit(depth)) return fail(Cause::bad_argument, "{} is {}, which is not a power of two", what, depth);
+    if (!std::has_single_bit(depth))
+        return fail(Cause::bad_argument, "{} is {}, which is not a power of two", what, depth);
     return {};
 }
 
 // A ring in `count` pages from `first` on.
-Result<rm::SharedRing> lay_ring(const mem::RingMemory& memory, abi::IndexOffsets offsets, u64 first, u64 count, u32 depth,
-                                u32 stride) {
+Result<rm::SharedRing> lay_ring(const mem::RingMemory& memory, abi::IndexOffsets offsets, u64 first, u64 count,
+                                u32 depth, u32 stride) {
     const u32 needed = abi::ring_pages(depth, stride);
     if (count < needed || !contains(0, memory.pages().size(), first, needed)) {
         return fail(Cause::bad_page_directory, "a ring of {} slots of {} bytes needs {} pages after its header", depth,
@@ -61,8 +62,9 @@ Result<u32> checked_mr_access(u32 flags) {
 
 Result<Awaited> Verbs::execute(const abi::Request& request, abi::Response& response) {
     using namespace abi;
-    auto outcome = dispatch<QueryPort, QueryPkey, CreatePd, DestroyPd, DestroyMr, CreateCq, DestroyCq, CreateQp, ModifyQp,
-                            QueryQp, DestroyQp, CreateSrq, ModifySrq, QuerySrq, DestroySrq>(*this, request, response);
+    auto outcome =
+        dispatch<QueryPort, QueryPkey, CreatePd, DestroyPd, DestroyMr, CreateCq, DestroyCq, CreateQp, ModifyQp, QueryQp,
+                 DestroyQp, CreateSrq, ModifySrq, QuerySrq, DestroySrq>(*this, request, response);
     if (outcome) return std::move(*outcome);
     return fail(request.command == Command::resize_cq ? Cause::unsupported : Cause::bad_command,
                 "command {} is not supported", raw(request.command));
@@ -84,16 +86,27 @@ Result<abi::HandleReply> Verbs::run(const abi::CreatePd& /*command*/) {
     return abi::HandleReply{handle};
 }
 
-Result<abi::CreateCq::Reply> Verbs::run(const abi::CreateCq& command, u32 channel) {
+Result<std::unique_ptr<rm::Cq>> Verbs::lay_cq(const abi::CreateCq& command) const {
     PVROCE_TRY(check_depth("cqe", command.depth, limits::cq_depth));
     PVROCE_LET(memory, conventions_.find_memory(command.directory, command.pages));
     PVROCE_LET(ring, lay_ring(memory, conventions_.layout.recv, 1, command.pages, command.depth, sizeof(abi::Cqe)));
     auto cq = std::make_unique<rm::Cq>();
     cq->memory = std::move(memory);
     cq->ring = ring;
+    return cq;
+}
+
+Result<abi::CreateCq::Reply> Verbs::run(const abi::CreateCq& command, u32 channel) {
+    PVROCE_LET(cq, lay_cq(command));
     cq->channel = channel;
     PVROCE_LET(handle, client_.add_cq(std::move(cq), conventions_.arm_word));
     return abi::CreateCq::Reply{handle, command.depth};
+}
+
+Result<> Verbs::resize(u32 handle, const abi::CreateCq& replacement, u32 entries) {
+    PVROCE_LET(cq, lay_cq(replacement));
+    cq->arm = &conventions_.arm_word(handle, cq->memory.header());
+    return client_.resize_cq(handle, *cq, std::min(entries, replacement.depth));
 }
 
 Result<abi::CreateQp::Reply> Verbs::run(const abi::CreateQp& command) {
@@ -143,7 +156,8 @@ Result<abi::HandleReply> Verbs::run(const abi::CreateSrq& command) {
 
 Result<> Verbs::run(const abi::ModifySrq& command) {
     PVROCE_LET(srq, client_.srqs.get(command.handle));
-    if ((command.mask & ~abi::srq_mask::limit) != 0) return fail(Cause::unsupported, "only an SRQ's limit can be changed");
+    if ((command.mask & ~abi::srq_mask::limit) != 0)
+        return fail(Cause::unsupported, "only an SRQ's limit can be changed");
     if (command.mask == 0) return {};
     PVROCE_TRY(check_limit("srq_limit", command.attributes.limit, srq->queue.depth()));
     client_.with_queue(*srq, [&] { srq->limit = command.attributes.limit; });

@@ -54,7 +54,9 @@ public:
     Result<abi::CreateCq::Reply> run(const abi::CreateCq& command, u32 channel = 0);
     Result<> run(const abi::DestroyCq& command) { return client_.destroy_cq(command.handle); }
     Result<abi::CreateQp::Reply> run(const abi::CreateQp& command);
-    Result<> run(const abi::ModifyQp& command) { return client_.modify_qp(command.handle, command.mask, command.attributes); }
+    Result<> run(const abi::ModifyQp& command) {
+        return client_.modify_qp(command.handle, command.mask, command.attributes);
+    }
     Result<abi::QpAttributes> run(const abi::QueryQp& command) const { return client_.query_qp(command.handle); }
     Result<> run(const abi::DestroyQp& command) { return client_.destroy_qp(command.handle); }
     Result<abi::HandleReply> run(const abi::CreateSrq& command);
@@ -62,7 +64,12 @@ public:
     Result<abi::SrqAttributes> run(const abi::QuerySrq& command) const;
     Result<> run(const abi::DestroySrq& command) { return client_.destroy_srq(command.handle); }
 
+    // Moves a CQ's unpolled entries, which must be no more than `entries`, to a new ring.
+    Result<> resize(u32 handle, const abi::CreateCq& replacement, u32 entries);
+
 private:
+    [[nodiscard]] Result<std::unique_ptr<rm::Cq>> lay_cq(const abi::CreateCq& command) const;
+
     rm::Client& client_;
     QueueConventions conventions_;
 };

@@ -32,9 +32,6 @@ Client::~Client() {
     hardware_.cores.unwatch(*this);
     std::vector<std::unique_ptr<Qp>> withdrawn;
     for (Qp* const qp : qps.all()) withdrawn.push_back(withdraw(*qp));
-    for (Region* const window : windows.all()) hardware_.backend.withdraw_region(*window);
-    const std::vector<Region*> regions = mrs.all();
-    for (Region* const mr : regions) hardware_.backend.withdraw_region(*mr);
     for (u32 core = 0; core < hardware_.cores.count(); ++core) {
         hardware_.cores.run_on(core, [&withdrawn, core] {
             for (const auto& qp : withdrawn) {
@@ -42,6 +39,10 @@ Client::~Client() {
             }
         });
     }
+    // Only now, so that a peer meets silence rather than an access error.
+    for (Region* const window : windows.all()) hardware_.backend.withdraw_region(*window);
+    const std::vector<Region*> regions = mrs.all();
+    for (Region* const mr : regions) hardware_.backend.withdraw_region(*mr);
     hardware_.cores.synchronize();
     Counters& counters = device().counters;
     counters.mrs -= regions.size();
@@ -118,6 +119,29 @@ Result<u32> Client::add_cq(std::unique_ptr<Cq> cq, const SignalWord& arm_word) {
     }));
     ++device().counters.cqs;
     return added->handle;
+}
+
+Result<> Client::resize_cq(u32 handle, Cq& replacement, u32 entries) {
+    PVROCE_LET(cq, cqs.get(handle));
+    PVROCE_TRY(charge_queue(budget_, replacement));
+    // Programs expect work that they posted just before to have completed, which locally takes two turns.
+    for (int turn = 0; turn < 2; ++turn) with_queue(*cq, [] {});
+    bool fits = false;
+    with_queue(*cq, [&] {
+        SharedRing& old = cq->ring;
+        fits = !old.refresh_head() && old.tail - old.head <= entries;
+        if (!fits) return;
+        SharedRing& ring = replacement.ring;
+        while (old.head != old.tail) std::memcpy(ring.slot(ring.tail++), old.slot(old.head++), sizeof(abi::Cqe));
+        ring.publish_tail();
+        replacement.arm->store(cq->arm->load());
+        std::swap(cq->ring, ring);
+        std::swap(cq->arm, replacement.arm);
+    });
+    if (!fits) return fail(Cause::bad_argument, "the CQ holds more than {} unpolled entries", entries);
+    std::swap(cq->memory, replacement.memory);
+    std::swap(cq->charge, replacement.charge);
+    return {};
 }
 
 Result<> Client::destroy_cq(u32 handle) {

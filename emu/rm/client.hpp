@@ -59,6 +59,8 @@ public:
 
     // The queue's memory and ring are set.
     Result<u32> add_cq(std::unique_ptr<Cq> cq, const SignalWord& arm_word);
+    // Takes the memory, ring and arm word of `replacement`, unless more than `entries` are unpolled.
+    Result<> resize_cq(u32 handle, Cq& replacement, u32 entries);
     Result<> destroy_cq(u32 handle);
     Result<u32> add_srq(u32 pd_handle, std::unique_ptr<Srq> srq);
     Result<> destroy_srq(u32 handle);

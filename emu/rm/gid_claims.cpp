@@ -26,7 +26,8 @@ Result<> GidClaims::claim(const Device& device, const Gid& gid) {
         return fail(Cause::gid_taken, "{} is outside this VM's addresses=", gid.text());
     }
     if (const auto found = claims_.find(gid); found != claims_.end()) owner = found->second;
-    if (owner != nullptr && owner != &device) return fail(Cause::gid_taken, "{} belongs to {}", gid.text(), owner->name);
+    if (owner != nullptr && owner != &device)
+        return fail(Cause::gid_taken, "{} belongs to {}", gid.text(), owner->name);
     claims_.emplace(gid, &device);
     return {};
 }
@@ -36,10 +37,10 @@ void GidClaims::release(const Gid& gid) {
     if (const auto found = claims_.find(gid); found != claims_.end()) claims_.erase(found);
 }
 
-std::optional<Mac> GidClaims::owner(const Gid& gid) const {
+std::optional<GidClaims::Owner> GidClaims::owner(const Gid& gid) const {
     const std::lock_guard lock{mutex_};
     const auto found = claims_.find(gid);
-    return found == claims_.end() ? std::nullopt : std::optional{found->second->mac};
+    return found == claims_.end() ? std::nullopt : std::optional{Owner{found->second->mac, found->second->mtu}};
 }
 
 }  // namespace pvroce::rm

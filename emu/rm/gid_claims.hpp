@@ -22,7 +22,11 @@ public:
     Result<> claim(const Device& device, const Gid& gid);
     void release(const Gid& gid);
 
-    [[nodiscard]] std::optional<Mac> owner(const Gid& gid) const;
+    struct Owner {
+        Mac mac;
+        u32 mtu;
+    };
+    [[nodiscard]] std::optional<Owner> owner(const Gid& gid) const;
 
 private:
     mutable std::mutex mutex_;

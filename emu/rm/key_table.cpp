@@ -5,7 +5,7 @@
 namespace pvroce::rm {
 namespace {
 
-constexpr u32 index_bits = 19;
+constexpr u32 index_bits = abi::key_slot_bits;
 static_assert(abi::limits::mrs + abi::limits::windows <= 1U << index_bits);
 
 }  // namespace
@@ -40,7 +40,8 @@ Fault KeyTable::check_changeable(const Region& region, Accessor accessor, const 
         return {};
     }
     if ((access & abi::access::remote) == 0) return {Cause::bad_key, {raw(range.key)}};
-    if (region.kind == RegionKind::window_type2 && grant.qpn != accessor.qpn) return {Cause::wrong_pd, {raw(range.key)}};
+    if (region.kind == RegionKind::window_type2 && grant.qpn != accessor.qpn)
+        return {Cause::wrong_pd, {raw(range.key)}};
     const Region* const mr = find(grant.parent);
     if (mr == nullptr || mr->kind != RegionKind::fixed) return {Cause::bad_key, {raw(range.key)}};
     place = {&mr->layout, mr->grant.position + (position - mr->grant.start)};

@@ -56,7 +56,8 @@ private:
 
     [[nodiscard]] Region* find(Key key) const { return table_.find(raw(key) >> tag_bits); }
 
-    static Fault check_grant(const Region& region, const Grant& grant, Accessor accessor, const Range& range, u32 access) {
+    static Fault check_grant(const Region& region, const Grant& grant, Accessor accessor, const Range& range,
+                             u32 access) {
         if (!grant.valid || grant.key != range.key) return {Cause::bad_key, {raw(range.key)}};
         if (region.pd != accessor.pd) return {Cause::wrong_pd, {raw(range.key)}};
         if ((grant.access & access) != access) return {Cause::access_denied, {raw(range.key), access & ~grant.access}};

@@ -36,9 +36,7 @@ struct QpChange {
 // Apart from `core`, `number` and the setup's constants, only the owning core touches a QP.
 class Qp : public QpSetup {
 public:
-    Qp(QpSetup setup, Qpn qpn) : QpSetup{std::move(setup)}, number{qpn} {
-        set_core(group->core);
-    }
+    Qp(QpSetup setup, Qpn qpn) : QpSetup{std::move(setup)}, number{qpn} { set_core(group->core); }
     Qp(const Qp&) = delete;
     Qp& operator=(const Qp&) = delete;
     virtual ~Qp() = default;

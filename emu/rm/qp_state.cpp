@@ -99,10 +99,27 @@ std::string_view state_name(QpState state) {
 }
 
 std::string attribute_names(u32 mask) {
-    constexpr std::array names{"STATE", "CUR_STATE", "EN_SQD_ASYNC_NOTIFY", "ACCESS_FLAGS", "PKEY_INDEX", "PORT",
-                               "QKEY", "AV", "PATH_MTU", "TIMEOUT", "RETRY_CNT", "RNR_RETRY", "RQ_PSN",
-                               "MAX_QP_RD_ATOMIC", "ALT_PATH", "MIN_RNR_TIMER", "SQ_PSN", "MAX_DEST_RD_ATOMIC",
-                               "PATH_MIG_STATE", "CAP", "DEST_QPN"};
+    constexpr std::array names{"STATE",
+                               "CUR_STATE",
+                               "EN_SQD_ASYNC_NOTIFY",
+                               "ACCESS_FLAGS",
+                               "PKEY_INDEX",
+                               "PORT",
+                               "QKEY",
+                               "AV",
+                               "PATH_MTU",
+                               "TIMEOUT",
+                               "RETRY_CNT",
+                               "RNR_RETRY",
+                               "RQ_PSN",
+                               "MAX_QP_RD_ATOMIC",
+                               "ALT_PATH",
+                               "MIN_RNR_TIMER",
+                               "SQ_PSN",
+                               "MAX_DEST_RD_ATOMIC",
+                               "PATH_MIG_STATE",
+                               "CAP",
+                               "DEST_QPN"};
     std::string text;
     for (; mask != 0; mask &= mask - 1) {
         const auto index = static_cast<u32>(std::countr_zero(mask));
@@ -137,7 +154,8 @@ Refusal plan_change(const Device& device, QpType type, const QpAttributes& curre
     const abi::AddressAttributes& address = change.attributes.address = wanted.address;
     const GidEntry* const source = device.gids.at(address.sgid_index);
     if (source == nullptr) return {Reason::empty_gid, from, to, 0, address.sgid_index};
-    if (source->gid.is_ipv4() != address.dgid.is_ipv4()) return {Reason::mixed_families, from, to, 0, address.sgid_index};
+    if (source->gid.is_ipv4() != address.dgid.is_ipv4())
+        return {Reason::mixed_families, from, to, 0, address.sgid_index};
     change.source = *source;
     return {};
 }

@@ -58,7 +58,8 @@ void Engine::end_turn() {
 
 Time Engine::deadline() {
     // Sleeping until a timer that has been put off would cost a wake-up for nothing.
-    while (!timers_.empty() && timers_.begin()->first != timers_.begin()->second->requester.deadline()) arm(pop_timer());
+    while (!timers_.empty() && timers_.begin()->first != timers_.begin()->second->requester.deadline())
+        arm(pop_timer());
     return timers_.empty() ? never : timers_.begin()->first;
 }
 

@@ -18,7 +18,8 @@ Fault walk(const rm::KeyTable& keys, rm::Accessor accessor, const rm::SgeList& s
         }
         const u64 length = std::min(sge.length - offset, size - done);
         mem::Place place;
-        if (const Fault fault = keys.check(accessor, {Key{sge.lkey}, sge.addr + offset, length}, access, place)) return fault;
+        if (const Fault fault = keys.check(accessor, {Key{sge.lkey}, sge.addr + offset, length}, access, place))
+            return fault;
         if (!move(place, done, length)) return {Cause::memory_fault};
         done += length;
         offset = 0;
@@ -74,7 +75,8 @@ void QueuePair::modify(const rm::QpChange& change) {
         return show(abi::qp_status::attended | abi::qp_status::flushing, false);
     }
 
-    if ((change.mask & bit::path_mtu) != 0) mtu_shift_ = static_cast<u8>(std::countr_zero(abi::mtu_bytes(attributes.path_mtu)));
+    if ((change.mask & bit::path_mtu) != 0)
+        mtu_shift_ = static_cast<u8>(std::countr_zero(abi::mtu_bytes(attributes.path_mtu)));
     if ((change.mask & bit::rq_psn) != 0) responder.start_at(Psn{attributes.rq_psn});
     if ((change.mask & bit::sq_psn) != 0) requester.start_at(Psn{attributes.sq_psn});
     if ((change.mask & bit::max_dest_rd_atomic) != 0) responder.keep_replies(attributes.max_dest_rd_atomic);
@@ -218,8 +220,9 @@ Fault QueuePair::gather(const rm::SgeList& sges, u64 offset, Bytes to) const {
 
 Fault QueuePair::scatter(const rm::Pd* domain, const rm::SgeList& sges, u64 offset, ConstBytes from) const {
     mem::Copier& copier = engine().copier;
-    return walk(adapter.keys, {domain, number}, sges, offset, from.size(), abi::access::local_write,
-                [&](mem::Place place, u64 done, u64 length) { return copier.write(place, from.subspan(done, length)); });
+    return walk(
+        adapter.keys, {domain, number}, sges, offset, from.size(), abi::access::local_write,
+        [&](mem::Place place, u64 done, u64 length) { return copier.write(place, from.subspan(done, length)); });
 }
 
 }  // namespace pvroce::roce

@@ -32,12 +32,16 @@ public:
     // The rest serves the requester and the responder.
     [[nodiscard]] Engine& engine() const { return adapter.engine(core.load(std::memory_order_relaxed)); }
     [[nodiscard]] rm::Device& device() const { return adapter.device; }
-    [[nodiscard]] rm::Traffic& traffic() const { return device().counters.on_core(core.load(std::memory_order_relaxed)); }
+    [[nodiscard]] rm::Traffic& traffic() const {
+        return device().counters.on_core(core.load(std::memory_order_relaxed));
+    }
     [[nodiscard]] rm::Accessor accessor() const { return {pd, number}; }
     [[nodiscard]] u32 mtu() const { return 1U << mtu_shift_; }
     [[nodiscard]] u32 packets_for(u32 length) const { return length == 0 ? 1 : ((length - 1) >> mtu_shift_) + 1; }
     [[nodiscard]] wire::Service service() const {
-        return type == abi::QpType::rc ? wire::Service::rc : type == abi::QpType::uc ? wire::Service::uc : wire::Service::ud;
+        return type == abi::QpType::rc   ? wire::Service::rc
+               : type == abi::QpType::uc ? wire::Service::uc
+                                         : wire::Service::ud;
     }
     [[nodiscard]] wire::Route route(const rm::GidEntry& source, const abi::AddressAttributes& address, Qpn peer) const;
     [[nodiscard]] wire::Headers new_headers(Psn psn) const { return {.dest_qp = Qpn{attributes.dest_qpn}, .psn = psn}; }

@@ -128,7 +128,8 @@ void Requester::restart_timers() {
 
 Duration Requester::probe_wait() const {
     const Duration round_trip = round_trip_.count() != 0 ? round_trip_ : tunables::assumed_round_trip;
-    const Duration first = std::clamp(tunables::probe_round_trips * round_trip, tunables::shortest_probe, tunables::longest_probe);
+    const Duration first =
+        std::clamp(tunables::probe_round_trips * round_trip, tunables::shortest_probe, tunables::longest_probe);
     return std::min(first * (1U << probes_), tunables::longest_probe);
 }
 
@@ -140,8 +141,9 @@ void Requester::expire() {
         restart_timers();
     } else if (timeout_at_ <= now) {
         if (retries_++ >= qp_.attributes.retry_count) {
-            return fail_oldest(PVRDMA_WC_RETRY_EXC_ERR, {Cause::retry_exceeded, {qp_.attributes.dest_qpn, unacked_.value(),
-                                                                                qp_.attributes.retry_count}});
+            return fail_oldest(
+                PVRDMA_WC_RETRY_EXC_ERR,
+                {Cause::retry_exceeded, {qp_.attributes.dest_qpn, unacked_.value(), qp_.attributes.retry_count}});
         }
         restart_timers();
     } else {

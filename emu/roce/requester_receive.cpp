@@ -57,7 +57,8 @@ void Requester::on_acknowledge(const wire::Headers& headers) {
     case syndrome::sequence_error:
         if (rnr_until_ == never) go_back(false);
         break;
-    case syndrome::invalid_request: return fail_oldest(PVRDMA_WC_REM_INV_REQ_ERR, {Cause::remote_invalid_request, {peer}});
+    case syndrome::invalid_request:
+        return fail_oldest(PVRDMA_WC_REM_INV_REQ_ERR, {Cause::remote_invalid_request, {peer}});
     case syndrome::access_error: return fail_oldest(PVRDMA_WC_REM_ACCESS_ERR, {Cause::remote_access_error, {peer}});
     case syndrome::operational_error: return fail_oldest(PVRDMA_WC_REM_OP_ERR, {Cause::remote_operation_error, {peer}});
     default: return fail_oldest(PVRDMA_WC_BAD_RESP_ERR, {Cause::bad_response, {headers.opcode, 0}});
@@ -69,7 +70,8 @@ void Requester::on_rnr_nak(u8 timer) {
     if (rnr_until_ != never) return;
     const u8 allowed = qp_.attributes.rnr_retry;
     if (allowed != for_ever && rnr_retries_++ >= allowed) {
-        return fail_oldest(PVRDMA_WC_RNR_RETRY_EXC_ERR, {Cause::rnr_retry_exceeded, {qp_.attributes.dest_qpn, allowed}});
+        return fail_oldest(PVRDMA_WC_RNR_RETRY_EXC_ERR,
+                           {Cause::rnr_retry_exceeded, {qp_.attributes.dest_qpn, allowed}});
     }
     // The peer is alive.
     retries_ = probes_ = 0;
@@ -89,7 +91,8 @@ void Requester::on_response(const wire::Packet& packet) {
     const bool matches = is_read ? headers.info().kind == wire::Kind::read_response &&
                                        packet.payload.size() == std::min(started.length - offset, qp_.mtu())
                                  : headers.info().kind == wire::Kind::atomic_acknowledge && started.awaits_response();
-    if (!matches) return fail_oldest(PVRDMA_WC_BAD_RESP_ERR, {Cause::bad_response, {headers.opcode, packet.payload.size()}});
+    if (!matches)
+        return fail_oldest(PVRDMA_WC_BAD_RESP_ERR, {Cause::bad_response, {headers.opcode, packet.payload.size()}});
 
     if (const Fault fault = load(flight_->reading, index)) return fail_oldest(PVRDMA_WC_LOC_QP_OP_ERR, fault);
     // The copy may be deferred, so the value needs a home that lasts for the burst.

@@ -11,23 +11,6 @@ bool is_local(u32 opcode) {
     return opcode == PVRDMA_WR_LOCAL_INV || opcode == PVRDMA_WR_FAST_REG_MR || opcode == PVRDMA_WR_BIND_MW;
 }
 
-bool supports(QpType type, u32 opcode) {
-    switch (opcode) {
-    case PVRDMA_WR_SEND:
-    case PVRDMA_WR_SEND_WITH_IMM: return true;
-    case PVRDMA_WR_RDMA_WRITE:
-    case PVRDMA_WR_RDMA_WRITE_WITH_IMM:
-    case PVRDMA_WR_LOCAL_INV:
-    case PVRDMA_WR_FAST_REG_MR:
-    case PVRDMA_WR_BIND_MW: return type == QpType::rc || type == QpType::uc;
-    case PVRDMA_WR_SEND_WITH_INV:
-    case PVRDMA_WR_RDMA_READ:
-    case PVRDMA_WR_ATOMIC_CMP_AND_SWP:
-    case PVRDMA_WR_ATOMIC_FETCH_AND_ADD: return type == QpType::rc;
-    default: return false;
-    }
-}
-
 Operation data_operation(u32 opcode, bool first, bool last) {
     if (last && opcode == PVRDMA_WR_SEND_WITH_INV) {
         return first ? Operation::send_only_invalidate : Operation::send_last_invalidate;
@@ -110,11 +93,16 @@ bool Requester::start_next() {
     if (!fault) fault = check(request);
     const u32 opcode = request.wqe.opcode;
     const auto length = static_cast<u32>(request.sges.length);
-    StartedRequest started{request.wqe.wr_id,       end_, 0, length, static_cast<u8>(opcode),
+    StartedRequest started{request.wqe.wr_id,
+                           end_,
+                           0,
+                           length,
+                           static_cast<u8>(opcode),
                            qp_.signal_all || request.has(abi::send_flag::signaled)};
     if (!fault) {
         const bool reads_full = awaiting_response_ >= std::max<u8>(qp_.attributes.max_rd_atomic, 1);
-        if ((started.awaits_response() && reads_full) || (request.has(abi::send_flag::fence) && awaiting_response_ != 0)) {
+        if ((started.awaits_response() && reads_full) ||
+            (request.has(abi::send_flag::fence) && awaiting_response_ != 0)) {
             return false;
         }
         // An earlier request may have to be sent again from the memory that this one would invalidate.
@@ -140,7 +128,7 @@ Fault Requester::check(const rm::SendRequest& request) const {
     const u64 length = request.sges.length;
     const bool is_atomic = opcode == PVRDMA_WR_ATOMIC_CMP_AND_SWP || opcode == PVRDMA_WR_ATOMIC_FETCH_AND_ADD;
     const bool receives_data = is_atomic || opcode == PVRDMA_WR_RDMA_READ;
-    if (!supports(qp_.type, opcode) || (receives_data && request.inline_data != nullptr)) {
+    if (!abi::supports(qp_.type, opcode) || (receives_data && request.inline_data != nullptr)) {
         return {Cause::bad_opcode, {opcode}};
     }
     if (is_atomic && length < sizeof(u64)) return {Cause::bad_length, {length, sizeof(u64)}};
@@ -186,10 +174,12 @@ Fault Requester::send_packet(Outbox& outbox, const StartedRequest& started, cons
 
     const bool last = next_ + 1 == started.end();
     headers.opcode = wire::opcode(qp_.service(), data_operation(started.opcode, offset == 0, last));
-    headers.immediate = started.opcode == PVRDMA_WR_SEND_WITH_INV ? wqe.ex.invalidate_rkey : swap_bytes(wqe.ex.imm_data);
+    headers.immediate =
+        started.opcode == PVRDMA_WR_SEND_WITH_INV ? wqe.ex.invalidate_rkey : swap_bytes(wqe.ex.imm_data);
     headers.solicited = last && started.opcode != PVRDMA_WR_RDMA_WRITE && request.has(abi::send_flag::solicited);
     if (qp_.is_datagram()) return send_datagram(outbox, headers, request);
-    headers.ack_request = qp_.type == QpType::rc && (last || one_packet_ || (next_.value() + 1) % tunables::ack_interval == 0);
+    headers.ack_request =
+        qp_.type == QpType::rc && (last || one_packet_ || (next_.value() + 1) % tunables::ack_interval == 0);
     return add_payload(outbox, qp_.envelope, headers, request, offset, std::min(headers.length, qp_.mtu()));
 }
 
@@ -204,7 +194,8 @@ Fault Requester::send_datagram(Outbox& outbox, wire::Headers& headers, const rm:
     address.service_level = static_cast<u8>(vector.sl_tclass_flowlabel >> 28);
     address.hop_limit = vector.hop_limit;
     const rm::GidEntry* const source = qp_.device().gids.at(vector.gid_index);
-    if (source == nullptr || source->gid.is_ipv4() != address.dgid.is_ipv4()) return {Cause::bad_gid, {vector.gid_index}};
+    if (source == nullptr || source->gid.is_ipv4() != address.dgid.is_ipv4())
+        return {Cause::bad_gid, {vector.gid_index}};
 
     constexpr u32 use_own_qkey = 1U << 31;
     headers.dest_qp = Qpn{datagram.remote_qpn & mask_24_bits};

@@ -125,20 +125,24 @@ Responder::Rejection Responder::on_write(const wire::Packet& packet) {
     }
 
     mem::Copier& copier = qp_.engine().copier;
-    if (!(info.has(trait::last) ? copier.write_last_byte_last(place, packet.payload) : copier.write(place, packet.payload))) {
+    if (!(info.has(trait::last) ? copier.write_last_byte_last(place, packet.payload)
+                                : copier.write(place, packet.payload))) {
         return {{Cause::memory_fault}, syndrome::operational_error};
     }
     received_ += size;
-    if (info.has(trait::immediate)) complete_receive(qp_.new_completion(receive_.wr_id, PVRDMA_WC_RECV_RDMA_WITH_IMM), headers);
+    if (info.has(trait::immediate))
+        complete_receive(qp_.new_completion(receive_.wr_id, PVRDMA_WC_RECV_RDMA_WITH_IMM), headers);
     return {};
 }
 
 Responder::Rejection Responder::on_read(const wire::Headers& headers) {
     mem::Place place;
-    if (const Rejection rejection = check_access(headers, headers.length, abi::access::remote_read, place)) return rejection;
+    if (const Rejection rejection = check_access(headers, headers.length, abi::access::remote_read, place))
+        return rejection;
     if (const Rejection rejection = make_room_for_reply()) return rejection;
     const Psn end = headers.psn + qp_.packets_for(headers.length);
-    add_reply({headers.psn, end, headers.psn, end, headers.address, headers.rkey, headers.length, msn_ + 1, false, false, false});
+    add_reply({headers.psn, end, headers.psn, end, headers.address, headers.rkey, headers.length, msn_ + 1, false,
+               false, false});
     return {};
 }
 
@@ -146,19 +150,22 @@ Responder::Rejection Responder::on_atomic(const wire::Headers& headers) {
     const Rejection misaligned{{Cause::misaligned_atomic, {headers.address}}, syndrome::invalid_request};
     if (headers.address % sizeof(u64) != 0) return misaligned;
     mem::Place place;
-    if (const Rejection rejection = check_access(headers, sizeof(u64), abi::access::remote_atomic, place)) return rejection;
+    if (const Rejection rejection = check_access(headers, sizeof(u64), abi::access::remote_atomic, place))
+        return rejection;
     if (place.position % sizeof(u64) != 0) return misaligned;
     if (const Rejection rejection = make_room_for_reply()) return rejection;
     const bool is_swap = wire::operation_of(headers.opcode) == wire::Operation::compare_swap;
     const auto original = qp_.engine().copier.atomic(place, {is_swap, headers.operand, headers.compare});
     if (!original) return {{Cause::memory_fault}, syndrome::operational_error};
-    add_reply({headers.psn, headers.psn + 1, headers.psn, headers.psn + 1, *original, {}, 0, msn_ + 1, true, false, false});
+    add_reply(
+        {headers.psn, headers.psn + 1, headers.psn, headers.psn + 1, *original, {}, 0, msn_ + 1, true, false, false});
     return {};
 }
 
 Responder::Rejection Responder::check_access(const wire::Headers& headers, u32 length, u32 access,
                                              mem::Place& place) const {
-    if ((qp_.attributes.access & access) == 0) return {{Cause::operation_not_enabled, {access}}, syndrome::invalid_request};
+    if ((qp_.attributes.access & access) == 0)
+        return {{Cause::operation_not_enabled, {access}}, syndrome::invalid_request};
     if (length > abi::limits::message_bytes) {
         return {{Cause::bad_length, {length, abi::limits::message_bytes}}, syndrome::invalid_request};
     }
@@ -181,7 +188,9 @@ void Responder::reject(const Rejection& rejection) {
         answer(rejection.syndrome);
         const bool is_access = rejection.syndrome == syndrome::access_error;
         const bool is_request = rejection.syndrome == syndrome::invalid_request;
-        qp_.enter_error(is_access ? abi::Event::qp_access_error : is_request ? abi::Event::qp_request_error : abi::Event::qp_fatal);
+        qp_.enter_error(is_access    ? abi::Event::qp_access_error
+                        : is_request ? abi::Event::qp_request_error
+                                     : abi::Event::qp_fatal);
     }
 }
 

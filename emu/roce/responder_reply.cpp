@@ -67,7 +67,8 @@ bool Responder::transmit(Outbox& outbox, u32 budget) {
         }
         if (outbox.size() - mark == budget) break;
         if (!first_sent) first_sent = reply.next;
-        if (const Fault fault = send_reply(outbox, reply)) give_up_replies(reply.next, {fault, wire::syndrome::access_error});
+        if (const Fault fault = send_reply(outbox, reply))
+            give_up_replies(reply.next, {fault, wire::syndrome::access_error});
         if (copier.idle()) outbox.seal();
     }
     if (first_sent && !copier.finish()) {
@@ -104,7 +105,8 @@ Fault Responder::send_reply(Outbox& outbox, Reply& reply) {
         // The MR may have gone since the request came.
         if (size != 0) {
             const rm::Range range{reply.rkey, reply.value, size};
-            if (const Fault fault = qp_.adapter.keys.check(qp_.accessor(), range, abi::access::remote_read, place)) return fault;
+            if (const Fault fault = qp_.adapter.keys.check(qp_.accessor(), range, abi::access::remote_read, place))
+                return fault;
         }
         if (!qp_.engine().copier.read(place, outbox.add(qp_, qp_.envelope, headers, size))) {
             outbox.truncate(outbox.size() - 1);

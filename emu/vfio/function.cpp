@@ -24,7 +24,8 @@ Result<Body> body_of(const Message& message) {
     }
     const auto body = load<Body>(message.payload.data());
     if constexpr (requires { body.argsz; }) {
-        if (body.argsz < sizeof body) return bad_message("vfio-user command {} has a short argsz", raw(message.header.command));
+        if (body.argsz < sizeof body)
+            return bad_message("vfio-user command {} has a short argsz", raw(message.header.command));
     }
     return body;
 }
@@ -39,7 +40,9 @@ u64 region_size(u32 index) {
 }
 
 // QEMU warns unless there is an error interrupt, though ours never fires.
-u32 irq_count(u32 index) { return index == VFIO_PCI_MSIX_IRQ_INDEX ? abi::vector_count : index == VFIO_PCI_ERR_IRQ_INDEX ? 1 : 0; }
+u32 irq_count(u32 index) {
+    return index == VFIO_PCI_MSIX_IRQ_INDEX ? abi::vector_count : index == VFIO_PCI_ERR_IRQ_INDEX ? 1 : 0;
+}
 
 Result<RegionAccess> checked_access(const Message& message) {
     PVROCE_LET(access, body_of<RegionAccess>(message));
@@ -52,8 +55,8 @@ Result<RegionAccess> checked_access(const Message& message) {
 
 Result<Payload> device_info(const Message& message) {
     PVROCE_TRY(body_of<DeviceInfo>(message));
-    return payload_of(DeviceInfo{sizeof(DeviceInfo), VFIO_DEVICE_FLAGS_RESET | VFIO_DEVICE_FLAGS_PCI, VFIO_PCI_NUM_REGIONS,
-                                 VFIO_PCI_NUM_IRQS});
+    return payload_of(DeviceInfo{sizeof(DeviceInfo), VFIO_DEVICE_FLAGS_RESET | VFIO_DEVICE_FLAGS_PCI,
+                                 VFIO_PCI_NUM_REGIONS, VFIO_PCI_NUM_IRQS});
 }
 
 Result<Payload> region_info(const Message& message) {
@@ -93,7 +96,8 @@ Result<Payload> Function::handle(Message& message) {
 Result<Payload> Function::dispatch(Message& message) {
     const Command command = message.header.command;
     if ((message.header.flags & Header::type_mask) != 0) return bad_message("a vfio-user reply came unasked");
-    if (negotiated_ == (command == Command::version)) return bad_message("the version must be negotiated first, and once");
+    if (negotiated_ == (command == Command::version))
+        return bad_message("the version must be negotiated first, and once");
     if (!message.fds.empty() && command != Command::dma_map && command != Command::set_irqs) {
         return bad_message("vfio-user command {} takes no descriptors", raw(command));
     }
@@ -118,16 +122,22 @@ Result<Payload> Function::dispatch(Message& message) {
 Result<Payload> Function::negotiate(const Message& message) {
     using nlohmann::json;
     PVROCE_LET(version, body_of<Version>(message));
-    if (version.major != 0) return with_code(bad_message("vfio-user version {} is not supported", version.major), ENOTSUP);
+    if (version.major != 0)
+        return with_code(bad_message("vfio-user version {} is not supported", version.major), ENOTSUP);
     const ConstBytes data = ConstBytes{message.payload}.subspan(sizeof version);
     const json proposal = data.empty() ? json::object() : json::parse(data.begin(), data.end() - 1, nullptr, false);
-    if (!proposal.is_object() || (!data.empty() && data.back() != 0)) return bad_message("the version data is not a JSON object");
+    if (!proposal.is_object() || (!data.empty() && data.back() != 0))
+        return bad_message("the version data is not a JSON object");
 
     // The reply may name only what was proposed.
-    const json ours{{"max_msg_fds", 16}, {"max_data_xfer_size", largest_transfer}, {"max_dma_maps", most_dma_ranges}, {"pgsizes", page_size}};
+    const json ours{{"max_msg_fds", 16},
+                    {"max_data_xfer_size", largest_transfer},
+                    {"max_dma_maps", most_dma_ranges},
+                    {"pgsizes", page_size}};
     json agreed = json::object();
     for (const auto& item : ours.items()) {
-        if (proposal.contains("capabilities") && proposal["capabilities"].contains(item.key())) agreed[item.key()] = item.value();
+        if (proposal.contains("capabilities") && proposal["capabilities"].contains(item.key()))
+            agreed[item.key()] = item.value();
     }
     const std::string text = json{{"capabilities", agreed}}.dump();
     Payload reply = payload_of(Version{0, std::min<u16>(version.minor, 1)});
@@ -145,7 +155,8 @@ Result<Payload> Function::map(const Message& message) {
     }
     if (auto after = dma_ranges_.upper_bound(range.address + (range.size - 1)); after != dma_ranges_.begin()) {
         if (const auto [start, size] = *--after; start + (size - 1) >= range.address) {
-            return with_code(bad_message("the DMA range at {:#x} overlaps the one at {:#x}", range.address, start), EEXIST);
+            return with_code(bad_message("the DMA range at {:#x} overlaps the one at {:#x}", range.address, start),
+                             EEXIST);
         }
     }
     if (dma_ranges_.size() == most_dma_ranges) return with_code(bad_message("there are too many DMA ranges"), ENOSPC);
@@ -224,13 +235,16 @@ Result<Payload> Function::write_region(const Message& message) {
     } else if (access.region == raw(Bar::msix)) {
         // QEMU masks the vectors itself.
     } else if (access.count != sizeof(u32)) {
-        device_.refuse(fail(Cause::bad_register_access, "registers and doorbells take 4 bytes, not {}", access.count).value());
+        device_.refuse(
+            fail(Cause::bad_register_access, "registers and doorbells take 4 bytes, not {}", access.count).value());
     } else if (access.region == raw(Bar::doorbells)) {
         device_.write_doorbell(access.offset, load<u32>(data.data()));
     } else {
         if ((message.header.flags & Header::no_reply) != 0 && !std::exchange(told_of_posted_writes_, true)) {
-            device_.refuse(fail(Cause::posted_writes, "QEMU posts register writes, which breaks the guest's driver: add "
-                                                      "\"x-no-posted-writes\":true to the vfio-user-pci device").value());
+            device_.refuse(fail(Cause::posted_writes,
+                                "QEMU posts register writes, which breaks the guest's driver: add "
+                                "\"x-no-posted-writes\":true to the vfio-user-pci device")
+                               .value());
         }
         device_.write_register(access.offset, load<u32>(data.data()));
     }

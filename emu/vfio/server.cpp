@@ -21,10 +21,10 @@ Server::Server(EventLoop& loop, Workers& workers, UnixListener listener, const p
       workers_{workers},
       listener_{std::move(listener)},
       listener_watch_{loop, listener_.fd(), [this] { accept(); }},
-      retry_timer_{std::make_shared<EventLoop::Timer>(loop, [this] { function_.device().events().retry(); })},
-      function_{setup, [&loop, weak = std::weak_ptr{retry_timer_}] {
-                    loop.post([weak] {
-                        if (const auto timer = weak.lock()) timer->start(event_retry_interval);
+      retry_events_{std::make_shared<Task>([this] { function_.device().events().retry(); })},
+      function_{setup, [&loop, weak = std::weak_ptr{retry_events_}] {
+                    loop.post_after(event_retry_interval, [weak] {
+                        if (const auto retry = weak.lock()) (*retry)();
                     });
                 }} {}
 
@@ -69,8 +69,10 @@ bool Server::read_message() {
         received_ += static_cast<std::size_t>(count);
         const u32 size = received_ >= sizeof(Header) ? message_.header.size : sizeof(Header);
         if (size < sizeof(Header) || size > largest_message || message_.fds.size() > max_message_fds) {
-            function_.device().refuse(fail(Cause::bad_vfio_message, "a vfio-user message claims {} bytes and has {} descriptors",
-                                           size, message_.fds.size()).value());
+            function_.device().refuse(fail(Cause::bad_vfio_message,
+                                           "a vfio-user message claims {} bytes and has {} descriptors", size,
+                                           message_.fds.size())
+                                          .value());
             break;
         }
         message_.payload.resize(size - sizeof(Header));

@@ -37,7 +37,7 @@ private:
     bool busy_ = false;
     bool closing_ = false;
     // Shared with posted tasks, which may outlive the server.
-    std::shared_ptr<EventLoop::Timer> retry_timer_;
+    std::shared_ptr<Task> retry_events_;
     Function function_;
 };
 

@@ -42,6 +42,8 @@ u32 masked_crc(ConstBytes packet) {
 
 }  // namespace
 
-u32 icrc(ConstBytes packet) { return packet[0] >> 4 == 4 ? masked_crc<ipv4_size>(packet) : masked_crc<ipv6_size>(packet); }
+u32 icrc(ConstBytes packet) {
+    return packet[0] >> 4 == 4 ? masked_crc<ipv4_size>(packet) : masked_crc<ipv6_size>(packet);
+}
 
 }  // namespace pvroce::wire

@@ -29,7 +29,8 @@ Cause parse(ConstBytes frame, Packet& packet) {
     }
 
     const u8* const udp = ip + ip_size;
-    if (load_big<u16>(udp + 2) != roce_port || load_big<u16>(udp + 4) != length - ip_size) return Cause::malformed_frame;
+    if (load_big<u16>(udp + 2) != roce_port || load_big<u16>(udp + 4) != length - ip_size)
+        return Cause::malformed_frame;
     const u8* const end = ip + length - icrc_size;
     if (icrc({ip, end}) != load<u32>(end)) return Cause::bad_icrc;
 

@@ -20,7 +20,8 @@ struct Packet {
 
     [[nodiscard]] bool travels(const Gid& from, const Gid& to) const {
         if (!ipv4) return source() == from && dest() == to;
-        return to.is_ipv4() && load<u32>(ip + 12) == load<u32>(from.ipv4()) && load<u32>(ip + 16) == load<u32>(to.ipv4());
+        return to.is_ipv4() && load<u32>(ip + 12) == load<u32>(from.ipv4()) &&
+               load<u32>(ip + 16) == load<u32>(to.ipv4());
     }
 };
 

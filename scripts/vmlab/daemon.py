@@ -19,15 +19,17 @@ def wait_until(condition: Callable[[], object], what: str, seconds: float = 20) 
 
 
 class Daemon:
-    def __init__(self, programs: Path, arguments: Sequence[str] = (), folder: Optional[Path] = None) -> None:
-        self.programs = programs
+    def __init__(self, programs: Path, arguments: Sequence[str] = (), folder: Optional[Path] = None,
+                 launcher: Sequence[str] = ()) -> None:
+        """`launcher` goes before every command, to run it in another namespace or as another user."""
+        self.pvroce = [*launcher, str(programs / "pvroce")]
         self._scratch = tempfile.TemporaryDirectory(prefix="pvroce-")
         self.folder = folder or Path(self._scratch.name) / "run"
         self.environment = {**os.environ, "PVROCE_RUNTIME_DIR": str(self.folder)}
         self._log = Path(self._scratch.name) / "log"
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [str(programs / "pvroced"), *arguments],
+                [*launcher, str(programs / "pvroced"), *arguments],
                 env=self.environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         wait_until(lambda: "serving" in self.log() or self.process.poll() is not None, "the daemon to start")
         if self.process.poll() is not None:
@@ -54,7 +56,7 @@ class Daemon:
         return self._log.read_text(errors="replace")
 
     def tool(self, *arguments: str) -> str:
-        return subprocess.run([str(self.programs / "pvroce"), *arguments], env=self.environment,
+        return subprocess.run([*self.pvroce, *arguments], env=self.environment,
                               stdout=subprocess.PIPE, text=True, check=True, timeout=30).stdout
 
     def qemu_arguments(self, vm: str, ram: str) -> list[str]:

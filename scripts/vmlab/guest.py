@@ -107,6 +107,12 @@ class Guest:
     def run(self, script: str, seconds: float = 120) -> str:
         return self.start(script).wait(seconds)
 
+    def serve(self, command: str, seconds: float = 120) -> Job:
+        """Returns once the command listens, by TCP or rdma_cm."""
+        job = self.start(f"exec timeout {seconds:.0f} {command}")
+        self.run("until ss -Hltn | grep -q . || rdma resource show cm_id | grep -q LISTEN; do sleep 0.1; done", 60)
+        return job
+
 
 class PvrdmaGuest(Guest):
     """Guest `number` has 192.0.2.number and 2001:db8::number, at GID indices 1 and 2."""
@@ -133,9 +139,8 @@ class PvrdmaGuest(Guest):
 
 
 def run_pair(server: Guest, serve: str, client: Guest, connect: str, seconds: float = 120) -> tuple[str, str]:
-    """Runs a server, and then its client once the server listens by TCP or rdma_cm. Gives both outputs."""
-    serving = server.start(f"exec timeout {seconds:.0f} {serve}")
-    server.run("until ss -Hltn | grep -q . || rdma resource show cm_id | grep -q LISTEN; do sleep 0.1; done", 60)
+    """Runs a server and then its client, and gives both outputs."""
+    serving = server.serve(serve, seconds)
     try:
         connected = client.run(f"exec timeout {seconds:.0f} {connect}", seconds + 10)
     except RuntimeError as error:

@@ -61,7 +61,8 @@ inline ibv_ah_attr address(const ibv_gid& gid, int gid_index) {
 }
 
 // Takes a QP of any type from RESET to RTS.
-inline void bring_up(ibv_qp* qp, const ibv_ah_attr& peer, uint32_t peer_qpn, ibv_mtu mtu = IBV_MTU_1024, uint8_t timeout = 18) {
+inline void bring_up(ibv_qp* qp, const ibv_ah_attr& peer, uint32_t peer_qpn, ibv_mtu mtu = IBV_MTU_1024,
+                     uint8_t timeout = 18) {
     ibv_qp_attr attributes{};
     attributes.path_mtu = mtu;
     attributes.qkey = qkey;
@@ -75,11 +76,14 @@ inline void bring_up(ibv_qp* qp, const ibv_ah_attr& peer, uint32_t peer_qpn, ibv
     attributes.retry_cnt = attributes.rnr_retry = 7;
     const auto step = [&](ibv_qp_state state, int always, int connected, int reliable) {
         attributes.qp_state = state;
-        const int mask = IBV_QP_STATE | always | (qp->qp_type != IBV_QPT_UD ? connected : 0) | (qp->qp_type == IBV_QPT_RC ? reliable : 0);
+        const int mask = IBV_QP_STATE | always | (qp->qp_type != IBV_QPT_UD ? connected : 0) |
+                         (qp->qp_type == IBV_QPT_RC ? reliable : 0);
         require(ibv_modify_qp(qp, &attributes, mask) == 0, "ibv_modify_qp failed");
     };
-    step(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | (qp->qp_type == IBV_QPT_UD ? IBV_QP_QKEY : 0), IBV_QP_ACCESS_FLAGS, 0);
-    step(IBV_QPS_RTR, 0, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN, IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+    step(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | (qp->qp_type == IBV_QPT_UD ? IBV_QP_QKEY : 0),
+         IBV_QP_ACCESS_FLAGS, 0);
+    step(IBV_QPS_RTR, 0, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN,
+         IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
     step(IBV_QPS_RTS, IBV_QP_SQ_PSN, 0, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
 }
 

@@ -43,7 +43,8 @@ public:
 
     template <class T>
     T swap(T value) const {
-        require(write(fd_, &value, sizeof value) == sizeof value && recv(fd_, &value, sizeof value, MSG_WAITALL) == sizeof value,
+        require(write(fd_, &value, sizeof value) == sizeof value &&
+                    recv(fd_, &value, sizeof value, MSG_WAITALL) == sizeof value,
                 "the peer has gone");
         return value;
     }
@@ -63,12 +64,14 @@ using Pieces = std::vector<Piece>;
 // Both sides draw the same random numbers, so each knows what the other holds.
 class Checker {
 public:
-    Checker(const Channel& channel, bool is_client, ibv_qp_type type, int gid_index) : channel_{channel}, is_client_{is_client}, type_{type} {
+    Checker(const Channel& channel, bool is_client, ibv_qp_type type, int gid_index)
+        : channel_{channel}, is_client_{is_client}, type_{type} {
         ibv_qp_init_attr shape{nullptr, cq_.get(), cq_.get(), nullptr, {4, 4, most_sges, most_sges, 0}, type, 0};
         qp_ = own(ibv_create_qp(pd_.get(), &shape), ibv_destroy_qp);
         ibv_port_attr port{};
         Identity own_identity{{}, reinterpret_cast<uintptr_t>(mr_->addr), mr_->rkey, qp_->qp_num, {}};
-        require(ibv_query_port(context_.get(), 1, &port) == 0 && ibv_query_gid(context_.get(), 1, gid_index, &own_identity.gid) == 0,
+        require(ibv_query_port(context_.get(), 1, &port) == 0 &&
+                    ibv_query_gid(context_.get(), 1, gid_index, &own_identity.gid) == 0,
                 "cannot query the port");
         own_identity.mtu = port.active_mtu;
         peer_ = channel_.swap(own_identity);
@@ -84,7 +87,8 @@ public:
         if (type_ != IBV_QPT_UD) opcodes.insert(opcodes.end(), {IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM});
         if (type_ == IBV_QPT_RC) opcodes.push_back(IBV_WR_RDMA_READ);
         for (const ibv_wr_opcode opcode : opcodes) {
-            for (const size_t size : {size_t{0}, size_t{1}, size_t{7}, size_t{255}, mtu_ - 1, mtu_, mtu_ + 1, 3 * mtu_, size_t{39'999}}) {
+            for (const size_t size :
+                 {size_t{0}, size_t{1}, size_t{7}, size_t{255}, mtu_ - 1, mtu_, mtu_ + 1, 3 * mtu_, size_t{39'999}}) {
                 if (type_ != IBV_QPT_UD || size <= mtu_) transfer(opcode, size);
             }
         }
@@ -138,7 +142,8 @@ private:
     ibv_wc complete(ibv_wc_opcode opcode) {
         const ibv_wc completion = await(cq_.get());
         check(completion.status == IBV_WC_SUCCESS, ibv_wc_status_str(completion.status));
-        check(completion.opcode == opcode && completion.wr_id == steps_ && completion.qp_num == qp_->qp_num, "a wrong completion");
+        check(completion.opcode == opcode && completion.wr_id == steps_ && completion.qp_num == qp_->qp_num,
+              "a wrong completion");
         return completion;
     }
 
@@ -173,7 +178,8 @@ private:
         } else if (sends || immediate) {
             const ibv_wc completion = complete(sends ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM);
             check(completion.byte_len == header + size, "a wrong length");
-            check(((completion.wc_flags & IBV_WC_WITH_IMM) != 0) == immediate && (!immediate || completion.imm_data == immediate_data),
+            check(((completion.wc_flags & IBV_WC_WITH_IMM) != 0) == immediate &&
+                      (!immediate || completion.imm_data == immediate_data),
                   "wrong immediate data");
         }
         compare();
@@ -183,8 +189,11 @@ private:
         ++steps_;
         const uint64_t original = random_();
         const uint64_t operand = random_();
-        const uint64_t target = ((is_client_ ? peer_.address : reinterpret_cast<uintptr_t>(mr_->addr)) + 5000) & ~uint64_t{7};
-        const auto as_data = [](uint64_t value) { return Data{reinterpret_cast<uint8_t*>(&value), reinterpret_cast<uint8_t*>(&value + 1)}; };
+        const uint64_t target =
+            ((is_client_ ? peer_.address : reinterpret_cast<uintptr_t>(mr_->addr)) + 5000) & ~uint64_t{7};
+        const auto as_data = [](uint64_t value) {
+            return Data{reinterpret_cast<uint8_t*>(&value), reinterpret_cast<uint8_t*>(&value + 1)};
+        };
         const Pieces result{{random_() % 1000, 8}};
         const bool adds = opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
         if (!is_client_) {
@@ -209,12 +218,15 @@ private:
         // Nothing tells the server when a UC WRITE has landed.
         for (int waits = 0; type_ == IBV_QPT_UC && memory_ != model_ && waits < 5000; ++waits) usleep(1000);
         if (memory_ != model_) {
-            check(false, "a wrong byte at offset " + std::to_string(std::ranges::mismatch(memory_, model_).in1 - memory_.begin()));
+            check(false, "a wrong byte at offset " +
+                             std::to_string(std::ranges::mismatch(memory_, model_).in1 - memory_.begin()));
         }
         channel_.meet();
     }
 
-    void check(bool condition, const std::string& what) const { require(condition, "step " + std::to_string(steps_) + ": " + what); }
+    void check(bool condition, const std::string& what) const {
+        require(condition, "step " + std::to_string(steps_) + ": " + what);
+    }
 
     const Channel& channel_;
     bool is_client_;

@@ -70,6 +70,11 @@ def test_completion_events_outlast_the_notification_ring(lab):
         assert "5000 iters" in output
 
 
+def test_a_shared_receive_queue(lab):
+    for output in lab.pair("ibv_srq_pingpong -g 1 -n 200"):
+        assert "200 iters" in output
+
+
 @pytest.mark.parametrize("family", ["ipv4", "ipv6"])
 def test_rping_connects_through_the_guests_own_cm(lab, family):
     command = f"rping -v -V -S 65000 -C 5 -a {getattr(lab.b, family)}"
@@ -93,8 +98,7 @@ def test_a_commands_error_reaches_the_guest(lab):
 def test_a_guest_killed_in_mid_transfer_boots_again_and_works(lab):
     endless = "ib_write_bw -F -x 1 -n 100000000 -p 18700"
     before = lab.daemon.counters("b")["rx_bytes"]
-    lab.b.start(endless)
-    lab.b.run("until ss -Hltn | grep -q 18700; do sleep 0.1; done")
+    lab.b.serve(endless)
     writer = lab.a.start(f"{endless} {lab.b.ipv4}")
     wait_until(lambda: lab.daemon.counters("b")["rx_bytes"] > before + (20 << 20), "the transfer to start", 60)
     lab.b.kill()

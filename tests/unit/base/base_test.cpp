@@ -34,7 +34,8 @@ TEST(Prefix, HoldsOnlyItsOwnAddresses) {
     EXPECT_FALSE(holds("0.0.0.0/0", "2001:db8::1"));
     EXPECT_TRUE(holds("2001:db8::1", "2001:db8::1"));
     EXPECT_FALSE(holds("2001:db8::1", "2001:db8::2"));
-    for (const char* bad : {"", "192.0.2.1/33", "192.0.2.1/", "192.0.2.1/8/8", "host"}) EXPECT_FALSE(Prefix::parse(bad)) << bad;
+    for (const char* bad : {"", "192.0.2.1/33", "192.0.2.1/", "192.0.2.1/8/8", "host"})
+        EXPECT_FALSE(Prefix::parse(bad)) << bad;
 }
 
 TEST(Text, ControlCharactersAreSpeltOut) { EXPECT_EQ(printable("a\nb\x1b[0m"), "a\\x0ab\\x1b[0m"); }

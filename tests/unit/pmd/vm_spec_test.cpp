@@ -5,7 +5,8 @@
 namespace pvroce::test {
 
 TEST(VmSpec, TakesEveryKey) {
-    const auto spec = pmd::VmSpec::parse("db-1,mac=02:00:00:00:00:0A,mtu=1500,vlan=100,addresses=192.0.2.0/24+2001:db8::1").value();
+    const auto spec =
+        pmd::VmSpec::parse("db-1,mac=02:00:00:00:00:0A,mtu=1500,vlan=100,addresses=192.0.2.0/24+2001:db8::1").value();
     EXPECT_EQ(spec.name, "db-1");
     EXPECT_EQ(spec.mac.text(), "02:00:00:00:00:0a");
     EXPECT_EQ(spec.path_mtu, 1024U);
@@ -14,14 +15,18 @@ TEST(VmSpec, TakesEveryKey) {
 }
 
 TEST(VmSpec, TakesAPathMtuOrAnInterfacesMtu) {
-    for (const auto& [text, path_mtu] : {std::pair{"a", 4096U}, {"a,mtu=4096", 4096}, {"a,mtu=9000", 4096}, {"a,mtu=256", 256}, {"a,mtu=4100", 2048}}) {
+    for (const auto& [text, path_mtu] : {std::pair{"a", 4096U},
+                                         {"a,mtu=4096", 4096},
+                                         {"a,mtu=9000", 4096},
+                                         {"a,mtu=256", 256},
+                                         {"a,mtu=4100", 2048}}) {
         EXPECT_EQ(pmd::VmSpec::parse(text).value().path_mtu, path_mtu) << text;
     }
 }
 
 TEST(VmSpec, RefusesBadNamesAndValues) {
-    for (const char* const text : {"", "../x", "a b", "a\n", "-a", "pvroce0", "a,", "a,mac", "a,mac=01:00:00:00:00:01", "a,mtu=100",
-                                   "a,mtu=9000x", "a,vlan=4095", "a,addresses=", "a,colour=red"}) {
+    for (const char* const text : {"", "../x", "a b", "a\n", "-a", "pvroce0", "a,", "a,mac", "a,mac=01:00:00:00:00:01",
+                                   "a,mtu=100", "a,mtu=9000x", "a,vlan=4095", "a,addresses=", "a,colour=red"}) {
         EXPECT_FALSE(pmd::VmSpec::parse(text)) << text;
     }
 }

@@ -35,7 +35,8 @@ struct Commands : Pair {
     template <class With>
     void expect_directory_checked(With with) {
         const GuestAddress good = driver.directory_of(driver.allocate(3 * page_size));
-        for (const u32 count : {0U, 1U, 2U, limits::directory_pages + 1, ~0U}) EXPECT_EQ(error_of(with(good, count)), EFAULT) << count;
+        for (const u32 count : {0U, 1U, 2U, limits::directory_pages + 1, ~0U})
+            EXPECT_EQ(error_of(with(good, count)), EFAULT) << count;
         EXPECT_EQ(error_of(with(directory_ending_outside_ram(3), 3)), EFAULT);
         EXPECT_EQ(error_of(with(GuestAddress{u64{1} << 40}, 3)), EFAULT);
         EXPECT_EQ(error_of(with(good + 8, 3)), EFAULT);
@@ -56,7 +57,9 @@ TEST_F(Commands, ACqsPageDirectoryIsChecked) {
 }
 
 TEST_F(Commands, AnSrqsPageDirectoryIsChecked) {
-    expect_directory_checked([this](GuestAddress directory, u32 pages) { return abi::CreateSrq{directory, driver.pd, pages, {256, 1, 0, 0}, 0}; });
+    expect_directory_checked([this](GuestAddress directory, u32 pages) {
+        return abi::CreateSrq{directory, driver.pd, pages, {256, 1, 0, 0}, 0};
+    });
 }
 
 TEST_F(Commands, AQpsPageDirectoryIsChecked) {
@@ -72,7 +75,10 @@ TEST_F(Commands, AQpsPageDirectoryIsChecked) {
 TEST_F(Commands, AnEventRingsPageDirectoryIsChecked) {
     for (const auto ring : {&abi::SharedRegion::async_ring, &abi::SharedRegion::notification_ring}) {
         const GuestAddress good = driver.directory_of(driver.allocate(4 * page_size));
-        for (const abi::RingPages bad : {abi::RingPages{0, 0, good}, {1, 0, good}, {limits::directory_pages + 1, 0, good}, {~0U, 0, good},
+        for (const abi::RingPages bad : {abi::RingPages{0, 0, good},
+                                         {1, 0, good},
+                                         {limits::directory_pages + 1, 0, good},
+                                         {~0U, 0, good},
                                          {4, 0, directory_ending_outside_ram(4)}}) {
             auto region = load<abi::SharedRegion>(driver.at(driver.shared_region));
             region.*ring = bad;
@@ -132,7 +138,8 @@ TEST_F(Commands, TheLargestQueuesAndMrWorkAndNoLarger) {
     deep.write(0, pattern(16, 1));
     Sges sges;
     for (u32 i = 0; i < 16; ++i) sges.push_back(deep.buffer.sge(i, 1));
-    for (u32 i = 0; i < 16'384; ++i) deep.send(rdma(PVRDMA_WR_RDMA_WRITE, huge.address(huge.bytes.size() - 16), huge.key), sges);
+    for (u32 i = 0; i < 16'384; ++i)
+        deep.send(rdma(PVRDMA_WR_RDMA_WRITE, huge.address(huge.bytes.size() - 16), huge.key), sges);
     settle();
     EXPECT_EQ(deep.statuses(), Statuses(16'384, success));
     EXPECT_EQ(copy_of(huge.bytes.last(16)), pattern(16, 1));
@@ -160,9 +167,12 @@ TEST_F(Commands, PageListsAreChargedToTheClient) {
 }
 
 TEST_F(Commands, AllGidSlotsWorkAndEachGidHasOneOwner) {
-    const auto bind = [](u32 index, const Gid& address) { return abi::BindGid{0, 0, index, address, abi::BindGid::roce_v2}; };
+    const auto bind = [](u32 index, const Gid& address) {
+        return abi::BindGid{0, 0, index, address, abi::BindGid::roce_v2};
+    };
     EXPECT_EQ(error_of(bind(3, b.address(0))), EADDRINUSE);
-    for (u32 index = 3; index < 255; ++index) EXPECT_EQ(error_of(bind(index, gid(fmt::format("198.51.100.{}", index)))), 0);
+    for (u32 index = 3; index < 255; ++index)
+        EXPECT_EQ(error_of(bind(index, gid(fmt::format("198.51.100.{}", index)))), 0);
     EXPECT_EQ(error_of(bind(255, gid("203.0.113.1"))), EINVAL);
     EXPECT_EQ(error_of(bind(3, gid("203.0.113.1"))), EINVAL);
     EXPECT_FALSE(b.driver.try_command(bind(3, gid("198.51.100.3"))));

@@ -26,7 +26,8 @@ TEST_P(Reset, UnderTrafficLeavesACleanDevice) {
     End fresh_client{a, {}};
     connect(fresh_client, fresh_server);
     fresh_client.send(rdma(PVRDMA_WR_RDMA_WRITE, 0, {}), {});
-    fresh_client.send(rdma(PVRDMA_WR_RDMA_WRITE, server.buffer.address(), server.buffer.key), {fresh_client.buffer.sge(0, 8)});
+    fresh_client.send(rdma(PVRDMA_WR_RDMA_WRITE, server.buffer.address(), server.buffer.key),
+                      {fresh_client.buffer.sge(0, 8)});
     pass(1min);
     EXPECT_EQ(fresh_client.statuses(), (Statuses{success, PVRDMA_WC_REM_ACCESS_ERR}));
     EXPECT_EQ(client.statuses(), Statuses{PVRDMA_WC_RETRY_EXC_ERR});

@@ -18,7 +18,8 @@ struct BadIndex : Connected, testing::WithParamInterface<u32> {
 INSTANTIATE_TEST_SUITE_P(, BadIndex, testing::Values(65, 127, 128, 0xffffffff));
 
 TEST_P(BadIndex, OnASendRingFailsOnlyThatQp) {
-    for (u32 slot = 0; slot < client.qp.sq.depth(); ++slot) store(client.qp.sq.slot(slot), rdma(PVRDMA_WR_RDMA_WRITE, 0, {}));
+    for (u32 slot = 0; slot < client.qp.sq.depth(); ++slot)
+        store(client.qp.sq.slot(slot), rdma(PVRDMA_WR_RDMA_WRITE, 0, {}));
     client.qp.sq.producer() = GetParam();
     a.driver.device.write_doorbell(PVRDMA_UAR_QP_OFFSET, client.qp.handle | PVRDMA_UAR_QP_SEND);
     settle();

@@ -33,7 +33,9 @@ TEST_P(RemoteRangeByOpcode, OnePastTheEndFails) {
     EXPECT_EQ(b.errors(Cause::out_of_bounds), 1U);
 }
 
-TEST_P(RemoteRangeByOpcode, ARangeThatWrapsFails) { attempt(GetParam(), ~u64{0} - 3, server.buffer.key, 8, PVRDMA_WC_REM_ACCESS_ERR); }
+TEST_P(RemoteRangeByOpcode, ARangeThatWrapsFails) {
+    attempt(GetParam(), ~u64{0} - 3, server.buffer.key, 8, PVRDMA_WC_REM_ACCESS_ERR);
+}
 
 TEST_P(RemoteRangeByOpcode, ADeregisteredKeyFailsThoughItsSlotIsReused) {
     b.driver.command(abi::DestroyMr{server.buffer.handle});
@@ -58,7 +60,8 @@ TEST_P(RemoteRangeByOpcode, AnMrWithoutRemoteAccessFails) {
 TEST_F(Connected, ABadLocalKeyFailsInItsTurn) {
     const Key key = server.buffer.key;
     client.send(rdma(PVRDMA_WR_RDMA_WRITE, server.buffer.address(), key), {client.buffer.sge(0, 8)});
-    client.send(rdma(PVRDMA_WR_RDMA_WRITE, server.buffer.address(), key), {{client.buffer.address(), 8, raw(client.buffer.key) + 1}});
+    client.send(rdma(PVRDMA_WR_RDMA_WRITE, server.buffer.address(), key),
+                {{client.buffer.address(), 8, raw(client.buffer.key) + 1}});
     client.send(rdma(PVRDMA_WR_RDMA_WRITE, server.buffer.address(), key), {client.buffer.sge(0, 8)});
     settle();
     EXPECT_EQ(client.statuses(), (Statuses{success, PVRDMA_WC_LOC_PROT_ERR, flushed}));
@@ -78,7 +81,10 @@ TEST_F(Connected, AReceiveNeedsLocalWriteAccess) {
 }
 
 TEST_F(Connected, TheDmaMrTakesPhysicalAddressesInsideRam) {
-    const Key dma = a.driver.command(abi::CreateMr{.pd = a.driver.pd, .access = abi::access::local_write, .flags = abi::CreateMr::physical}).lkey;
+    const Key dma = a.driver
+                        .command(abi::CreateMr{
+                            .pd = a.driver.pd, .access = abi::access::local_write, .flags = abi::CreateMr::physical})
+                        .lkey;
     const GuestAddress page = a.driver.allocate(page_size).start;
     std::ranges::copy(pattern(100, 3), a.driver.at(page));
     const auto write = rdma(PVRDMA_WR_RDMA_WRITE, server.buffer.address(), server.buffer.key);
@@ -90,11 +96,13 @@ TEST_F(Connected, TheDmaMrTakesPhysicalAddressesInsideRam) {
 }
 
 TEST_F(Connected, FastRegistrationGrantsAccessUntilItIsInvalidated) {
-    const Key base = b.driver.command(abi::CreateMr{.pd = b.driver.pd, .flags = abi::CreateMr::fast_registration, .pages = 2}).rkey;
+    const Key base =
+        b.driver.command(abi::CreateMr{.pd = b.driver.pd, .flags = abi::CreateMr::fast_registration, .pages = 2}).rkey;
     const Key key{raw(base) ^ 0x5a};
     const apps::Pages pages = b.driver.allocate(2 * page_size);
     abi::SendWqe registration = request(PVRDMA_WR_FAST_REG_MR);
-    registration.wr.fast_reg = {0x7000'0f00, raw(b.driver.directory_of(pages)), 12, 2, 1000, apps::all_access, raw(key), 0};
+    registration.wr.fast_reg = {
+        0x7000'0f00, raw(b.driver.directory_of(pages)), 12, 2, 1000, apps::all_access, raw(key), 0};
     server.send(registration, {});
     server.expect(1, {});
     settle();

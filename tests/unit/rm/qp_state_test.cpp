@@ -22,9 +22,12 @@ TEST_F(StateMachine, NamesWhatIsWrongWithAChange) {
     EXPECT_EQ(refusal(QpState::reset, bit::state, {.state = QpState::rts}), "going from RESET to RTS is not allowed");
     EXPECT_EQ(refusal(QpState::reset, bit::state | bit::port, {.state = QpState::init}),
               "going from RESET to INIT needs IBV_QP_ACCESS_FLAGS, IBV_QP_PKEY_INDEX");
-    EXPECT_EQ(refusal(QpState::reset, to_init | bit::qkey, {.state = QpState::init}), "going from RESET to INIT cannot set IBV_QP_QKEY");
-    EXPECT_EQ(refusal(QpState::reset, to_init, {.state = QpState::init, .port = 2}), "IBV_QP_PORT is 2, and must be from 1 to 1");
-    EXPECT_EQ(refusal(QpState::rts, bit::state, {.state = QpState{99}}), "going from RTS to an unknown state is not allowed");
+    EXPECT_EQ(refusal(QpState::reset, to_init | bit::qkey, {.state = QpState::init}),
+              "going from RESET to INIT cannot set IBV_QP_QKEY");
+    EXPECT_EQ(refusal(QpState::reset, to_init, {.state = QpState::init, .port = 2}),
+              "IBV_QP_PORT is 2, and must be from 1 to 1");
+    EXPECT_EQ(refusal(QpState::rts, bit::state, {.state = QpState{99}}),
+              "going from RTS to an unknown state is not allowed");
 }
 
 TEST_F(Connected, TheErrorStateFlushesEveryRequestInQueueOrder) {
@@ -72,7 +75,8 @@ TEST_F(Connected, SqdFinishesStartedWorkAndHoldsTheRest) {
     link = [](const Frame&) { return false; };
     client.send(rdma(PVRDMA_WR_RDMA_WRITE, 0, {}), {});
     settle();
-    a.driver.modify(client.qp, abi::qp_mask::state | abi::qp_mask::notify_drained, {.state = QpState::sqd, .notify_drained = 1});
+    a.driver.modify(client.qp, abi::qp_mask::state | abi::qp_mask::notify_drained,
+                    {.state = QpState::sqd, .notify_drained = 1});
     client.send(rdma(PVRDMA_WR_RDMA_WRITE, 0, {}), {});
     settle();
     EXPECT_EQ(a.events(), Events{});

@@ -26,10 +26,12 @@ constexpr Duration ack_timeout = 4096ns * (1 << 18);
 
 struct Recovery : Pair {
     void post_read(u32 offset, u32 size, u64 id = 0) {
-        client.send(rdma(PVRDMA_WR_RDMA_READ, server.buffer.address(offset), server.buffer.key, id), {client.buffer.sge(offset, size)});
+        client.send(rdma(PVRDMA_WR_RDMA_READ, server.buffer.address(offset), server.buffer.key, id),
+                    {client.buffer.sge(offset, size)});
     }
     void post_write(u32 offset, u32 size, u64 id = 0) {
-        client.send(rdma(PVRDMA_WR_RDMA_WRITE, server.buffer.address(offset), server.buffer.key, id), {client.buffer.sge(offset, size)});
+        client.send(rdma(PVRDMA_WR_RDMA_WRITE, server.buffer.address(offset), server.buffer.key, id),
+                    {client.buffer.sge(offset, size)});
     }
     void connect_at(u32 psn) {
         connect(client, server, [psn](abi::QpAttributes& attributes) { attributes.sq_psn = attributes.rq_psn = psn; });
@@ -66,15 +68,21 @@ TEST_F(Recovery, ADuplicateReadDoesNotDisturbAWriteInProgress) {
     connect(client, server);
     const Data data = pattern(3 * mtu, 2);
     const auto part = [&data](u32 index) { return ConstBytes{data}.subspan(index * mtu, mtu); };
-    const wire::Headers read{.psn = Psn{first_psn}, .rkey = server.buffer.key, .length = 3 * mtu, .address = server.buffer.address()};
+    const wire::Headers read{
+        .psn = Psn{first_psn}, .rkey = server.buffer.key, .length = 3 * mtu, .address = server.buffer.address()};
     inject(client, server, read_request, read);
     inject(client, server, write_first,
-           {.psn = Psn{first_psn + 3}, .rkey = server.buffer.key, .length = 3 * mtu, .address = server.buffer.address(8192)}, part(0));
+           {.psn = Psn{first_psn + 3},
+            .rkey = server.buffer.key,
+            .length = 3 * mtu,
+            .address = server.buffer.address(8192)},
+           part(0));
     inject(client, server, read_request, read);
     inject(client, server, write_middle, {.psn = Psn{first_psn + 4}}, part(1));
     inject(client, server, write_last, {.ack_request = true, .psn = Psn{first_psn + 5}}, part(2));
-    EXPECT_EQ(operations(b.sent), (Operations{read_response_first, read_response_middle, read_response_last, read_response_first,
-                                              read_response_middle, read_response_last, acknowledge}));
+    EXPECT_EQ(operations(b.sent),
+              (Operations{read_response_first, read_response_middle, read_response_last, read_response_first,
+                          read_response_middle, read_response_last, acknowledge}));
     EXPECT_EQ(b.sent.back().headers.syndrome, wire::syndrome::ack);
     EXPECT_EQ(b.sent.back().psn(), first_psn + 5);
     EXPECT_EQ(server.read(8192, 3 * mtu), data);
@@ -100,8 +108,9 @@ TEST_F(Recovery, LostMiddleResponsesAreAskedForFromTheGap) {
     connect(client, server);
     server.write(0, pattern(5000, 4));
     link = [first = dropping(1, [](const Frame& frame) { return is_response(frame) && frame.psn() == first_psn + 1; }),
-            second = dropping(2, [](const Frame& frame) { return is_response(frame) && frame.psn() == first_psn + 3; })](
-               const Frame& frame) mutable { return first(frame) && second(frame); };
+            second = dropping(2, [](const Frame& frame) {
+                return is_response(frame) && frame.psn() == first_psn + 3;
+            })](const Frame& frame) mutable { return first(frame) && second(frame); };
     post_read(0, 5000);
     settle();
     ASSERT_EQ(psns(a.sent), (Psns{first_psn, first_psn + 1, first_psn + 3}));
@@ -112,7 +121,8 @@ TEST_F(Recovery, LostMiddleResponsesAreAskedForFromTheGap) {
 }
 
 struct RestartedResponse : Recovery, testing::WithParamInterface<Operation> {};
-INSTANTIATE_TEST_SUITE_P(, RestartedResponse, testing::Values(Operation::read_response_only, Operation::read_response_last));
+INSTANTIATE_TEST_SUITE_P(, RestartedResponse,
+                         testing::Values(Operation::read_response_only, Operation::read_response_last));
 
 TEST_P(RestartedResponse, IsAcceptedWhateverItsPacketType) {
     connect(client, server);
@@ -121,7 +131,8 @@ TEST_P(RestartedResponse, IsAcceptedWhateverItsPacketType) {
     settle();
     const Data data = pattern(2 * mtu + 5, 5);
     inject(server, client, Operation::read_response_first, {.psn = Psn{first_psn}}, ConstBytes{data}.first(mtu));
-    inject(server, client, Operation::read_response_first, {.psn = Psn{first_psn + 1}}, ConstBytes{data}.subspan(mtu, mtu));
+    inject(server, client, Operation::read_response_first, {.psn = Psn{first_psn + 1}},
+           ConstBytes{data}.subspan(mtu, mtu));
     inject(server, client, GetParam(), {.psn = Psn{first_psn + 2}}, ConstBytes{data}.last(5));
     EXPECT_EQ(client.statuses(), Statuses{success});
     EXPECT_EQ(client.read(0, data.size()), data);
@@ -132,7 +143,8 @@ TEST_F(Recovery, ResentAtomicsAreAnsweredFromMemoryNotRunAgain) {
     client.write(0, Data(16, 0xff));
     link = dropping(2, is_response);
     for (const u64 offset : {0, 8}) {
-        client.send(atomic(PVRDMA_WR_ATOMIC_FETCH_AND_ADD, server.buffer.address(), server.buffer.key, 1), {client.buffer.sge(offset, 8)});
+        client.send(atomic(PVRDMA_WR_ATOMIC_FETCH_AND_ADD, server.buffer.address(), server.buffer.key, 1),
+                    {client.buffer.sge(offset, 8)});
     }
     pass(1s);
     EXPECT_EQ(psns(b.sent), (Psns{first_psn, first_psn + 1, first_psn, first_psn + 1}));
@@ -155,7 +167,8 @@ TEST_F(Recovery, AGapDrawsOneNakAndTheSenderResumesThere) {
 
 struct ZeroLength : Recovery, testing::WithParamInterface<u32> {};
 INSTANTIATE_TEST_SUITE_P(, ZeroLength,
-                         testing::Values(PVRDMA_WR_SEND, PVRDMA_WR_RDMA_WRITE, PVRDMA_WR_RDMA_WRITE_WITH_IMM, PVRDMA_WR_RDMA_READ));
+                         testing::Values(PVRDMA_WR_SEND, PVRDMA_WR_RDMA_WRITE, PVRDMA_WR_RDMA_WRITE_WITH_IMM,
+                                         PVRDMA_WR_RDMA_READ));
 
 TEST_P(ZeroLength, NeedsNoKeyAndTakesOnePsn) {
     connect(client, server);

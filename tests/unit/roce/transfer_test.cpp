@@ -64,16 +64,20 @@ TEST_P(TransferByMtu, SplitsEachOpcodeAtTheEdges) {
     using enum Operation;
     const u32 edge = GetParam();
     connect(client, server, [edge](abi::QpAttributes& attributes) { attributes.path_mtu = abi::mtu_code(edge); });
-    for (const auto& [size, packets] : {std::pair{edge - 1, 1U}, {edge, 1}, {edge + 1, 2}, {2 * edge, 2}, {2 * edge + 1, 3}}) {
+    for (const auto& [size, packets] :
+         {std::pair{edge - 1, 1U}, {edge, 1}, {edge + 1, 2}, {2 * edge, 2}, {2 * edge + 1, 3}}) {
         SCOPED_TRACE(size);
-        EXPECT_EQ(operations(move(PVRDMA_WR_SEND, size)), split_into(packets, send_first, send_middle, send_last, send_only));
+        EXPECT_EQ(operations(move(PVRDMA_WR_SEND, size)),
+                  split_into(packets, send_first, send_middle, send_last, send_only));
         EXPECT_EQ(operations(move(PVRDMA_WR_SEND_WITH_IMM, size)),
                   split_into(packets, send_first, send_middle, send_last_immediate, send_only_immediate));
-        EXPECT_EQ(operations(move(PVRDMA_WR_RDMA_WRITE, size)), split_into(packets, write_first, write_middle, write_last, write_only));
+        EXPECT_EQ(operations(move(PVRDMA_WR_RDMA_WRITE, size)),
+                  split_into(packets, write_first, write_middle, write_last, write_only));
         EXPECT_EQ(operations(move(PVRDMA_WR_RDMA_WRITE_WITH_IMM, size)),
                   split_into(packets, write_first, write_middle, write_last_immediate, write_only_immediate));
-        EXPECT_EQ(operations(move(PVRDMA_WR_RDMA_READ, size)),
-                  split_into(packets, read_response_first, read_response_middle, read_response_last, read_response_only));
+        EXPECT_EQ(
+            operations(move(PVRDMA_WR_RDMA_READ, size)),
+            split_into(packets, read_response_first, read_response_middle, read_response_last, read_response_only));
     }
 }
 
@@ -92,7 +96,9 @@ TEST_F(Transfer, PadsEachPayloadToFourBytesUnderTheIcrc) {
 
 TEST_F(Connected, APacketWithAFlippedBitIsDroppedInSilence) {
     server.expect(1, {server.buffer.sge(0, 8)});
-    Data frame = forge(client, server, {.opcode = raw(Operation::send_only), .ack_request = true, .psn = Psn{first_psn}}, pattern(5, 1));
+    Data frame =
+        forge(client, server, {.opcode = raw(Operation::send_only), .ack_request = true, .psn = Psn{first_psn}},
+              pattern(5, 1));
     frame[frame.size() - 5] ^= 1;
     deliver(frame);
     EXPECT_EQ(server.statuses(), Statuses{});
@@ -109,7 +115,8 @@ TEST_F(Connected, TheLastByteOfAWriteIsStoredLast) {
         const Buffer buffer = b.driver.make_buffer(size, apps::all_access, page_size - (size - 1));
         target = buffer.bytes;
         seen.assign(size - 1, 0);
-        u8* const last_page = b.driver.device.ram().find(GuestAddress{static_cast<u64>(&target.back() - b.driver.at({}))}, 1).data();
+        u8* const last_page =
+            b.driver.device.ram().find(GuestAddress{static_cast<u64>(&target.back() - b.driver.at({}))}, 1).data();
         static u8* protected_page = nullptr;
         protected_page = last_page;
         mprotect(protected_page, page_size, PROT_READ);
@@ -173,10 +180,20 @@ TEST_F(Completions, HaveTheRightValueInEveryField) {
     run(request(PVRDMA_WR_SEND), 100, PVRDMA_WC_SEND);
     expect_entry(server, {.wr_id = 1, .opcode = PVRDMA_WC_RECV, .byte_len = 100, .src_qp = peer});
     run(request(PVRDMA_WR_SEND_WITH_IMM), 1500, PVRDMA_WC_SEND);
-    expect_entry(server, {.wr_id = 2, .opcode = PVRDMA_WC_RECV, .byte_len = 1500, .imm_data = 0xa1b2c3d4, .src_qp = peer, .wc_flags = PVRDMA_WC_WITH_IMM});
+    expect_entry(server, {.wr_id = 2,
+                          .opcode = PVRDMA_WC_RECV,
+                          .byte_len = 1500,
+                          .imm_data = 0xa1b2c3d4,
+                          .src_qp = peer,
+                          .wc_flags = PVRDMA_WC_WITH_IMM});
     EXPECT_EQ(a.sent.back().headers.immediate, 0xd4c3b2a1);
     run(rdma(PVRDMA_WR_RDMA_WRITE_WITH_IMM, target, key), 3000, PVRDMA_WC_RDMA_WRITE);
-    expect_entry(server, {.wr_id = 3, .opcode = PVRDMA_WC_RECV_RDMA_WITH_IMM, .byte_len = 3000, .imm_data = 0xa1b2c3d4, .src_qp = peer, .wc_flags = PVRDMA_WC_WITH_IMM});
+    expect_entry(server, {.wr_id = 3,
+                          .opcode = PVRDMA_WC_RECV_RDMA_WITH_IMM,
+                          .byte_len = 3000,
+                          .imm_data = 0xa1b2c3d4,
+                          .src_qp = peer,
+                          .wc_flags = PVRDMA_WC_WITH_IMM});
     EXPECT_EQ(server.read(4096, 4000), Data(4000));
     run(rdma(PVRDMA_WR_RDMA_WRITE, target, key), 10, PVRDMA_WC_RDMA_WRITE);
     run(rdma(PVRDMA_WR_RDMA_READ, target, key), 2500, PVRDMA_WC_RDMA_READ);
@@ -187,9 +204,12 @@ TEST_F(Completions, HaveTheRightValueInEveryField) {
 
 TEST_F(Connected, CompareAndSwapSwapsOnlyOnAMatch) {
     server.write(0, bytes_of(u64{5}));
-    client.send(atomic(PVRDMA_WR_ATOMIC_CMP_AND_SWP, server.buffer.address(), server.buffer.key, 4, 100), {client.buffer.sge(0, 8)});
-    client.send(atomic(PVRDMA_WR_ATOMIC_CMP_AND_SWP, server.buffer.address(), server.buffer.key, 5, 200), {client.buffer.sge(8, 8)});
-    client.send(atomic(PVRDMA_WR_ATOMIC_CMP_AND_SWP, server.buffer.address(4), server.buffer.key, 0, 1), {client.buffer.sge(16, 8)});
+    client.send(atomic(PVRDMA_WR_ATOMIC_CMP_AND_SWP, server.buffer.address(), server.buffer.key, 4, 100),
+                {client.buffer.sge(0, 8)});
+    client.send(atomic(PVRDMA_WR_ATOMIC_CMP_AND_SWP, server.buffer.address(), server.buffer.key, 5, 200),
+                {client.buffer.sge(8, 8)});
+    client.send(atomic(PVRDMA_WR_ATOMIC_CMP_AND_SWP, server.buffer.address(4), server.buffer.key, 0, 1),
+                {client.buffer.sge(16, 8)});
     settle();
     EXPECT_EQ(client.statuses(), (Statuses{success, success, PVRDMA_WC_REM_INV_REQ_ERR}));
     EXPECT_EQ(client.read(0, 16), copy_of(bytes_of(std::array<u64, 2>{5, 5})));
@@ -207,9 +227,11 @@ TEST_F(Connected, AFencedRequestWaitsForEarlierReads) {
 }
 
 TEST_F(Pair, OutstandingReadsKeepToMaxRdAtomic) {
-    connect(client, server, [](abi::QpAttributes& attributes) { attributes.max_rd_atomic = attributes.max_dest_rd_atomic = 2; });
+    connect(client, server,
+            [](abi::QpAttributes& attributes) { attributes.max_rd_atomic = attributes.max_dest_rd_atomic = 2; });
     link = [](const Frame&) { return false; };
-    for (int i = 0; i < 9; ++i) client.send(rdma(PVRDMA_WR_RDMA_READ, server.buffer.address(), server.buffer.key), {client.buffer.sge(0, 8)});
+    for (int i = 0; i < 9; ++i)
+        client.send(rdma(PVRDMA_WR_RDMA_READ, server.buffer.address(), server.buffer.key), {client.buffer.sge(0, 8)});
     settle();
     EXPECT_EQ(a.sent.size(), 2U);
     link = [](const Frame&) { return true; };

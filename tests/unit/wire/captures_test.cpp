@@ -2,6 +2,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "emu/wire/mad.hpp"
 #include "tests/support/rig.hpp"
 
 namespace pvroce::test {
@@ -61,8 +62,8 @@ TEST(Captures, EveryPacketIsAcceptedAndRebuiltByteForByte) {
             ASSERT_EQ(wire::parse(frame, packet), Cause::none) << file;
             ASSERT_TRUE(wire::is_roce(frame)) << file;
             Data rebuilt(wire::largest_frame, 0xee);
-            const wire::Draft draft =
-                wire::Envelope{route_of(packet)}.begin(rebuilt.data(), packet.headers, static_cast<u32>(packet.payload.size()));
+            const wire::Draft draft = wire::Envelope{route_of(packet)}.begin(rebuilt.data(), packet.headers,
+                                                                             static_cast<u32>(packet.payload.size()));
             std::ranges::copy(packet.payload, draft.payload().begin());
             draft.seal();
             rebuilt.resize(draft.size);
@@ -101,12 +102,41 @@ TEST(Captures, TheSourcePortFollowsTheFlowLabelOrElseTheQpNumbers) {
               wire::source_port_for(0, parsed(frames[1]).headers.dest_qp, parsed(frames[0]).headers.dest_qp));
 }
 
+TEST(Captures, CmMessagesHaveTheValuesThatLinuxSent) {
+    namespace cm = wire::cm;
+    const auto frames = capture("cm-rping");
+    const wire::Mad req = wire::Mad::parse(parsed(frames[0]).payload).value();
+    const wire::Mad rep = wire::Mad::parse(parsed(frames[1]).payload).value();
+    EXPECT_EQ(req.message(), wire::CmMessage::req);
+    EXPECT_EQ(req.get<u64>(cm::req::service), 0x0106U << 16 | 7174);
+    EXPECT_EQ(req.get(cm::req::flow_label), 0x4d942U);
+    EXPECT_EQ(req.get(cm::req::remote_cm_timeout), 20U);
+    EXPECT_EQ(req.get(cm::req::cm_retries), 15U);
+    EXPECT_EQ(req.get(cm::req::ack_timeout), 17U);
+    EXPECT_EQ(req.get(cm::req::retry_count), 7U);
+    EXPECT_EQ(req.get(cm::req::path_mtu), abi::mtu_code(1024));
+    const wire::IpHeader header = wire::IpHeader::parse(req.get(cm::req::private_data)).value();
+    EXPECT_EQ(header.dest, gid("192.0.2.2"));
+    EXPECT_EQ(copy_of(header.bytes()), copy_of(req.get(cm::req::private_data).first(wire::IpHeader::size)));
+    EXPECT_EQ(rep.get(cm::remote_id), req.get(cm::local_id));
+    const wire::Headers first_send = parsed(frames[3]).headers;
+    EXPECT_EQ(first_send.psn.value(), rep.get(cm::rep::starting_psn));
+    EXPECT_EQ(raw(first_send.dest_qp), rep.get(cm::rep::qpn));
+
+    const auto rejection = capture("cm-reject-consumer");
+    const wire::Mad rej = wire::Mad::parse(parsed(rejection[1]).payload).value();
+    EXPECT_EQ(rej.get(cm::rej::reason), 28U);
+    EXPECT_STREQ(reinterpret_cast<const char*>(rej.get(cm::rej::private_data).data()), "no thanks");
+}
+
 TEST(Icrc, IgnoresWhatRoutersAndSwitchesChange) {
     constexpr std::size_t ip = wire::ethernet_size;
     const Data v4 = capture("rc-send-1byte")[0];
-    for (const std::size_t at : {ip + 1, ip + 8, ip + 10, ip + 26, ip + 32}) EXPECT_EQ(verdict(flipped(v4, at, 0xff)), Cause::none) << at;
+    for (const std::size_t at : {ip + 1, ip + 8, ip + 10, ip + 26, ip + 32})
+        EXPECT_EQ(verdict(flipped(v4, at, 0xff)), Cause::none) << at;
     const Data v6 = capture("ipv6-rc")[0];
-    for (const std::size_t at : {ip, ip + 1, ip + 2, ip + 3, ip + 7}) EXPECT_EQ(verdict(flipped(v6, at, 0x0f)), Cause::none) << at;
+    for (const std::size_t at : {ip, ip + 1, ip + 2, ip + 3, ip + 7})
+        EXPECT_EQ(verdict(flipped(v6, at, 0x0f)), Cause::none) << at;
     EXPECT_EQ(verdict(flipped(capture("vlan-rc")[0], 15)), Cause::none);
     EXPECT_EQ(verdict(flipped(capture("vlan-ipv6-rc")[0], 15)), Cause::none);
 }

@@ -1,0 +1,118 @@
+// An open device. Each of our objects begins with the libibverbs structure that the program holds.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <map>
+#include <memory>
+#include <set>
+
+#include "client/entry.hpp"
+#include "client/link.hpp"
+#include "emu/abi/work.hpp"
+#include "emu/base/mapping.hpp"
+
+// verbs.h hides these functions behind macros.
+#undef ibv_query_port
+#undef ibv_reg_mr
+#undef ibv_reg_mr_iova
+
+namespace pvroce::client {
+
+struct Cq;
+struct Mr;
+struct Qp;
+struct Srq;
+
+// Pages of the arena.
+struct Block {
+    u64 offset = 0;
+    u32 pages = 0;
+
+    [[nodiscard]] GuestAddress address() const { return GuestAddress{offset}; }
+};
+
+// An MR that the daemon can reach only by system call, and whose small messages therefore ride in the ring.
+struct CopiedMr {
+    u32 key;
+    const ibv_pd* pd;
+    u64 iova;
+    u64 length;
+    const u8* data;
+};
+
+struct Context : verbs_context {
+    Context() : verbs_context{} {}
+
+    int open(ibv_device* device);
+
+    // The caller holds `mutex`. A block is all zeros.
+    std::optional<Block> allocate(u32 pages);
+    void release(Block block);
+    [[nodiscard]] u8* at(Block block, u32 page = 0) const { return arena.data() + block.offset + page * page_size; }
+
+    void ring(u32 handle, u32 status) {
+        const u32 core = status & abi::qp_status::core_mask;
+        if (core < wakeups.size() && reinterpret_cast<abi::Doorbells*>(arena.data())[core].ring(handle)) wake(core);
+    }
+
+    // Costs one load while the daemon lives.
+    [[nodiscard]] bool daemon_has_gone() const {
+        return reinterpret_cast<const abi::host::StatusPage*>(status_page.data())->daemon_is_leaving() &&
+               link.has_ended();
+    }
+
+    [[nodiscard]] CopiedMr& copied_mr(u32 key) const { return copied_mrs[abi::key_slot(Key{key})]; }
+
+    Link link;
+    abi::Capabilities capabilities{};
+    Mapping arena;
+    Mapping status_page;
+    Fd async_events;
+    std::vector<Fd> wakeups;
+    SparseArray<CopiedMr> copied_mrs{std::size_t{1} << abi::key_slot_bits};
+    // By handle, for completions.
+    SparseArray<u32> qp_numbers{abi::limits::qps};
+
+    // Guards all below, and is held from a command until these agree with it, because handles are reused at once.
+    std::mutex mutex;
+    std::map<u32, Qp*> qps;
+    std::map<u32, Cq*> cqs;
+    std::map<u32, Srq*> srqs;
+    std::set<Mr*> mrs;
+    bool told_of_fatal_error = false;
+
+private:
+    void wake(u32 core) const;
+
+    u64 unused_offset_ = 0;
+    // By the logarithm of their size in pages.
+    std::array<std::vector<u64>, 32> free_blocks_;
+};
+
+bool is_ours(const ibv_device* device);
+inline bool is_ours(const ibv_context* context) { return is_ours(context->device); }
+
+inline Context& context_of(ibv_context* context) {
+    return static_cast<Context&>(
+        *reinterpret_cast<verbs_context*>(reinterpret_cast<u8*>(context) - offsetof(verbs_context, context)));
+}
+
+// Each part of the library fills in its own calls.
+void install_query_calls(Context& context);
+void install_window_calls(Context& context);
+void install_cq_calls(Context& context);
+void install_qp_calls(Context& context);
+void install_srq_calls(Context& context);
+void install_post_calls(Context& context);
+void release_mrs(Context& context);
+
+// A destroy returns only when the program has acknowledged every event that it was given.
+inline void await_acknowledgements(pthread_mutex_t& mutex, pthread_cond_t& changed, const u32& acknowledged,
+                                   u32 reported) {
+    pthread_mutex_lock(&mutex);
+    while (acknowledged != reported) pthread_cond_wait(&changed, &mutex);
+    pthread_mutex_unlock(&mutex);
+}
+
+}  // namespace pvroce::client

@@ -1,0 +1,214 @@
+// Making, polling and destroying CQs.
+#include "client/queues.hpp"
+
+namespace pvroce::client {
+namespace {
+
+void translate(const Context& context, const abi::Cqe& entry, ibv_wc& completion) {
+    completion = {};
+    completion.wr_id = entry.wr_id;
+    completion.status = static_cast<ibv_wc_status>(entry.status);
+    completion.opcode =
+        entry.opcode == PVRDMA_WC_LOCAL_INV ? IBV_WC_LOCAL_INV : static_cast<ibv_wc_opcode>(entry.opcode);
+    completion.vendor_err = entry.vendor_err;
+    completion.byte_len = entry.byte_len;
+    completion.imm_data = entry.imm_data;
+    completion.qp_num = context.qp_numbers[entry.qp];
+    completion.src_qp = entry.src_qp;
+    completion.wc_flags = (entry.wc_flags & (IBV_WC_GRH | IBV_WC_WITH_IMM)) |
+                          ((entry.wc_flags & PVRDMA_WC_WITH_INVALIDATE) != 0 ? IBV_WC_WITH_INV : 0);
+}
+
+// Does what the daemon would have done with the requests that it left.
+bool flush_one(const Qp& qp, WorkRing& ring, ibv_wc_opcode opcode, ibv_wc& completion) {
+    const std::unique_lock lock{ring.lock, std::try_to_lock};
+    if (!lock || ring.depth() == 0 || ring.refresh_head() == ring.tail) return false;
+    completion = {load<u64>(ring.slot(ring.head++)), IBV_WC_WR_FLUSH_ERR, opcode};
+    completion.qp_num = qp.qp_base.qp_num;
+    ring.publish_head();
+    return true;
+}
+
+bool take_flushed(Cq& cq, ibv_wc& completion) {
+    return std::ranges::any_of(cq.users, [&](Qp* qp) {
+        return (qp->qp_base.send_cq == cq.base() && flush_one(*qp, qp->sq, IBV_WC_SEND, completion)) ||
+               (qp->qp_base.recv_cq == cq.base() && flush_one(*qp, qp->rq, IBV_WC_RECV, completion));
+    });
+}
+
+// The caller holds the CQ's lock.
+int take_completions(Cq& cq, int most, ibv_wc* completions) {
+    const Context& context = context_of(cq.context);
+    abi::DriverRing& ring = cq.ring;
+    const u32 start = ring.head;
+    int count = 0;
+    while (count < most && ring.has_entry()) {
+        const auto entry = load<abi::Cqe>(ring.slot(ring.head++));
+        if (entry.qp != 0 && entry.qp < abi::limits::qps) translate(context, entry, completions[count++]);
+    }
+    if (ring.head != start) ring.publish_head();
+    if (count == 0 && context.daemon_has_gone() && !ring.has_entry()) {
+        while (count < most && take_flushed(cq, completions[count])) ++count;
+    }
+    return count;
+}
+
+int poll_cq(ibv_cq* base, int most, ibv_wc* completions) {
+    Cq& cq = Cq::of(base);
+    const std::lock_guard lock{cq.lock};
+    return take_completions(cq, most, completions);
+}
+
+int request_notification(ibv_cq* base, int solicited_only) {
+    Cq& cq = Cq::of(base);
+    const std::lock_guard lock{cq.lock};
+    cq.arm->fetch_or(solicited_only != 0 ? abi::cq_arm::solicited : abi::cq_arm::any);
+    return 0;
+}
+
+int next_poll(ibv_cq_ex* extended) {
+    Cq& cq = *static_cast<Cq*>(extended);
+    if (take_completions(cq, 1, &cq.current) == 0) return ENOENT;
+    cq.wr_id = cq.current.wr_id;
+    cq.status = cq.current.status;
+    return 0;
+}
+
+void end_poll(ibv_cq_ex* cq) { static_cast<Cq*>(cq)->lock.unlock(); }
+
+int start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attributes) {
+    if (attributes != nullptr && attributes->comp_mask != 0) return EINVAL;
+    static_cast<Cq*>(cq)->lock.lock();
+    const int error = next_poll(cq);
+    if (error != 0) end_poll(cq);
+    return error;
+}
+
+template <class Value, auto Field>
+Value read_field(ibv_cq_ex* cq) {
+    return static_cast<Cq*>(cq)->current.*Field;
+}
+
+void install_polling_calls(Cq& cq) {
+    cq.start_poll = start_poll;
+    cq.next_poll = next_poll;
+    cq.end_poll = end_poll;
+    cq.read_opcode = read_field<ibv_wc_opcode, &ibv_wc::opcode>;
+    cq.read_vendor_err = read_field<u32, &ibv_wc::vendor_err>;
+    cq.read_byte_len = read_field<u32, &ibv_wc::byte_len>;
+    cq.read_imm_data = [](ibv_cq_ex* each) { return static_cast<Cq*>(each)->current.imm_data; };
+    cq.read_qp_num = read_field<u32, &ibv_wc::qp_num>;
+    cq.read_src_qp = read_field<u32, &ibv_wc::src_qp>;
+    cq.read_wc_flags = read_field<unsigned, &ibv_wc::wc_flags>;
+    cq.read_slid = read_field<u32, &ibv_wc::slid>;
+    cq.read_sl = read_field<u8, &ibv_wc::sl>;
+    cq.read_dlid_path_bits = read_field<u8, &ibv_wc::dlid_path_bits>;
+}
+
+// Takes arena pages for a ring and has `submit` give them to the daemon. The caller holds the context's mutex.
+template <class Submit>
+int give_ring(Context& context, Cq& cq, std::int64_t entries, Submit submit) {
+    if (entries < 1 || entries > context.capabilities.max_cqe) return EINVAL;
+    const u32 depth = std::bit_ceil(static_cast<u32>(entries));
+    const auto block = context.allocate(1 + abi::ring_pages(depth, sizeof(abi::Cqe)));
+    if (!block) return ENOMEM;
+    if (const int error = submit(abi::CreateCq{block->address(), 0, depth, block->pages})) {
+        context.release(*block);
+        return error;
+    }
+    if (cq.block.pages != 0) context.release(cq.block);
+    cq.block = *block;
+    cq.ring = {context.at(*block), abi::host_layout.recv, context.at(*block, 1), depth, sizeof(abi::Cqe)};
+    cq.arm = &abi::word_at(context.at(*block), abi::host_signal_offset);
+    cq.cqe = static_cast<int>(depth);
+    return 0;
+}
+
+Cq* make_cq(ibv_context* base, std::int64_t entries, void* cq_context, ibv_comp_channel* channel, std::int64_t vector) {
+    if (vector < 0 || vector >= base->num_comp_vectors || (channel != nullptr && channel->context != base))
+        return no_object(EINVAL);
+    Context& context = context_of(base);
+    auto cq = std::make_unique<Cq>();
+    const std::lock_guard lock{context.mutex};
+    const int error = give_ring(context, *cq, entries, [&](const abi::CreateCq& ring) {
+        const auto reply = context.link.call(
+            abi::host::CreateCq{ring, channel != nullptr ? static_cast<Channel*>(channel)->handle : 0});
+        if (reply) cq->handle = reply->handle;
+        return reply ? 0 : reply.error();
+    });
+    if (error != 0) return no_object(error);
+    cq->context = base;
+    cq->channel = channel;
+    cq->cq_context = cq_context;
+    install_polling_calls(*cq);
+    if (channel != nullptr) ++channel->refcnt;
+    context.cqs[cq->handle] = cq.get();
+    return cq.release();
+}
+
+ibv_cq_ex* make_extended_cq(ibv_context* context, ibv_cq_init_attr_ex* attributes) {
+    const u32 flags = (attributes->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) != 0 ? attributes->flags : 0;
+    if ((attributes->wc_flags & ~u64{IBV_WC_STANDARD_FLAGS}) != 0 ||
+        (attributes->comp_mask & ~u32{IBV_CQ_INIT_ATTR_MASK_FLAGS}) != 0 ||
+        (flags & ~u32{IBV_CREATE_CQ_ATTR_SINGLE_THREADED}) != 0) {
+        return no_object(EOPNOTSUPP);
+    }
+    return make_cq(context, attributes->cqe, attributes->cq_context, attributes->channel, attributes->comp_vector);
+}
+
+}  // namespace
+
+void Cq::discard_entries_of(u32 qp_handle) {
+    const std::lock_guard guard{lock};
+    // The survivors close up towards the tail, which frees the slots at once.
+    u32 kept = ring.refresh_tail();
+    for (u32 at = kept; at != ring.head;) {
+        const auto entry = load<abi::Cqe>(ring.slot(--at));
+        if (entry.qp != qp_handle) store(ring.slot(--kept), entry);
+    }
+    ring.head = kept;
+    ring.publish_head();
+}
+
+void install_cq_calls(Context& context) {
+    context.context.ops.poll_cq = poll_cq;
+    context.context.ops.req_notify_cq = request_notification;
+    context.create_cq_ex = make_extended_cq;
+}
+
+PVROCE_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context, ibv_comp_channel* channel,
+                                    int comp_vector) {
+    if (!is_ours(context)) return PVROCE_NEXT(ibv_create_cq)(context, cqe, cq_context, channel, comp_vector);
+    return ibv_cq_ex_to_cq(make_cq(context, cqe, cq_context, channel, comp_vector));
+}
+
+PVROCE_EXPORT int ibv_resize_cq(ibv_cq* cq, int cqe) {
+    if (!is_ours(cq->context)) return PVROCE_NEXT(ibv_resize_cq)(cq, cqe);
+    Context& context = context_of(cq->context);
+    Cq& own = Cq::of(cq);
+    const std::lock_guard context_lock{context.mutex};
+    const std::lock_guard lock{own.lock};
+    return error_code(give_ring(context, own, cqe, [&](const abi::CreateCq& ring) {
+        return context.link.status_of(abi::host::ResizeCq{ring, cq->handle, static_cast<u32>(cqe)});
+    }));
+}
+
+PVROCE_EXPORT int ibv_destroy_cq(ibv_cq* cq) {
+    if (!is_ours(cq->context)) return PVROCE_NEXT(ibv_destroy_cq)(cq);
+    Context& context = context_of(cq->context);
+    Cq& own = Cq::of(cq);
+    {
+        const std::lock_guard lock{context.mutex};
+        if (!own.users.empty()) return error_code(EBUSY);
+        if (const int error = context.link.destroy(abi::DestroyCq{cq->handle})) return error_code(error);
+        context.cqs.erase(cq->handle);
+        context.release(own.block);
+        if (cq->channel != nullptr) --cq->channel->refcnt;
+    }
+    await_acknowledgements(cq->mutex, cq->cond, cq->comp_events_completed, own.completion_events);
+    await_acknowledgements(cq->mutex, cq->cond, cq->async_events_completed, own.async_events);
+    delete &own;
+    return 0;
+}
+
+}  // namespace pvroce::client

@@ -1,0 +1,21 @@
+# The libc hooks are a translation unit of their own, because they redefine what the rest calls.
+hooks = static_library('hooks', 'files.cpp', 'loader.cpp', dependencies: base, gnu_symbol_visibility: 'hidden',
+                       override_options: 'optimization=2').extract_all_objects(recursive: false)
+
+shared_library(
+  'pvroce-preload',
+  'address.cpp', 'builder.cpp', 'context.cpp', 'cq.cpp', 'device.cpp', 'events.cpp', 'link.cpp', 'memory.cpp',
+  'page_mover.cpp', 'post.cpp', 'process_maps.cpp', 'qp.cpp', 'query.cpp', 'rdma_cm.cpp', 'shared_pages.cpp', 'srq.cpp',
+  'unsupported.cpp',
+  objects: hooks,
+  dependencies: [base, threads],
+  gnu_symbol_visibility: 'inlineshidden',
+  link_args: [
+    '-static-libstdc++', '-Wl,--exclude-libs,ALL', '-Wl,--gc-sections', '-Wl,-Bsymbolic-functions', '-Wl,-z,nodelete',
+    '-Wl,--version-script=' + meson.current_source_dir() / 'versions.map',
+    '-Wl,--no-as-needed', '-libverbs', '-Wl,--as-needed',
+  ],
+  link_depends: 'versions.map',
+  install: true,
+  install_dir: library_dir,
+)

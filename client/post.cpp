@@ -1,0 +1,114 @@
+// ibv_post_send(), and receives. None of these makes a system call while the daemon is awake.
+#include "client/send_queue.hpp"
+
+namespace pvroce::client {
+namespace {
+
+u32 device_opcode(ibv_wr_opcode opcode) {
+    static_assert(int{IBV_WR_ATOMIC_FETCH_AND_ADD} == int{PVRDMA_WR_ATOMIC_FETCH_AND_ADD});
+    switch (opcode) {
+    case IBV_WR_LOCAL_INV: return PVRDMA_WR_LOCAL_INV;
+    case IBV_WR_BIND_MW: return PVRDMA_WR_BIND_MW;
+    case IBV_WR_SEND_WITH_INV: return PVRDMA_WR_SEND_WITH_INV;
+    default: return static_cast<u32>(opcode) <= IBV_WR_ATOMIC_FETCH_AND_ADD ? u32{opcode} : u32{PVRDMA_WR_ERROR};
+    }
+}
+
+int write_request(Qp& qp, const ibv_send_wr& wr, ibv_mw_type window_type) {
+    const u32 opcode = device_opcode(wr.opcode);
+    if (opcode == PVRDMA_WR_ERROR) return EOPNOTSUPP;
+    abi::SendWqe* slot = nullptr;
+    if (const int error = begin_request(qp, opcode, wr.wr_id, wr.send_flags, slot)) return error;
+    abi::SendWqe& wqe = *slot;
+    wqe.ex.imm_data = wr.imm_data;
+    if (opcode == PVRDMA_WR_LOCAL_INV) return 0;
+    if (opcode == PVRDMA_WR_BIND_MW)
+        return set_binding(wqe, wr.bind_mw.mw, window_type, wr.bind_mw.rkey, wr.bind_mw.bind_info);
+    if (qp.qp_base.qp_type == IBV_QPT_UD) {
+        if (const int error = set_destination(qp, wqe, wr.wr.ud.ah, wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey))
+            return error;
+    } else if (opcode == PVRDMA_WR_ATOMIC_CMP_AND_SWP || opcode == PVRDMA_WR_ATOMIC_FETCH_AND_ADD) {
+        wqe.wr.atomic = {wr.wr.atomic.remote_addr, wr.wr.atomic.compare_add, wr.wr.atomic.swap, wr.wr.atomic.rkey, 0};
+    } else {
+        set_remote(wqe, wr.wr.rdma.remote_addr, wr.wr.rdma.rkey);
+    }
+    const auto count = static_cast<u32>(wr.num_sge);
+    if (count > qp.sq.max_sges) return EINVAL;
+    if ((wr.send_flags & IBV_SEND_INLINE) == 0 || !sends_data(wqe)) return set_sges(qp, wqe, wr.sg_list, count);
+    return set_inline(qp, wqe, std::span<const ibv_sge>{wr.sg_list, count}, [](const ibv_sge& sge) {
+        return ConstBytes{std::bit_cast<const u8*>(sge.addr), sge.length};
+    });
+}
+
+int post_chain(Qp& qp, ibv_send_wr* wr, ibv_send_wr** bad_wr, ibv_mw_type window_type) {
+    const std::lock_guard lock{qp.sq.lock};
+    const u32 start = qp.sq.tail;
+    int error = 0;
+    for (; wr != nullptr && error == 0; wr = wr->next) {
+        const u32 before = qp.sq.tail;
+        error = write_request(qp, *wr, window_type);
+        if (error == 0) continue;
+        qp.sq.tail = before;
+        *bad_wr = wr;
+    }
+    if (qp.sq.tail != start) publish_requests(qp);
+    return error_code(error);
+}
+
+int post_send(ibv_qp* qp, ibv_send_wr* wr, ibv_send_wr** bad_wr) {
+    return post_chain(Qp::of(qp), wr, bad_wr, IBV_MW_TYPE_2);
+}
+
+int bind_window(ibv_qp* qp, ibv_mw* window, ibv_mw_bind* binding) {
+    ibv_send_wr wr{};
+    wr.wr_id = binding->wr_id;
+    wr.opcode = IBV_WR_BIND_MW;
+    wr.send_flags = binding->send_flags;
+    wr.bind_mw = {window, ibv_inc_rkey(window->rkey), binding->bind_info};
+    ibv_send_wr* bad_wr = nullptr;
+    const int error = post_chain(Qp::of(qp), &wr, &bad_wr, IBV_MW_TYPE_1);
+    if (error == 0) window->rkey = wr.bind_mw.rkey;
+    return error;
+}
+
+int post_receives(WorkRing& ring, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+    const std::lock_guard lock{ring.lock};
+    int error = 0;
+    for (; wr != nullptr; wr = wr->next) {
+        const auto count = static_cast<u32>(wr->num_sge);
+        error = count > ring.max_sges ? EINVAL : ring.has_room() ? 0 : ENOMEM;
+        if (error != 0) break;
+        u8* const slot = ring.slot(ring.tail++);
+        store(slot, abi::RecvWqe{wr->wr_id, count, 0});
+        for (u32 i = 0; i < count; ++i) store(slot + sizeof(abi::RecvWqe) + i * sizeof(ibv_sge), wr->sg_list[i]);
+    }
+    ring.publish_and_fence();
+    if (error != 0) *bad_wr = wr;
+    return error_code(error);
+}
+
+int post_recv(ibv_qp* base, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+    if (base->srq != nullptr || base->state == IBV_QPS_RESET) {
+        *bad_wr = wr;
+        return error_code(EINVAL);
+    }
+    Qp& qp = Qp::of(base);
+    const int error = post_receives(qp.rq, wr, bad_wr);
+    const u32 status = qp.status->load();
+    if (abi::qp_status::recv_needs_doorbell(status)) context_of(base->context).ring(base->handle, status);
+    return error;
+}
+
+}  // namespace
+
+void install_post_calls(Context& context) {
+    ibv_context_ops& calls = context.context.ops;
+    calls.post_send = post_send;
+    calls.post_recv = post_recv;
+    calls.bind_mw = bind_window;
+    calls.post_srq_recv = [](ibv_srq* srq, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+        return post_receives(static_cast<Srq*>(srq)->ring, wr, bad_wr);
+    };
+}
+
+}  // namespace pvroce::client

@@ -1,0 +1,235 @@
+// Making, changing and destroying QPs.
+#include "client/queues.hpp"
+
+namespace pvroce::client {
+namespace {
+
+// What fits a slot of 256 bytes. Every QP has it, so that small messages can ride in the ring unasked.
+constexpr u32 least_inline = 256 - sizeof(abi::SendWqe);
+
+u64 send_operations(ibv_qp_type type) {
+    constexpr u64 datagram = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
+    constexpr u64 connected = datagram | IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM |
+                              IBV_QP_EX_WITH_LOCAL_INV | IBV_QP_EX_WITH_BIND_MW;
+    constexpr u64 reliable = connected | IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP |
+                             IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD | IBV_QP_EX_WITH_SEND_WITH_INV;
+    return type == IBV_QPT_RC ? reliable : type == IBV_QPT_UC ? connected : datagram;
+}
+
+int check_shape(ibv_context* context, const ibv_qp_init_attr_ex& shape) {
+    namespace limits = abi::limits;
+    const ibv_qp_cap& wanted = shape.cap;
+    if (wanted.max_send_wr > limits::queue_depth || wanted.max_send_sge > limits::sges ||
+        wanted.max_inline_data > limits::inline_bytes ||
+        (shape.srq == nullptr && (wanted.max_recv_wr > limits::queue_depth || wanted.max_recv_sge > limits::sges))) {
+        return EINVAL;
+    }
+    const auto has = [&shape](u32 field) { return (shape.comp_mask & field) != 0; };
+    if ((shape.qp_type != IBV_QPT_RC && shape.qp_type != IBV_QPT_UC && shape.qp_type != IBV_QPT_UD) ||
+        has(~u32{IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS}) ||
+        (has(IBV_QP_INIT_ATTR_CREATE_FLAGS) && shape.create_flags != 0) ||
+        (has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) && (shape.send_ops_flags & ~send_operations(shape.qp_type)) != 0)) {
+        return EOPNOTSUPP;
+    }
+    const auto is_here = [context](const auto* object) { return object != nullptr && object->context == context; };
+    const bool complete = has(IBV_QP_INIT_ATTR_PD) && is_here(shape.pd) && is_here(shape.send_cq) &&
+                          is_here(shape.recv_cq) && (shape.srq == nullptr || is_here(shape.srq));
+    return complete ? 0 : EINVAL;
+}
+
+abi::QpCapacity granted_capacity(const ibv_qp_init_attr_ex& shape) {
+    const ibv_qp_cap& wanted = shape.cap;
+    const bool has_rq = shape.srq == nullptr;
+    const u32 stride = abi::send_stride(wanted.max_send_sge, std::max(wanted.max_inline_data, least_inline));
+    return {std::bit_ceil(wanted.max_send_wr), has_rq ? std::bit_ceil(wanted.max_recv_wr) : 0,
+            std::max(wanted.max_send_sge, 1U), has_rq ? std::max(wanted.max_recv_sge, 1U) : 0,
+            stride - u32{sizeof(abi::SendWqe)}};
+}
+
+template <class Visit>
+void for_each_cq(const ibv_qp& qp, Visit visit) {
+    visit(Cq::of(qp.send_cq));
+    if (qp.recv_cq != qp.send_cq) visit(Cq::of(qp.recv_cq));
+}
+
+ibv_qp* make_qp(ibv_context* base, ibv_qp_init_attr_ex* shape) {
+    if (const int error = check_shape(base, *shape)) return no_object(error);
+    Context& context = context_of(base);
+    const abi::QpCapacity capacity = granted_capacity(*shape);
+    const u32 send_stride = abi::send_stride(capacity.max_send_sge, capacity.max_inline_data);
+    const u32 recv_stride = abi::recv_stride(capacity.max_recv_sge);
+    const u32 send_pages = abi::ring_pages(capacity.max_send_wr, send_stride);
+    const std::lock_guard lock{context.mutex};
+    const auto block = context.allocate(1 + send_pages + abi::ring_pages(capacity.max_recv_wr, recv_stride));
+    if (!block) return no_object(ENOMEM);
+    const auto reply = context.link.call(abi::CreateQp{.directory = block->address(),
+                                                       .pd = shape->pd->handle,
+                                                       .send_cq = shape->send_cq->handle,
+                                                       .recv_cq = shape->recv_cq->handle,
+                                                       .srq = shape->srq != nullptr ? shape->srq->handle : 0,
+                                                       .capacity = capacity,
+                                                       .pages = static_cast<u16>(block->pages),
+                                                       .send_pages = static_cast<u16>(send_pages),
+                                                       .signal_all = static_cast<u8>(shape->sq_sig_all != 0),
+                                                       .type = static_cast<abi::QpType>(shape->qp_type),
+                                                       .has_srq = static_cast<u8>(shape->srq != nullptr)});
+    if (!reply) {
+        context.release(*block);
+        return no_object(reply.error());
+    }
+
+    auto* const qp = new Qp{};
+    qp->qp_base = {base,       shape->qp_context, shape->pd,          shape->send_cq, shape->recv_cq,
+                   shape->srq, reply->handle,     raw(reply->number), IBV_QPS_RESET,  shape->qp_type};
+    u8* const header = context.at(*block);
+    qp->sq.lay({header, abi::host_layout.send, context.at(*block, 1), capacity.max_send_wr, send_stride},
+               capacity.max_send_sge);
+    qp->rq.lay({header, abi::host_layout.recv, context.at(*block, 1 + send_pages), capacity.max_recv_wr, recv_stride},
+               capacity.max_recv_sge);
+    qp->status = &abi::word_at(header, abi::host_signal_offset);
+    qp->max_inline = capacity.max_inline_data;
+    qp->signal_all = shape->sq_sig_all != 0;
+    qp->extended = (shape->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0;
+    qp->block = *block;
+    install_builder_calls(*qp);
+    context.qps[reply->handle] = qp;
+    context.qp_numbers[reply->handle] = raw(reply->number);
+    for_each_cq(qp->qp_base, [qp](Cq& cq) {
+        const std::lock_guard cq_lock{cq.lock};
+        cq.users.insert(qp);
+    });
+    shape->cap = std::bit_cast<ibv_qp_cap>(capacity);
+    return &qp->qp_base;
+}
+
+// Copies each attribute one way or the other, by `copy(ours, theirs)`.
+template <class Copy>
+void pair_attributes(abi::QpAttributes& ours, ibv_qp_attr& theirs, Copy copy) {
+    copy(ours.state, theirs.qp_state);
+    copy(ours.current_state, theirs.cur_qp_state);
+    copy(ours.path_mtu, theirs.path_mtu);
+    copy(ours.qkey, theirs.qkey);
+    copy(ours.rq_psn, theirs.rq_psn);
+    copy(ours.sq_psn, theirs.sq_psn);
+    copy(ours.dest_qpn, theirs.dest_qp_num);
+    copy(ours.access, theirs.qp_access_flags);
+    copy(ours.pkey_index, theirs.pkey_index);
+    copy(ours.notify_drained, theirs.en_sqd_async_notify);
+    copy(ours.sq_draining, theirs.sq_draining);
+    copy(ours.max_rd_atomic, theirs.max_rd_atomic);
+    copy(ours.max_dest_rd_atomic, theirs.max_dest_rd_atomic);
+    copy(ours.min_rnr_timer, theirs.min_rnr_timer);
+    copy(ours.port, theirs.port_num);
+    copy(ours.timeout, theirs.timeout);
+    copy(ours.retry_count, theirs.retry_cnt);
+    copy(ours.rnr_retry, theirs.rnr_retry);
+    copy(ours.capacity, theirs.cap);
+    abi::AddressAttributes& address = ours.address;
+    copy(address.dgid, theirs.ah_attr.grh.dgid);
+    copy(address.flow_label, theirs.ah_attr.grh.flow_label);
+    copy(address.sgid_index, theirs.ah_attr.grh.sgid_index);
+    copy(address.hop_limit, theirs.ah_attr.grh.hop_limit);
+    copy(address.traffic_class, theirs.ah_attr.grh.traffic_class);
+    copy(address.service_level, theirs.ah_attr.sl);
+    copy(address.static_rate, theirs.ah_attr.static_rate);
+    copy(address.flags, theirs.ah_attr.is_global);
+    copy(address.port, theirs.ah_attr.port_num);
+}
+
+template <class To, class From>
+void assign_bits(To& to, const From& from) {
+    static_assert(sizeof to == sizeof from);
+    std::memcpy(static_cast<void*>(&to), &from, sizeof to);
+}
+
+void forget_work(Qp& qp) {
+    for (WorkRing* const ring : {&qp.sq, &qp.rq}) {
+        const std::lock_guard lock{ring->lock};
+        ring->clear();
+    }
+    qp.fence.reset();
+    for_each_cq(qp.qp_base, [&qp](Cq& cq) { cq.discard_entries_of(qp.qp_base.handle); });
+}
+
+}  // namespace
+
+void install_qp_calls(Context& context) { context.create_qp_ex = make_qp; }
+
+PVROCE_EXPORT ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
+    if (!is_ours(pd->context)) return PVROCE_NEXT(ibv_create_qp)(pd, qp_init_attr);
+    const ibv_qp_init_attr& plain = *qp_init_attr;
+    ibv_qp_init_attr_ex shape{plain.qp_context, plain.send_cq,    plain.recv_cq,       plain.srq, plain.cap,
+                              plain.qp_type,    plain.sq_sig_all, IBV_QP_INIT_ATTR_PD, pd};
+    ibv_qp* const qp = make_qp(pd->context, &shape);
+    qp_init_attr->cap = shape.cap;
+    return qp;
+}
+
+PVROCE_EXPORT ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* qp) {
+    if (!is_ours(qp->context)) return PVROCE_NEXT(ibv_qp_to_qp_ex)(qp);
+    return Qp::of(qp).extended ? &Qp::of(qp) : nullptr;
+}
+
+PVROCE_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
+    if (!is_ours(qp->context)) return PVROCE_NEXT(ibv_modify_qp)(qp, attr, attr_mask);
+    Context& context = context_of(qp->context);
+    abi::ModifyQp command{qp->handle, static_cast<u32>(attr_mask), {}};
+    pair_attributes(command.attributes, *attr, [](auto& ours, const auto& theirs) { assign_bits(ours, theirs); });
+    if ((attr_mask & IBV_QP_AV) != 0) {
+        const Outcome<Mac> mac = resolve(context, attr->ah_attr);
+        if (!mac) return error_code(mac.error());
+        command.attributes.address.dmac = *mac;
+    }
+    const bool sets_state = (attr_mask & IBV_QP_STATE) != 0;
+    // With the daemon gone, every QP is as good as in the error state.
+    const int error =
+        sets_state && attr->qp_state == IBV_QPS_ERR ? context.link.destroy(command) : context.link.status_of(command);
+    if (error != 0 || !sets_state) return error_code(error);
+    qp->state = attr->qp_state;
+    if (qp->state == IBV_QPS_RESET) forget_work(Qp::of(qp));
+    return 0;
+}
+
+PVROCE_EXPORT int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask, ibv_qp_init_attr* init_attr) {
+    if (!is_ours(qp->context)) return PVROCE_NEXT(ibv_query_qp)(qp, attr, attr_mask, init_attr);
+    auto reply = context_of(qp->context).link.call(abi::QueryQp{qp->handle});
+    if (!reply) return error_code(reply.error());
+    *attr = {};
+    pair_attributes(*reply, *attr, [](const auto& ours, auto& theirs) { assign_bits(theirs, ours); });
+    *init_attr = {
+        qp->qp_context, qp->send_cq, qp->recv_cq, qp->srq, attr->cap, qp->qp_type, Qp::of(qp).signal_all ? 1 : 0};
+    if ((attr_mask & IBV_QP_STATE) != 0) qp->state = attr->qp_state;
+    return 0;
+}
+
+PVROCE_EXPORT int ibv_destroy_qp(ibv_qp* qp) {
+    if (!is_ours(qp->context)) return PVROCE_NEXT(ibv_destroy_qp)(qp);
+    Context& context = context_of(qp->context);
+    Qp& own = Qp::of(qp);
+    {
+        const std::lock_guard lock{context.mutex};
+        if (const int error = context.link.destroy(abi::DestroyQp{qp->handle})) return error_code(error);
+        context.qps.erase(qp->handle);
+        for_each_cq(*qp, [&own](Cq& cq) {
+            cq.discard_entries_of(own.qp_base.handle);
+            const std::lock_guard cq_lock{cq.lock};
+            cq.users.erase(&own);
+        });
+        context.release(own.block);
+    }
+    await_acknowledgements(qp->mutex, qp->cond, qp->events_completed, own.async_events);
+    delete &own;
+    return 0;
+}
+
+PVROCE_EXPORT int ibv_attach_mcast(ibv_qp* qp, const ibv_gid* gid, u16 lid) {
+    if (!is_ours(qp->context)) return PVROCE_NEXT(ibv_attach_mcast)(qp, gid, lid);
+    return error_code(context_of(qp->context).link.status_of(abi::host::Attach{qp->handle, load<Gid>(gid->raw)}));
+}
+
+PVROCE_EXPORT int ibv_detach_mcast(ibv_qp* qp, const ibv_gid* gid, u16 lid) {
+    if (!is_ours(qp->context)) return PVROCE_NEXT(ibv_detach_mcast)(qp, gid, lid);
+    return error_code(context_of(qp->context).link.destroy(abi::host::Detach{qp->handle, load<Gid>(gid->raw)}));
+}
+
+}  // namespace pvroce::client

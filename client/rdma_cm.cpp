@@ -1,0 +1,158 @@
+#include "client/rdma_cm.hpp"
+
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <rdma/rdma_user_cm.h>
+#include <sys/stat.h>
+
+#include <map>
+#include <memory>
+
+#include "client/entry.hpp"
+#include "client/link.hpp"
+
+namespace pvroce::client::rdma_cm {
+namespace {
+
+struct EventChannel {
+    Link link;
+    u32 handle = 0;
+    ino_t inode = 0;
+};
+
+// The kernel's usual ceiling. The bits take memory only where they are used.
+constexpr int most_descriptors = 1 << 20;
+constinit std::array<std::atomic<u64>, most_descriptors / 64> owned{};
+constinit std::mutex channels_mutex;
+
+// Never destroyed, because other threads may still be running when the program exits.
+std::map<int, std::shared_ptr<EventChannel>>& channels() {
+    static auto* const all = [] {
+        const auto unlock = [] { channels_mutex.unlock(); };
+        pthread_atfork([] { channels_mutex.lock(); }, unlock, unlock);
+        return new std::map<int, std::shared_ptr<EventChannel>>;
+    }();
+    return *all;
+}
+
+ino_t inode_of(int fd) {
+    struct stat status {};
+    return fstatat(fd, "", &status, AT_EMPTY_PATH) == 0 ? status.st_ino : 0;
+}
+
+// The number may have been closed and reused behind our back, by dup2() or close_range().
+std::shared_ptr<EventChannel> find_channel(int fd) {
+    const auto& all = channels();
+    const std::lock_guard lock{channels_mutex};
+    const auto found = all.find(fd);
+    return found != all.end() && found->second->inode == inode_of(fd) ? found->second : nullptr;
+}
+
+// Where in a command the address for its response stands.
+std::optional<std::size_t> response_field(u32 code) {
+    switch (code) {
+    case RDMA_USER_CM_CMD_CREATE_ID: return offsetof(rdma_ucm_create_id, response);
+    case RDMA_USER_CM_CMD_DESTROY_ID:
+    case RDMA_USER_CM_CMD_QUERY_ROUTE:
+    case RDMA_USER_CM_CMD_INIT_QP_ATTR:
+    case RDMA_USER_CM_CMD_GET_EVENT:
+    case RDMA_USER_CM_CMD_JOIN_IP_MCAST:
+    case RDMA_USER_CM_CMD_LEAVE_MCAST:
+    case RDMA_USER_CM_CMD_MIGRATE_ID: return 0;
+    default: return std::nullopt;
+    }
+}
+
+int get_event(EventChannel& channel, int fd, Extras& extras) {
+    while (true) {
+        u64 number = 0;
+        const ssize_t size = read(fd, &number, sizeof number);
+        if (size != sizeof number) return size < 0 ? errno : disconnected;
+        const auto fetched = channel.link.call(abi::host::FetchCmEvent{number}, &extras);
+        if (fetched || fetched.error() != EAGAIN) return fetched ? 0 : fetched.error();
+    }
+}
+
+int migrate(EventChannel& channel, const rdma_ucm_migrate_id& command, Extras& extras) {
+    const auto old = find_channel(static_cast<int>(command.fd));
+    const auto reported =
+        old ? channel.link.call(abi::host::CmMigrate{command.id, old->handle}) : tl::unexpected{EINVAL};
+    if (reported) extras.reply_tail.assign(bytes_of(*reported).begin(), bytes_of(*reported).end());
+    return reported ? 0 : reported.error();
+}
+
+int execute(EventChannel& channel, int fd, ConstBytes message) {
+    if (message.size() < sizeof(rdma_ucm_cmd_hdr)) return EINVAL;
+    const auto header = load<rdma_ucm_cmd_hdr>(message.data());
+    // Larger than any command, and zero beyond this one's end.
+    std::array<u8, 512> command{};
+    if (header.in > std::min(command.size(), message.size() - sizeof header)) return EINVAL;
+    std::memcpy(command.data(), &message[sizeof header], header.in);
+
+    Extras extras;
+    int error = 0;
+    if (header.cmd == RDMA_USER_CM_CMD_GET_EVENT) {
+        error = get_event(channel, fd, extras);
+    } else if (header.cmd == RDMA_USER_CM_CMD_MIGRATE_ID) {
+        error = migrate(channel, load<rdma_ucm_migrate_id>(command.data()), extras);
+    } else {
+        if (header.cmd == RDMA_USER_CM_CMD_SET_OPTION) {
+            const auto option = load<rdma_ucm_set_option>(command.data());
+            store(command.data(), u64{0});
+            if (option.optlen <= sizeof option.optval)
+                std::memcpy(command.data(), std::bit_cast<const void*>(option.optval), option.optlen);
+        }
+        extras.tail = {command.data(), header.in};
+        const auto outcome = channel.link.call(abi::host::CmCommand{header.cmd}, &extras);
+        error = outcome ? 0 : outcome.error();
+    }
+    if (const auto field = response_field(header.cmd); field && error == 0) {
+        std::memcpy(load<void*>(&command[*field]), extras.reply_tail.data(),
+                    std::min<std::size_t>(header.out, extras.reply_tail.size()));
+    }
+    return error;
+}
+
+}  // namespace
+
+bool may_own(int fd) {
+    return fd >= 0 && fd < most_descriptors && (owned[fd / 64].load(std::memory_order_relaxed) >> fd % 64 & 1) != 0;
+}
+
+int open_channel(int flags) {
+    auto channel = std::make_shared<EventChannel>();
+    Extras extras;
+    const auto reply = channel->link.call(abi::host::OpenCm{}, &extras);
+    if (!reply || extras.reply_fds.empty() || extras.reply_fds[0].get() >= most_descriptors) {
+        channel.reset();
+        return minus_one(reply ? EMFILE : reply.error());
+    }
+    const int fd = extras.reply_fds[0].release();
+    fcntl(fd, F_SETFL, flags & O_NONBLOCK);
+    channel->handle = reply->handle;
+    channel->inode = inode_of(fd);
+    auto& all = channels();
+    const std::lock_guard lock{channels_mutex};
+    all[fd].swap(channel);
+    owned[fd / 64] |= u64{1} << fd % 64;
+    return fd;
+}
+
+bool write_command(int fd, const void* data, std::size_t size, ssize_t& result) {
+    const auto channel = find_channel(fd);
+    if (!channel) return false;
+    const int error = execute(*channel, fd, {static_cast<const u8*>(data), size});
+    result = error != 0 ? minus_one(error) : static_cast<ssize_t>(size);
+    return true;
+}
+
+// The channel is destroyed after the lock is let go, because that closes a socket and so comes back here.
+void forget(int fd) {
+    owned[fd / 64] &= ~(u64{1} << fd % 64);
+    auto& all = channels();
+    std::shared_ptr<EventChannel> channel;
+    const std::lock_guard lock{channels_mutex};
+    if (auto entry = all.extract(fd)) channel = std::move(entry.mapped());
+}
+
+}  // namespace pvroce::client::rdma_cm

@@ -1,0 +1,98 @@
+// Writes send requests, for both posting APIs. The caller holds the send queue's lock. Errors are errnos.
+#pragma once
+
+#include "client/queues.hpp"
+
+namespace pvroce::client {
+
+static_assert(sizeof(ibv_sge) == sizeof(abi::Sge) && offsetof(ibv_sge, lkey) == offsetof(abi::Sge, lkey));
+static_assert(IBV_SEND_FENCE == abi::send_flag::fence && IBV_SEND_SIGNALED == abi::send_flag::signaled &&
+              IBV_SEND_SOLICITED == abi::send_flag::solicited);
+
+// Takes the next slot, which stays unpublished.
+inline int begin_request(Qp& qp, u32 opcode, u64 wr_id, unsigned flags, abi::SendWqe*& wqe) {
+    if (qp.qp_base.state < IBV_QPS_RTS || !abi::supports(static_cast<abi::QpType>(qp.qp_base.qp_type), opcode))
+        return EINVAL;
+    if (!qp.sq.has_room()) return ENOMEM;
+    wqe = reinterpret_cast<abi::SendWqe*>(qp.sq.slot(qp.sq.tail++));
+    wqe->wr_id = wr_id;
+    wqe->num_sge = 0;
+    wqe->opcode = opcode;
+    wqe->send_flags = flags & (IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED);
+    if ((flags & IBV_SEND_FENCE) != 0) qp.fence = qp.sq.tail;
+    return 0;
+}
+
+inline bool sends_data(const abi::SendWqe& wqe) {
+    return wqe.opcode <= PVRDMA_WR_SEND_WITH_IMM || wqe.opcode == PVRDMA_WR_SEND_WITH_INV;
+}
+
+// `bytes_of_piece` gives each piece's bytes.
+template <class Piece, class Bytes>
+int set_inline(const Qp& qp, abi::SendWqe& wqe, std::span<const Piece> pieces, Bytes bytes_of_piece) {
+    if (!sends_data(wqe)) return EINVAL;
+    u64 length = 0;
+    for (const Piece& piece : pieces) {
+        const ConstBytes bytes = bytes_of_piece(piece);
+        if (bytes.size() > qp.max_inline - length) return EINVAL;
+        std::ranges::copy(bytes, reinterpret_cast<u8*>(&wqe + 1) + length);
+        length += bytes.size();
+    }
+    wqe.total_len = static_cast<u32>(length);
+    wqe.send_flags |= abi::send_flag::inline_data;
+    return 0;
+}
+
+// The bytes of a small message that would cost the daemon a system call, if they may be taken now.
+inline const u8* worth_inlining(Qp& qp, const abi::SendWqe& wqe, const ibv_sge& sge) {
+    if (sge.length > qp.max_inline || !sends_data(wqe)) return nullptr;
+    // A bad key or range is left for the device to report.
+    const CopiedMr& mr = context_of(qp.qp_base.context).copied_mr(sge.lkey);
+    if (mr.key != sge.lkey || mr.pd != qp.qp_base.pd || !contains(mr.iova, mr.length, sge.addr, sge.length))
+        return nullptr;
+    // Behind a fence, an earlier READ may still be filling the buffer.
+    if (qp.fence && static_cast<std::int32_t>(*qp.fence - qp.sq.refresh_head()) > 0) return nullptr;
+    qp.fence.reset();
+    return mr.data + (sge.addr - mr.iova);
+}
+
+inline int set_sges(Qp& qp, abi::SendWqe& wqe, const ibv_sge* sges, std::size_t count) {
+    if (count > qp.sq.max_sges) return EINVAL;
+    if (const u8* const data = count == 1 ? worth_inlining(qp, wqe, sges[0]) : nullptr) {
+        return set_inline(qp, wqe, std::span{sges, 1}, [data](const ibv_sge& sge) {
+            return ConstBytes{data, sge.length};
+        });
+    }
+    auto* const slots = reinterpret_cast<ibv_sge*>(&wqe + 1);
+    for (std::size_t i = 0; i < count; ++i) slots[i] = sges[i];
+    wqe.num_sge = static_cast<u32>(count);
+    return 0;
+}
+
+inline void set_remote(abi::SendWqe& wqe, u64 address, u32 rkey) {
+    wqe.wr.rdma.remote_addr = address;
+    wqe.wr.rdma.rkey = rkey;
+}
+
+inline int set_destination(const Qp& qp, abi::SendWqe& wqe, const ibv_ah* ah, u32 qpn, u32 qkey) {
+    if (ah == nullptr || ah->context != qp.qp_base.context) return EINVAL;
+    wqe.wr.ud = {qpn, qkey, static_cast<const Ah*>(ah)->vector};
+    return 0;
+}
+
+inline int set_binding(abi::SendWqe& wqe, const ibv_mw* window, ibv_mw_type type, u32 new_key,
+                       const ibv_mw_bind_info& range) {
+    if (window == nullptr || window->type != type || (range.mr == nullptr && range.length != 0)) return EINVAL;
+    store(writable_bytes_of(wqe.wr).data(),
+          abi::WindowBinding{range.addr, range.length, Key{window->rkey}, Key{new_key},
+                             Key{range.mr != nullptr ? range.mr->lkey : 0}, range.mw_access_flags, type});
+    return 0;
+}
+
+inline void publish_requests(Qp& qp) {
+    qp.sq.publish_and_fence();
+    const u32 status = qp.status->load();
+    if (abi::qp_status::send_needs_doorbell(status)) context_of(qp.qp_base.context).ring(qp.qp_base.handle, status);
+}
+
+}  // namespace pvroce::client

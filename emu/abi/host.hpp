@@ -1,0 +1,198 @@
+// The host door's messages. Each is a PVRDMA Request or Response, and may have a tail of further bytes.
+// A failed command's tail says why.
+#pragma once
+
+#include <linux/futex.h>
+#include <pthread.h>
+
+#include "emu/abi/commands.hpp"
+#include "emu/abi/device.hpp"
+#include "emu/abi/doorbell.hpp"
+
+namespace pvroce::abi::host {
+
+// Both sides come from one build. A request's tag carries this, so that a mixed pair fails clearly.
+inline constexpr u64 protocol = 0x70'76'72'63'0000'0001;
+
+inline constexpr std::string_view device_name = "pvroce0";
+inline constexpr std::size_t longest_tail = 8192;
+// A context's doorbells and rings lie in one sparse file, so that a queue costs neither a descriptor nor a mapping.
+inline constexpr u64 arena_size = u64{16} << 30;
+inline constexpr u64 largest_mr = u64{1} << 47;
+inline constexpr u32 most_channels = 1024;
+inline constexpr u32 most_shared_parts = 16;
+
+enum class Extension : u32 {
+    describe = 0x100,
+    query_gids,
+    resolve,
+    open_context,
+    create_channel,
+    destroy_channel,
+    create_cq,
+    resize_cq,
+    register_mr,
+    create_window,
+    destroy_window,
+    attach,
+    detach,
+    open_cm,
+    cm_command,
+    cm_event,
+    cm_migrate,
+};
+
+constexpr Command code(Extension extension) { return Command{raw(extension)}; }
+
+// Shared read-only with every context.
+struct StatusPage {
+    // The daemon holds this robust mutex, so the kernel marks it if the daemon dies. No system call is needed to see
+    // that.
+    pthread_mutex_t alive;
+
+    [[nodiscard]] bool daemon_is_leaving() const {
+        return (__atomic_load_n(&alive.__data.__lock, __ATOMIC_RELAXED) & FUTEX_TID_MASK) == 0;
+    }
+};
+
+struct Describe {
+    static constexpr Command command = code(Extension::describe);
+    struct Reply {
+        u64 guid;
+    };
+};
+
+// The tail holds a GidRecord for each index.
+struct QueryGids {
+    static constexpr Command command = code(Extension::query_gids);
+    using Reply = EmptyReply;
+};
+
+struct GidRecord {
+    Gid gid;
+    u32 interface;
+};
+static_assert(sizeof(GidRecord) == 20 && sizeof(GidRecord) * limits::gids <= longest_tail);
+
+// Finds the MAC that reaches an address.
+struct Resolve {
+    static constexpr Command command = code(Extension::resolve);
+    using Reply = Mac;
+    Gid dest;
+    u32 source_index;
+};
+static_assert(sizeof(Resolve) == 20);
+
+// Comes with the client's /proc/self/mem, if it has one. The reply's tail is the Capabilities, and its descriptors
+// are the arena, the status page, the async event pipe, and an eventfd for each core.
+struct OpenContext {
+    static constexpr Command command = code(Extension::open_context);
+    static constexpr std::size_t fixed_fds = 3;
+    using Reply = EmptyReply;
+    // See mem::ProcessMemory.
+    u64 guard;
+    u64 token;
+};
+static_assert(sizeof(OpenContext) == 16);
+
+// Each core's Doorbells stand at the start of the arena.
+constexpr u64 doorbell_bytes(u64 cores) { return divide_up(cores * sizeof(Doorbells), page_size) * page_size; }
+
+// The reply's descriptor is a pipe of CQ handles, of 8 bytes each.
+struct CreateChannel {
+    static constexpr Command command = code(Extension::create_channel);
+    using Reply = HandleReply;
+};
+
+using DestroyChannel = HandleCommand<code(Extension::destroy_channel), NoReply>;
+
+// Here and in the PVRDMA commands, a queue's `directory` is its offset in the arena.
+struct CreateCq {
+    static constexpr Command command = code(Extension::create_cq);
+    using Reply = abi::CreateCq::Reply;
+    abi::CreateCq cq;
+    u32 channel;
+};
+static_assert(sizeof(CreateCq) == 32);
+
+// Moves the unpolled entries to the start of a new ring.
+struct ResizeCq {
+    static constexpr Command command = code(Extension::resize_cq);
+    using Reply = NoReply;
+    abi::CreateCq cq;
+    u32 handle;
+    // What the program asked for, which may be less than the ring's depth.
+    u32 entries;
+};
+static_assert(sizeof(ResizeCq) == 32);
+
+// The tail lists the parts, in order, that lie in the sealed memfd that comes along.
+struct RegisterMr {
+    static constexpr Command command = code(Extension::register_mr);
+    using Reply = CreateMr::Reply;
+    u64 address;
+    u64 length;
+    u64 iova;
+    u32 pd;
+    u32 access;
+};
+static_assert(sizeof(RegisterMr) == 32);
+
+struct SharedPart {
+    u64 address;
+    u64 length;
+    u64 file_offset;
+};
+static_assert(sizeof(SharedPart) == 24);
+
+struct CreateWindow {
+    static constexpr Command command = code(Extension::create_window);
+    using Reply = CreateMr::Reply;
+    u32 pd;
+    u32 type;
+};
+static_assert(sizeof(CreateWindow) == 8);
+
+using DestroyWindow = HandleCommand<code(Extension::destroy_window), NoReply>;
+
+template <Extension Code>
+struct Membership {
+    static constexpr Command command = code(Code);
+    using Reply = NoReply;
+    u32 qp;
+    Gid group;
+};
+using Attach = Membership<Extension::attach>;
+using Detach = Membership<Extension::detach>;
+static_assert(sizeof(Attach) == 20);
+
+// Makes the connection an rdma_cm event channel. The reply's descriptor is a pipe of event numbers, of 8 bytes each.
+struct OpenCm {
+    static constexpr Command command = code(Extension::open_cm);
+    using Reply = HandleReply;
+};
+
+// `operation` and both tails are those of <rdma/rdma_user_cm.h>. An option's value stands in place of its pointer.
+struct CmCommand {
+    static constexpr Command command = code(Extension::cm_command);
+    using Reply = EmptyReply;
+    u32 operation;
+};
+
+// Fails with EAGAIN if the event has been withdrawn.
+struct FetchCmEvent {
+    static constexpr Command command = code(Extension::cm_event);
+    using Reply = EmptyReply;
+    u64 number;
+};
+
+// Moves an id here from another channel of the same process. The reply is the count of events reported.
+struct CmMigrate {
+    static constexpr Command command = code(Extension::cm_migrate);
+    using Reply = u32;
+    u32 id;
+    u32 old_channel;
+};
+static_assert(sizeof(CmMigrate) == 8);
+
+}  // namespace pvroce::abi::host

@@ -1,0 +1,142 @@
+#include "emu/host/addresses.hpp"
+
+#include <ifaddrs.h>
+#include <linux/rtnetlink.h>
+#include <net/if.h>
+
+#include "emu/base/log.hpp"
+
+namespace pvroce::host {
+
+std::optional<SocketAddress> SocketAddress::from(const sockaddr* address) {
+    if (address != nullptr && address->sa_family == AF_INET) {
+        const auto v4 = load<sockaddr_in>(reinterpret_cast<const u8*>(address));
+        return SocketAddress{Gid::from_ipv4(bytes_of(v4.sin_addr).data()), swap_bytes(v4.sin_port)};
+    }
+    if (address == nullptr || address->sa_family != AF_INET6) return std::nullopt;
+    const auto v6 = load<sockaddr_in6>(reinterpret_cast<const u8*>(address));
+    return SocketAddress{std::bit_cast<Gid>(v6.sin6_addr), swap_bytes(v6.sin6_port), v6.sin6_scope_id};
+}
+
+sockaddr_in6 SocketAddress::to_sockaddr() const {
+    if (!gid.is_ipv4()) return {AF_INET6, swap_bytes(port), 0, std::bit_cast<in6_addr>(gid), scope};
+    sockaddr_in6 storage{};
+    store(writable_bytes_of(storage).data(), sockaddr_in{AF_INET, swap_bytes(port), load<in_addr>(gid.ipv4()), {}});
+    return storage;
+}
+
+Result<std::unique_ptr<Addresses>> Addresses::follow(EventLoop& loop, rm::Hardware hardware, rm::GidClaims& claims,
+                                                     std::string interface) {
+    PVROCE_LET(announcements,
+               Fd::adopt(socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_ROUTE), "netlink"));
+    const sockaddr_nl groups{AF_NETLINK, 0, 0, RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR};
+    if (bind(announcements.get(), reinterpret_cast<const sockaddr*>(&groups), sizeof groups) != 0)
+        return system_failure("netlink");
+    return std::unique_ptr<Addresses>{
+        new Addresses{loop, hardware, claims, std::move(interface), std::move(announcements)}};
+}
+
+Addresses::Addresses(EventLoop& loop, rm::Hardware hardware, rm::GidClaims& claims, std::string interface,
+                     Fd announcements)
+    : hardware_{hardware},
+      claims_{claims},
+      interface_{std::move(interface)},
+      announcements_{std::move(announcements)},
+      watch_{loop, announcements_.get(), [this] { catch_up(); }} {
+    refresh();
+}
+
+// Only the fact of an announcement matters, so one that overflowed the socket counts too.
+void Addresses::catch_up() {
+    bool announced = false;
+    while (recv(announcements_.get(), nullptr, 0, 0) >= 0 || errno == ENOBUFS) announced = true;
+    if (announced) refresh();
+}
+
+std::optional<rm::GidTable::Entries> Addresses::read_interfaces() const {
+    ifaddrs* list = nullptr;
+    if (getifaddrs(&list) != 0) return std::nullopt;
+    rm::GidTable::Entries found;
+    for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
+        const auto address = SocketAddress::from(entry->ifa_addr);
+        // An IPv4 address may have a label, as in eth0:1.
+        const std::string name{entry->ifa_name, std::strcspn(entry->ifa_name, ":")};
+        if (!address || (entry->ifa_flags & IFF_UP) == 0 || (!interface_.empty() && name != interface_)) continue;
+        found.push_back({address->gid, wire::no_vlan, if_nametoindex(name.c_str())});
+    }
+    freeifaddrs(list);
+    return found;
+}
+
+// An address keeps its index for as long as it lasts.
+void Addresses::refresh() {
+    const auto present = read_interfaces();
+    if (!present) return;
+    const bool claiming = !interface_.empty();
+    rm::GidTable::Entries entries = device().gids.entries();
+    for (rm::GidEntry& entry : entries) {
+        if (entry.gid.is_empty() || std::ranges::count(*present, entry) != 0) continue;
+        if (claiming) claims_.release(entry.gid);
+        entry = {};
+    }
+    for (const rm::GidEntry& entry : *present) {
+        if (std::ranges::count(entries, entry) != 0) continue;
+        const auto index = static_cast<std::size_t>(std::ranges::find(entries, rm::GidEntry{}) - entries.begin());
+        if (index == abi::limits::gids) break;
+        if (const Result<> claimed = claiming ? claims_.claim(device(), entry.gid) : Result<>{}; !claimed) {
+            log::warning("{}: {}", device().name, claimed.error().message);
+            continue;
+        }
+        entries.resize(std::max(entries.size(), index + 1));
+        entries[index] = entry;
+    }
+    if (entries == device().gids.entries()) return;
+    const auto old = hardware_.device.gids.replace(std::move(entries));
+    hardware_.cores.synchronize();
+    on_change();
+}
+
+std::optional<u32> Addresses::index_of(const Gid& gid) const {
+    const rm::GidTable::Entries& entries = device().gids.entries();
+    const auto found = std::ranges::find(entries, gid, &rm::GidEntry::gid);
+    if (gid.is_empty() || found == entries.end()) return std::nullopt;
+    return static_cast<u32>(found - entries.begin());
+}
+
+Result<Path> Addresses::path(u32 source_index, const Gid& dest) const {
+    const rm::GidEntry* const source = device().gids.at(source_index);
+    if (source == nullptr) return fail(Cause::bad_gid, "{}", explain({Cause::bad_gid, {source_index}}));
+    if (source->gid.is_ipv4() != dest.is_ipv4()) {
+        return fail(Cause::bad_gid, "{} at GID index {} cannot reach {}: they are not both IPv4 or both IPv6",
+                    source->gid.text(), source_index, dest.text());
+    }
+    Path found{source_index, source->gid, dest, device().mac, device().mtu};
+    if (dest.is_multicast()) {
+        found.dest_mac = wire::multicast_mac(dest);
+    } else if (!index_of(dest)) {
+        const auto owner = interface_.empty() ? std::nullopt : claims_.owner(dest);
+        if (!owner) {
+            return fail(Cause::no_route, "no device has the address {}{}", dest.text(),
+                        interface_.empty() ? ": to reach a VM, start pvroced with --tap" : "");
+        }
+        found.dest_mac = owner->mac;
+        found.mtu = std::min(found.mtu, owner->mtu);
+    }
+    return found;
+}
+
+Result<Path> Addresses::route(const Gid& dest, u32 scope) const {
+    if (const auto own = index_of(dest)) return path(*own, dest);
+    // Connecting a UDP socket sends nothing.
+    sockaddr_in6 address = SocketAddress{dest, wire::roce_port, scope}.to_sockaddr();
+    auto* const generic = reinterpret_cast<sockaddr*>(&address);
+    socklen_t size = sizeof address;
+    const Fd probe{socket(address.sin6_family, SOCK_DGRAM | SOCK_CLOEXEC, 0)};
+    if (connect(probe.get(), generic, size) == 0 && getsockname(probe.get(), generic, &size) == 0) {
+        if (const auto source = index_of(SocketAddress::from(generic).value_or(SocketAddress{}).gid))
+            return path(*source, dest);
+    }
+    return fail(Cause::no_route, "none of the device's addresses has a route to {}", dest.text());
+}
+
+}  // namespace pvroce::host

@@ -1,0 +1,35 @@
+// The shared memory that holds one host client's doorbells and rings.
+#pragma once
+
+#include "emu/abi/host.hpp"
+#include "emu/pvrdma/verbs.hpp"
+
+namespace pvroce::host {
+
+class Arena {
+public:
+    // Also gives the file, for the client to map.
+    static Result<std::unique_ptr<Arena>> create(u64 size, Fd& file) {
+        PVROCE_LET(made, make_sealed_memfd("pvroce-rings", size));
+        file = std::move(made);
+        auto arena = std::make_unique<Arena>();
+        PVROCE_TRY(arena->ram.map({}, size, file.get(), 0));
+        return arena;
+    }
+
+    [[nodiscard]] u8* at(u64 offset) const { return ram.find(GuestAddress{offset}, 1).data(); }
+    [[nodiscard]] abi::Doorbells* doorbells() const { return reinterpret_cast<abi::Doorbells*>(at(0)); }
+
+    [[nodiscard]] pvrdma::QueueConventions conventions() const {
+        const auto signal_word = [](u32, u8* header) -> abi::SharedWord& {
+            return abi::word_at(header, abi::host_signal_offset);
+        };
+        return {abi::host_layout, true,
+                [this](GuestAddress start, u32 pages) { return mem::RingMemory::from_range(ram, start, pages); },
+                signal_word, signal_word};
+    }
+
+    mem::SharedRam ram;
+};
+
+}  // namespace pvroce::host

@@ -1,0 +1,213 @@
+// The CM messages that peers send. Any of them may be a repeat, or for a connection that has gone.
+#include "emu/host/connection_manager.hpp"
+
+namespace pvroce::host {
+namespace {
+
+namespace cm = wire::cm;
+using wire::CmMessage;
+using wire::Mad;
+
+template <class Parameters>
+void attach(Parameters& parameters, ConstBytes private_data) {
+    std::ranges::copy(private_data, parameters.private_data);
+    parameters.private_data_len = static_cast<u8>(private_data.size());
+}
+
+// One side's responder resources are the other's initiator depth.
+rdma_ucm_conn_param take_terms(CmTerms& terms, const Mad& mad, bool is_req) {
+    terms.remote_qpn = mad.get(is_req ? cm::req::qpn : cm::rep::qpn);
+    terms.sq_psn = mad.get(is_req ? cm::req::starting_psn : cm::rep::starting_psn);
+    terms.rnr_retry = mad.get<u8>(is_req ? cm::req::rnr_retry : cm::rep::rnr_retry);
+    constexpr u8 most = abi::limits::outstanding_reads;
+    terms.responder_resources =
+        std::min(mad.get<u8>(is_req ? cm::req::initiator_depth : cm::rep::initiator_depth), most);
+    terms.initiator_depth =
+        std::min(mad.get<u8>(is_req ? cm::req::responder_resources : cm::rep::responder_resources), most);
+    return {.qp_num = terms.remote_qpn,
+            .srq = mad.get<u8>(is_req ? cm::req::srq : cm::rep::srq),
+            .responder_resources = terms.responder_resources,
+            .initiator_depth = terms.initiator_depth,
+            .flow_control = mad.get<u8>(is_req ? cm::req::flow_control : cm::rep::flow_control),
+            .retry_count = terms.retry_count,
+            .rnr_retry_count = terms.rnr_retry};
+}
+
+std::optional<cm::Reason> objection_to(const Mad& req, const Path& back) {
+    const u32 mtu = req.get(cm::req::path_mtu);
+    if (req.get(cm::req::transport) != 0) return cm::Reason::invalid_transport;
+    if (mtu == 0 || mtu > abi::mtu_code(back.mtu)) return cm::Reason::invalid_mtu;
+    if (load<Gid>(req.get(cm::req::local_gid).data()) != back.dest ||
+        load<Gid>(req.get(cm::req::remote_gid).data()) != back.source) {
+        return cm::Reason::invalid_gid;
+    }
+    return std::nullopt;
+}
+
+Mad answer_to(const Mad& mad, CmMessage type) {
+    return Mad{type, mad.transaction()}
+        .set(cm::local_id, mad.get(cm::remote_id))
+        .set(cm::remote_id, mad.get(cm::local_id));
+}
+
+}  // namespace
+
+void ConnectionManager::receive(const Path& back, const Mad& mad) {
+    const CmMessage type = mad.message();
+    if (type == CmMessage::req || type == CmMessage::sidr_req) return on_request(back, mad);
+    CmId* const found = find_addressee(back, mad);
+    if (found == nullptr) return on_stray(back, mad);
+    CmId& id = *found;
+    if (type == CmMessage::sidr_rep) return on_sidr_rep(id, mad);
+    if (type == CmMessage::rep) return on_rep(id, mad);
+    if (type == CmMessage::rej) return on_rej(id, mad);
+    if (type == CmMessage::dreq) return on_dreq(id, mad);
+    if (type == CmMessage::mra) {
+        // The peer is alive, and its program is slow.
+        id.resends = std::min(id.resends, 4U);
+    } else if (type == CmMessage::rtu && id.state == CmState::rep_sent) {
+        id.timer.cancel();
+        id.state = CmState::established;
+        post(id, CmEventType::established);
+    } else if (type == CmMessage::drep && id.state == CmState::dreq_sent) {
+        post(id, CmEventType::disconnected);
+        enter_timewait(id);
+    }
+}
+
+CmId* ConnectionManager::find_addressee(const Path& back, const Mad& mad) const {
+    const bool is_sidr = mad.message() == CmMessage::sidr_rep;
+    const u32 sender = mad.get(cm::local_id);
+    const auto found = ids_.find(is_sidr ? sender : mad.get(cm::remote_id));
+    if (found == ids_.end()) {
+        // A peer that gives up before our REP does not know our id.
+        const auto request = requests_.find({back.dest, sender});
+        return mad.message() == CmMessage::rej && request != requests_.end() ? request->second : nullptr;
+    }
+    CmId& id = *found->second;
+    const bool is_peer = id.state >= CmState::req_sent && id.path.dest == back.dest && id.is_datagram == is_sidr &&
+                         (id.state == CmState::req_sent || id.remote_id == sender);
+    return is_peer ? &id : nullptr;
+}
+
+void ConnectionManager::on_stray(const Path& back, const Mad& mad) const {
+    if (mad.message() == CmMessage::dreq) send_(back, answer_to(mad, CmMessage::drep));
+    if (mad.message() == CmMessage::rep) {
+        send_(back, answer_to(mad, CmMessage::rej)
+                        .set(cm::rej::message, raw(cm::Subject::rep))
+                        .set(cm::rej::reason, raw(cm::Reason::invalid_id)));
+    }
+}
+
+void ConnectionManager::on_request(const Path& back, const Mad& mad) {
+    const bool is_req = mad.message() == CmMessage::req;
+    const std::pair key{back.dest, mad.get(cm::local_id)};
+    if (const auto known = requests_.find(key); known != requests_.end() && known->second->state != CmState::closed) {
+        return on_repeated_request(*known->second, mad);
+    }
+    const ConstBytes private_data = mad.get(is_req ? cm::req::private_data : cm::sidr_req::private_data);
+    const auto header = wire::IpHeader::parse(private_data);
+    CmId* const listener = header ? find_listener(mad.get<u64>(cm::req::service), back.source) : nullptr;
+    if (listener == nullptr || listener->is_datagram == is_req) return refuse(back, mad, cm::Reason::invalid_service);
+    if (const auto objection = is_req ? objection_to(mad, back) : std::nullopt) return refuse(back, mad, *objection);
+    // The peer will ask again, by when there may be room.
+    if (listener->waiting >= listener->backlog || listener->channel->ids.size() >= most_ids_in_a_channel) return;
+
+    CmId& id = add_id(*listener->channel, listener->port_space);
+    requests_[key] = &id;
+    id.is_passive = true;
+    id.state = CmState::req_received;
+    id.local = {back.source, listener->local.port};
+    id.remote = {header->source, header->source_port};
+    id.path = back;
+    id.remote_id = key.second;
+    id.transaction = mad.transaction();
+    rdma_ucm_event_resp body{listener->uid, id.handle, raw(CmEventType::connect_request)};
+    if (is_req) {
+        id.path.mtu = abi::mtu_bytes(mad.get(cm::req::path_mtu));
+        id.terms.retry_count = mad.get<u8>(cm::req::retry_count);
+        id.terms.flow_label = mad.get(cm::req::flow_label);
+        id.terms.traffic_class = mad.get<u8>(cm::req::traffic_class);
+        id.terms.ack_timeout =
+            listener->has_own_timeout ? listener->terms.ack_timeout : mad.get<u8>(cm::req::ack_timeout);
+        body.param.conn = take_terms(id.terms, mad, true);
+        attach(body.param.conn, private_data.subspan(wire::IpHeader::size));
+    } else {
+        body.param.ud = {};
+        attach(body.param.ud, private_data.subspan(wire::IpHeader::size));
+    }
+    ++listener->waiting;
+    listener->channel->push({listener->handle, 0, body});
+}
+
+void ConnectionManager::refuse(const Path& back, const Mad& request, cm::Reason reason) const {
+    if (request.message() == CmMessage::req)
+        return send_(back, answer_to(request, CmMessage::rej).set(cm::rej::reason, raw(reason)));
+    send_(back, Mad{CmMessage::sidr_rep, request.transaction()}
+                    .set(cm::local_id, request.get(cm::local_id))
+                    .set(cm::sidr_rep::status, raw(cm::SidrStatus::unsupported))
+                    .set(cm::sidr_rep::service, request.get<u64>(cm::sidr_req::service)));
+}
+
+void ConnectionManager::on_repeated_request(CmId& id, const Mad& mad) {
+    const CmMessage last = id.last_sent.message();
+    if (id.state == CmState::req_received) {
+        // About a minute, as Linux asks for.
+        constexpr u32 patience = 24;
+        if (!id.is_datagram) send_(id.path, message(id, CmMessage::mra).set(cm::mra::service_timeout, patience));
+    } else if (id.state == CmState::rep_sent || last == CmMessage::rej || last == CmMessage::sidr_rep) {
+        send_(id.path, id.last_sent);
+    } else if (id.state == CmState::timewait) {
+        refuse(id.path, mad, cm::Reason::stale);
+    }
+}
+
+void ConnectionManager::on_rep(CmId& id, const Mad& mad) {
+    if (id.is_passive) return;
+    if (id.state != CmState::req_sent) {
+        const CmMessage last = id.last_sent.message();
+        if (last == CmMessage::rtu || last == CmMessage::rej) send_(id.path, id.last_sent);
+        return;
+    }
+    id.timer.cancel();
+    id.state = CmState::rep_received;
+    id.remote_id = mad.get(cm::local_id);
+    rdma_ucm_event_resp body{};
+    body.param.conn = take_terms(id.terms, mad, false);
+    attach(body.param.conn, mad.get(cm::rep::private_data));
+    post(id, CmEventType::connect_response, 0, body);
+}
+
+void ConnectionManager::on_rej(CmId& id, const Mad& mad) {
+    if (id.state >= CmState::dreq_received) return;
+    rdma_ucm_event_resp body{};
+    attach(body.param.conn, mad.get(cm::rej::private_data));
+    post(id, id.state == CmState::dreq_sent ? CmEventType::disconnected : CmEventType::rejected,
+         mad.get<int>(cm::rej::reason), body);
+    enter_timewait(id);
+}
+
+void ConnectionManager::on_dreq(CmId& id, const Mad& mad) {
+    if (id.state < CmState::rep_sent || mad.get(cm::dreq::remote_qpn) != id.terms.local_qpn) return;
+    if (id.state >= CmState::dreq_received) return on_stray(id.path, mad);
+    // The peer had connected, though its RTU was lost.
+    if (id.state == CmState::rep_sent) post(id, CmEventType::established);
+    post(id, CmEventType::disconnected);
+    id.transaction = mad.transaction();
+    id.timer.cancel();
+    // The DREP waits until the program has stopped its QP, or until the peer asks again.
+    if (std::exchange(id.state, CmState::dreq_received) == CmState::dreq_sent) hang_up(id);
+}
+
+void ConnectionManager::on_sidr_rep(CmId& id, const Mad& mad) {
+    if (id.state != CmState::req_sent) return;
+    id.timer.cancel();
+    id.state = CmState::closed;
+    const int status = mad.get<int>(cm::sidr_rep::status);
+    rdma_ucm_event_resp body{};
+    body.param.ud = {mad.get(cm::sidr_rep::qpn), mad.get(cm::sidr_rep::qkey), address_of(id.path, id.terms)};
+    attach(body.param.ud, mad.get(cm::sidr_rep::private_data));
+    post(id, status == 0 ? CmEventType::established : CmEventType::unreachable, status, body);
+}
+
+}  // namespace pvroce::host

@@ -1,0 +1,146 @@
+#include "emu/host/connection.hpp"
+
+#include "emu/base/log.hpp"
+#include "emu/base/unix_socket.hpp"
+
+namespace pvroce::host {
+
+Connection::Connection(const Door& door, Fd socket, Task on_closed)
+    : door_{door},
+      socket_{std::move(socket)},
+      pid_{peer_pid(socket_)},
+      on_closed_{std::move(on_closed)},
+      watch_{door.loop, socket_.get(), [this] { serve(); }},
+      incidents_{door.incidents, [this](const std::string& line) { note(line); }} {}
+
+void Connection::note(const std::string& line) const {
+    log::warning("{}: process {}: {}", door_.hardware.device.name, pid_, line);
+}
+
+void Connection::serve() {
+    using namespace abi::host;
+    if (busy_) return;
+    std::array<u8, sizeof(abi::Request) + longest_tail> message;
+    exchange_ = {};
+    const ssize_t size = receive_message(socket_.get(), message, exchange_.fds);
+    if (size < 0 && errno == EAGAIN) return;
+    if (size <= 0) return close();
+    if (size < static_cast<ssize_t>(sizeof(abi::Request)) || load<u64>(message.data()) != protocol) {
+        return finish(fail(Cause::bad_command,
+                           "the preloaded library and the daemon are of different versions: restart pvroced"));
+    }
+    exchange_.request = load<abi::Request>(message.data());
+    exchange_.tail.assign(message.begin() + sizeof(abi::Request), message.begin() + size);
+    door_.addresses.catch_up();
+    auto quick = pvrdma::dispatch<Describe, QueryGids, Resolve, OpenCm, CmCommand, FetchCmEvent, CmMigrate>(
+        *this, exchange_.request, exchange_.response);
+    if (quick) return finish(quick->map([](pvrdma::Awaited) {}));
+
+    busy_ = true;
+    watch_.want(false);
+    const auto outcome = std::make_shared<Result<>>();
+    door_.workers.run([this, outcome] { *outcome = run_on_worker(); },
+                      [this, outcome] {
+                          busy_ = false;
+                          watch_.want(true);
+                          for (const abi::Event event : std::exchange(announcements_, {})) announce(event);
+                          finish(*outcome);
+                      });
+}
+
+Result<> Connection::run_on_worker() {
+    door_.hardware.device.counters.commands.fetch_add(1, std::memory_order_relaxed);
+    if (session_) return session_->execute(exchange_);
+    if (exchange_.request.command != abi::host::OpenContext::command) {
+        return fail(Cause::device_not_ready, "a verb came before the device was opened");
+    }
+    PVROCE_LET(session,
+               Session::open({door_.hardware, door_.loop, door_.status_page, incidents_.id(), pid_}, exchange_));
+    session_ = std::move(session);
+    return {};
+}
+
+void Connection::finish(const Result<>& outcome) {
+    Exchange exchange = std::exchange(exchange_, {});
+    if (!outcome) {
+        const Error& error = outcome.error();
+        exchange.response.error = static_cast<u8>(error.code);
+        exchange.reply_tail.assign(error.message.begin(), error.message.end());
+        exchange.reply_fds.clear();
+        if (error.cause != Cause::none) door_.hardware.device.counters.count(error.cause);
+        if (error.cause != Cause::none && log_limit_.allow()) note(error.message);
+    }
+    const ConstBytes header = bytes_of(exchange.response);
+    exchange.reply_tail.insert(exchange.reply_tail.begin(), header.begin(), header.end());
+    // A client whose socket is full of unread replies has stopped working.
+    if (closing_ || !send_message(socket_.get(), exchange.reply_tail, numbers_of(exchange.reply_fds))) close();
+}
+
+void Connection::close() {
+    closing_ = true;
+    if (busy_) return;
+    busy_ = true;
+    watch_.want(false);
+    if (channel_ != nullptr) door_.cm.close_channel(*std::exchange(channel_, nullptr));
+    // The socket outlasts the session, so a client that sees it close knows that its memory is left alone.
+    door_.workers.run([this] { session_.reset(); }, on_closed_);
+}
+
+void Connection::announce(abi::Event event) {
+    constexpr u32 port = 1;
+    if (busy_) {
+        announcements_.insert(event);
+    } else if (session_) {
+        session_->raise(event, port);
+    }
+}
+
+Result<abi::host::Describe::Reply> Connection::run(const abi::host::Describe& /*command*/) const {
+    return abi::host::Describe::Reply{door_.hardware.device.mac.guid()};
+}
+
+Result<> Connection::run(const abi::host::QueryGids& /*command*/) {
+    for (const rm::GidEntry& entry : door_.hardware.device.gids.entries()) {
+        exchange_.append(bytes_of(abi::host::GidRecord{entry.gid, entry.interface}));
+    }
+    return {};
+}
+
+Result<Mac> Connection::run(const abi::host::Resolve& command) const {
+    PVROCE_LET(path, door_.addresses.path(command.source_index, command.dest));
+    return path.dest_mac;
+}
+
+Result<CmChannel*> Connection::channel() const {
+    if (channel_ == nullptr) return fail(Cause::bad_command, "this connection is not an rdma_cm channel");
+    return channel_;
+}
+
+Result<abi::HandleReply> Connection::run(const abi::host::OpenCm& /*command*/) {
+    if (channel_ != nullptr) return fail(Cause::bad_command, "this connection is already an rdma_cm channel");
+    PVROCE_LET(opened, door_.cm.open_channel(pid_, exchange_.reply_fds.emplace_back()));
+    channel_ = opened;
+    return abi::HandleReply{opened->handle};
+}
+
+Result<> Connection::run(const abi::host::CmCommand& command) {
+    PVROCE_LET(own, channel());
+    PVROCE_LET(reply, door_.cm.execute(*own, command.operation, exchange_.tail));
+    exchange_.append(reply);
+    return {};
+}
+
+Result<> Connection::run(const abi::host::FetchCmEvent& command) {
+    PVROCE_LET(own, channel());
+    const auto event = door_.cm.fetch_event(*own, command.number);
+    if (!event) return Failure{Error{Cause::none, EAGAIN, {}}};
+    exchange_.append(bytes_of(*event));
+    return {};
+}
+
+Result<u32> Connection::run(const abi::host::CmMigrate& command) {
+    PVROCE_LET(own, channel());
+    return door_.cm.migrate(*own, command.id, command.old_channel);
+}
+
+}  // namespace pvroce::host

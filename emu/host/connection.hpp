@@ -1,0 +1,62 @@
+// One socket from a host program. It becomes a verbs context or an rdma_cm channel, or only keeps the daemon alive.
+#pragma once
+
+#include "emu/host/connection_manager.hpp"
+#include "emu/host/session.hpp"
+#include "emu/rm/incident_router.hpp"
+
+namespace pvroce::host {
+
+// What the connections share.
+struct Door {
+    rm::Hardware hardware;
+    EventLoop& loop;
+    Workers& workers;
+    rm::IncidentRouter& incidents;
+    Addresses& addresses;
+    ConnectionManager& cm;
+    const Fd& status_page;
+};
+
+class Connection {
+public:
+    // `on_closed` is the last call, and may destroy the connection.
+    Connection(const Door& door, Fd socket, Task on_closed);
+
+    void close();
+    void announce(abi::Event event);
+
+    // The commands that the control thread answers itself.
+    Result<abi::host::Describe::Reply> run(const abi::host::Describe& command) const;
+    Result<> run(const abi::host::QueryGids& command);
+    Result<Mac> run(const abi::host::Resolve& command) const;
+    Result<abi::HandleReply> run(const abi::host::OpenCm& command);
+    Result<> run(const abi::host::CmCommand& command);
+    Result<> run(const abi::host::FetchCmEvent& command);
+    Result<u32> run(const abi::host::CmMigrate& command);
+
+private:
+    void serve();
+    Result<> run_on_worker();
+    void finish(const Result<>& outcome);
+    void note(const std::string& line) const;
+    [[nodiscard]] Result<CmChannel*> channel() const;
+
+    const Door& door_;
+    Fd socket_;
+    pid_t pid_;
+    Task on_closed_;
+    EventLoop::Watch watch_;
+    rm::IncidentRouter::Subscription incidents_;
+    RateLimit log_limit_;
+    Exchange exchange_;
+    // A worker has the session, and the socket waits.
+    bool busy_ = false;
+    bool closing_ = false;
+    std::unique_ptr<Session> session_;
+    // Announcements that came while a worker had the session.
+    std::set<abi::Event> announcements_;
+    CmChannel* channel_ = nullptr;
+};
+
+}  // namespace pvroce::host

@@ -1,0 +1,49 @@
+// The host device's QP 1. The daemon drives it through ordinary rings, from the control thread.
+#pragma once
+
+#include "emu/abi/driver_ring.hpp"
+#include "emu/host/addresses.hpp"
+#include "emu/host/arena.hpp"
+#include "emu/wire/mad.hpp"
+
+namespace pvroce::host {
+
+class MadPort final : rm::EventSink {
+public:
+    // Takes the path back to the sender.
+    using Receiver = std::function<void(const Path&, const wire::Mad&)>;
+
+    static Result<std::unique_ptr<MadPort>> open(EventLoop& loop, rm::Hardware hardware, const Addresses& addresses,
+                                                 Receiver receiver);
+
+    // A MAD can be lost, as on any network.
+    void send(const Path& path, const wire::Mad& mad);
+
+private:
+    MadPort(EventLoop& loop, rm::Hardware hardware, const Addresses& addresses, Receiver receiver,
+            std::unique_ptr<Arena> arena, Fd wakeup);
+    void notify_cq(u32 /*handle*/, u32 /*channel*/) override { eventfd_write(wakeup_.get(), 1); }
+    void raise(abi::Event /*event*/, u32 /*handle*/) override {}
+
+    Result<> make_queues();
+    Result<> move_to(abi::QpState state, u32 mask);
+    void post_receive(u64 slot);
+    void take_completions();
+    void deliver(const abi::Cqe& entry);
+
+    rm::Hardware hardware_;
+    const Addresses& addresses_;
+    Receiver receiver_;
+    std::unique_ptr<Arena> arena_;
+    Fd wakeup_;
+    EventLoop::Watch watch_;
+    rm::Client client_;
+    pvrdma::Verbs verbs_;
+    const rm::Qp* qp_ = nullptr;
+    Key key_{};
+    abi::DriverRing sq_;
+    abi::DriverRing rq_;
+    abi::DriverRing cq_;
+};
+
+}  // namespace pvroce::host

@@ -1,0 +1,118 @@
+#include "emu/host/server.hpp"
+
+#include <sys/socket.h>
+
+#include <list>
+
+#include "emu/base/unix_socket.hpp"
+#include "emu/host/connection.hpp"
+#include "emu/host/mad_port.hpp"
+#include "emu/host/sysfs.hpp"
+
+namespace pvroce::host {
+namespace {
+
+// Contexts, rdma_cm channels and `pvroce run` commands together.
+constexpr std::size_t most_connections = 4096;
+
+// Holds the status page's mutex for as long as the daemon serves.
+class Heartbeat {
+public:
+    Result<> start() {
+        PVROCE_LET(file, make_sealed_memfd("pvroce-status", page_size));
+        PVROCE_LET(page, Mapping::shared(file.get(), 0, page_size));
+        if (fcntl(file.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE) != 0) return system_failure("sealing the status page");
+        file_ = std::move(file);
+        page_ = std::move(page);
+        pthread_mutexattr_t attributes;
+        pthread_mutexattr_init(&attributes);
+        pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+        pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+        pthread_mutex_init(&mutex(), &attributes);
+        lock_ = {&mutex(), pthread_mutex_unlock};
+        pthread_mutex_lock(&mutex());
+        return {};
+    }
+
+    void stop() { lock_.reset(); }
+    [[nodiscard]] const Fd& file() const { return file_; }
+
+private:
+    [[nodiscard]] pthread_mutex_t& mutex() const {
+        return reinterpret_cast<abi::host::StatusPage*>(page_.data())->alive;
+    }
+
+    Fd file_;
+    Mapping page_;
+    std::unique_ptr<pthread_mutex_t, int (*)(pthread_mutex_t*)> lock_{nullptr, nullptr};
+};
+
+class OpenServer final : public Server {
+public:
+    OpenServer(const ServerSetup& setup, std::unique_ptr<Addresses> addresses, UnixListener listener)
+        : addresses_{std::move(addresses)},
+          sysfs_{setup.folder.sysfs(), *addresses_},
+          cm_{setup.loop, *addresses_, [this](const Path& path, const wire::Mad& mad) { port_->send(path, mad); }},
+          door_{setup.hardware, setup.loop, setup.workers, setup.incidents, *addresses_, cm_, heartbeat_.file()},
+          listener_{std::move(listener)} {}
+
+    Result<> start() {
+        PVROCE_TRY(heartbeat_.start());
+        PVROCE_LET(port, MadPort::open(door_.loop, door_.hardware, *addresses_,
+                                       [this](const Path& back, const wire::Mad& mad) { cm_.receive(back, mad); }));
+        port_ = std::move(port);
+        addresses_->on_change = [this] {
+            sysfs_.update_gids();
+            for (auto& connection : connections_) connection->announce(abi::Event::gid_change);
+        };
+        watch_.emplace(door_.loop, listener_->fd(), [this] { accept(); });
+        return {};
+    }
+
+    void close() override {
+        watch_.reset();
+        listener_.reset();
+        heartbeat_.stop();
+        for (auto& connection : connections_) connection->close();
+    }
+
+    [[nodiscard]] std::size_t connections() const override { return connections_.size(); }
+    [[nodiscard]] Time last_used() const override { return last_used_; }
+    [[nodiscard]] std::size_t cm_ids() const override { return cm_.id_count(); }
+    [[nodiscard]] std::size_t cm_listeners() const override { return cm_.listener_count(); }
+
+private:
+    void accept() {
+        Fd socket = listener_->accept();
+        if (!socket) return;
+        if (connections_.size() == most_connections) return door_.hardware.device.counters.count(Cause::limit_reached);
+        const auto place = connections_.emplace(connections_.end());
+        *place = std::make_unique<Connection>(door_, std::move(socket), [this, place] {
+            last_used_ = Clock::now();
+            connections_.erase(place);
+        });
+    }
+
+    std::unique_ptr<Addresses> addresses_;
+    Sysfs sysfs_;
+    Heartbeat heartbeat_;
+    std::unique_ptr<MadPort> port_;
+    ConnectionManager cm_;
+    Door door_;
+    std::optional<UnixListener> listener_;
+    std::optional<EventLoop::Watch> watch_;
+    std::list<std::unique_ptr<Connection>> connections_;
+    Time last_used_ = Clock::now();
+};
+
+}  // namespace
+
+Result<std::unique_ptr<Server>> Server::open(const ServerSetup& setup) {
+    PVROCE_LET(addresses, Addresses::follow(setup.loop, setup.hardware, setup.claims, setup.interface));
+    PVROCE_LET(listener, UnixListener::open(setup.folder.host_socket(), SOCK_SEQPACKET));
+    auto server = std::make_unique<OpenServer>(setup, std::move(addresses), std::move(listener));
+    PVROCE_TRY(server->start());
+    return server;
+}
+
+}  // namespace pvroce::host

@@ -1,0 +1,163 @@
+#include "emu/host/session.hpp"
+
+#include <infiniband/verbs.h>
+
+#include "emu/host/shared_parts.hpp"
+#include "emu/pvrdma/capabilities.hpp"
+
+namespace pvroce::host {
+namespace {
+
+namespace limits = abi::limits;
+
+abi::Capabilities host_capabilities(const rm::Device& device) {
+    abi::Capabilities all = pvrdma::capabilities(device);
+    all.max_mr_size = abi::host::largest_mr;
+    all.flags |= IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_MEM_MGT_EXTENSIONS;
+    // A program sees counts of objects, not table sizes, and cannot have handle 0.
+    for (u32* const most : {&all.max_qp, &all.max_cq, &all.max_mr, &all.max_pd, &all.max_srq}) --*most;
+    all.max_mw = limits::windows;
+    all.max_mcast_grp = limits::multicast_groups;
+    all.max_mcast_qp_attach = limits::qps_per_multicast_group;
+    all.max_total_mcast_qp_attach = limits::multicast_groups * limits::qps_per_multicast_group;
+    return all;
+}
+
+}  // namespace
+
+Result<std::unique_ptr<Session>> Session::open(const SessionSetup& setup, Exchange& exchange) {
+    const auto request = load<abi::host::OpenContext>(exchange.request.body.data());
+    exchange.fds.resize(1);
+    Parts parts;
+    parts.process =
+        std::make_unique<mem::ProcessMemory>(setup.pid, request.guard, request.token, std::move(exchange.fds[0]));
+    if (!parts.process->reachable()) {
+        return fail(Cause::access_denied,
+                    "the daemon cannot reach this program's memory: run both as one user, with /proc mounted");
+    }
+    PVROCE_LET(arena, Arena::create(abi::host::arena_size, exchange.reply_fds.emplace_back()));
+    parts.arena = std::move(arena);
+    PVROCE_TRY(exchange.append_copy_of(setup.status_page));
+    PVROCE_LET(async_events, EventPipe::create(setup.loop, exchange.reply_fds.emplace_back()));
+    parts.async_events = std::move(async_events);
+    // Each client has its own, so that none can swallow another's wake-up.
+    for (u32 core = 0; core < setup.hardware.cores.count(); ++core) {
+        PVROCE_LET(wakeup, make_eventfd());
+        PVROCE_TRY(exchange.append_copy_of(wakeup));
+        parts.wakeups.push_back(std::move(wakeup));
+    }
+    exchange.append(bytes_of(host_capabilities(setup.hardware.device)));
+    return std::unique_ptr<Session>{new Session{setup, std::move(parts)}};
+}
+
+Session::Session(const SessionSetup& setup, Parts parts)
+    : setup_{setup},
+      parts_{std::move(parts)},
+      client_{setup.hardware, {setup.id, *this, parts_.arena->doorbells(), numbers_of(parts_.wakeups)}},
+      verbs_{client_, parts_.arena->conventions()} {}
+
+Result<> Session::execute(Exchange& exchange) {
+    using namespace abi::host;
+    exchange_ = &exchange;
+    const abi::Request& request = exchange.request;
+    if (request.command == abi::Command::create_qp &&
+        load<abi::CreateQp>(request.body.data()).type == abi::QpType::gsi) {
+        return fail(Cause::unsupported, "QP 1 belongs to the daemon");
+    }
+    auto own = pvrdma::dispatch<CreateChannel, DestroyChannel, CreateCq, ResizeCq, RegisterMr, CreateWindow,
+                                DestroyWindow, Attach, Detach, abi::DestroyCq, abi::DestroyQp, abi::DestroySrq>(
+        *this, request, exchange.response);
+    PVROCE_TRY(own ? std::move(*own) : verbs_.execute(request, exchange.response));
+    return {};
+}
+
+void Session::notify_cq(u32 handle, u32 channel) {
+    if (const Channel* const found = channels_.find(channel)) push(*found->pipe, handle);
+}
+
+void Session::raise(abi::Event event, u32 handle) {
+    push(*parts_.async_events, std::bit_cast<u64>(abi::AsyncEntry{raw(event), handle}));
+}
+
+void Session::push(EventPipe& pipe, u64 event) const {
+    if (!pipe.push(event)) setup_.hardware.device.counters.count(Cause::event_overflow);
+}
+
+void Session::withdraw_events(abi::Subject subject, u32 handle) const {
+    parts_.async_events->withdraw([subject, handle](u64 event) {
+        const auto entry = std::bit_cast<abi::AsyncEntry>(event);
+        return entry.handle == handle && abi::subject_of(abi::Event{entry.event}) == subject;
+    });
+}
+
+Result<abi::HandleReply> Session::run(const abi::host::CreateChannel& /*command*/) {
+    PVROCE_LET(channel, channels_.add([this](u32 handle) -> Result<std::unique_ptr<Channel>> {
+        PVROCE_LET(pipe, EventPipe::create(setup_.loop, exchange_->reply_fds.emplace_back()));
+        return std::make_unique<Channel>(Channel{handle, std::move(pipe)});
+    }));
+    return abi::HandleReply{channel->handle};
+}
+
+Result<> Session::run(const abi::host::DestroyChannel& command) {
+    PVROCE_LET(channel, channels_.get(command.handle));
+    if (channel->users != 0) return fail(Cause::object_in_use, "a CQ still uses this completion channel");
+    channels_.remove(command.handle);
+    return {};
+}
+
+Result<abi::CreateCq::Reply> Session::run(const abi::host::CreateCq& command) {
+    if (command.channel == 0) return verbs_.run(command.cq);
+    PVROCE_LET(channel, channels_.get(command.channel));
+    PVROCE_LET(reply, verbs_.run(command.cq, command.channel));
+    ++channel->users;
+    return reply;
+}
+
+Result<> Session::run(const abi::DestroyCq& command) {
+    PVROCE_LET(cq, client_.cqs.get(command.handle));
+    Channel* const channel = channels_.find(cq->channel);
+    PVROCE_TRY(verbs_.run(command));
+    withdraw_events(abi::Subject::cq, command.handle);
+    if (channel == nullptr) return {};
+    channel->pipe->withdraw([&command](u64 event) { return event == command.handle; });
+    --channel->users;
+    return {};
+}
+
+Result<> Session::run(const abi::DestroyQp& command) {
+    return verbs_.run(command).map([&] { withdraw_events(abi::Subject::qp, command.handle); });
+}
+
+Result<> Session::run(const abi::DestroySrq& command) {
+    return verbs_.run(command).map([&] { withdraw_events(abi::Subject::srq, command.handle); });
+}
+
+Result<abi::CreateMr::Reply> Session::run(const abi::host::RegisterMr& command) {
+    PVROCE_LET(access, pvrdma::checked_mr_access(command.access));
+    const u64 iova = (command.access & abi::access::zero_based) != 0 ? 0 : command.iova;
+    if (command.length == 0 || command.length > abi::host::largest_mr ||
+        command.address + command.length < command.address || iova + (command.length - 1) < iova) {
+        return fail(Cause::bad_argument, "an MR cannot have {} bytes at {:#x}", command.length, iova);
+    }
+    PVROCE_LET(parts, map_shared_parts(*exchange_));
+    auto region = std::make_unique<rm::Region>();
+    region->grant = {
+        .valid = true, .access = access, .start = iova, .length = command.length, .position = command.address};
+    region->layout = {*parts_.process, std::move(parts)};
+    return add_region(command.pd, std::move(region));
+}
+
+Result<abi::CreateMr::Reply> Session::run(const abi::host::CreateWindow& command) {
+    if (command.type != 1 && command.type != 2)
+        return fail(Cause::bad_argument, "there is no memory window type {}", command.type);
+    auto region = std::make_unique<rm::Region>();
+    region->kind = command.type == 1 ? rm::RegionKind::window_type1 : rm::RegionKind::window_type2;
+    return add_region(command.pd, std::move(region));
+}
+
+Result<abi::CreateMr::Reply> Session::add_region(u32 pd, std::unique_ptr<rm::Region> region) {
+    PVROCE_LET(added, client_.add_region(pd, std::move(region)));
+    return abi::CreateMr::Reply{added->handle, added->grant.key, added->grant.key};
+}
+
+}  // namespace pvroce::host

@@ -1,0 +1,75 @@
+// One verbs context of a host program. A worker makes it, runs its commands and destroys it.
+#pragma once
+
+#include "emu/host/arena.hpp"
+#include "emu/host/event_pipe.hpp"
+#include "emu/host/exchange.hpp"
+
+namespace pvroce::host {
+
+struct SessionSetup {
+    rm::Hardware hardware;
+    EventLoop& loop;
+    const Fd& status_page;
+    // Names the client in incidents.
+    u64 id;
+    pid_t pid;
+};
+
+class Session final : public rm::EventSink {
+public:
+    // Answers an OpenContext.
+    static Result<std::unique_ptr<Session>> open(const SessionSetup& setup, Exchange& exchange);
+
+    Result<> execute(Exchange& exchange);
+
+    void notify_cq(u32 handle, u32 channel) override;
+    void raise(abi::Event event, u32 handle) override;
+
+    // The commands that only host programs have.
+    Result<abi::HandleReply> run(const abi::host::CreateChannel& command);
+    Result<> run(const abi::host::DestroyChannel& command);
+    Result<abi::CreateCq::Reply> run(const abi::host::CreateCq& command);
+    Result<> run(const abi::host::ResizeCq& command) {
+        return verbs_.resize(command.handle, command.cq, command.entries);
+    }
+    Result<abi::CreateMr::Reply> run(const abi::host::RegisterMr& command);
+    Result<abi::CreateMr::Reply> run(const abi::host::CreateWindow& command);
+    Result<> run(const abi::host::DestroyWindow& command) { return client_.destroy_window(command.handle); }
+    Result<> run(const abi::host::Attach& command) { return client_.attach(command.qp, command.group); }
+    Result<> run(const abi::host::Detach& command) { return client_.detach(command.qp, command.group); }
+
+    // These also take back the object's unread events.
+    Result<> run(const abi::DestroyCq& command);
+    Result<> run(const abi::DestroyQp& command);
+    Result<> run(const abi::DestroySrq& command);
+
+private:
+    struct Channel {
+        u32 handle;
+        std::shared_ptr<EventPipe> pipe;
+        u32 users = 0;
+    };
+
+    struct Parts {
+        std::unique_ptr<mem::ProcessMemory> process;
+        std::unique_ptr<Arena> arena;
+        std::shared_ptr<EventPipe> async_events;
+        std::vector<Fd> wakeups;
+    };
+
+    Session(const SessionSetup& setup, Parts parts);
+    void push(EventPipe& pipe, u64 event) const;
+    void withdraw_events(abi::Subject subject, u32 handle) const;
+    Result<abi::CreateMr::Reply> add_region(u32 pd, std::unique_ptr<rm::Region> region);
+
+    SessionSetup setup_;
+    Parts parts_;
+    rm::Handles<Channel> channels_{"completion channel", abi::host::most_channels + 1};
+    rm::Client client_;
+    pvrdma::Verbs verbs_;
+    // The one being executed.
+    Exchange* exchange_ = nullptr;
+};
+
+}  // namespace pvroce::host

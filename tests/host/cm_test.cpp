@@ -1,0 +1,111 @@
+// The stock librdmacm against our connection manager.
+#include <atomic>
+
+#include "tests/host/cm_fixture.hpp"
+
+namespace verbs {
+
+struct Cm : testing::Test {
+    CmEnd active;
+    CmEnd passive;
+};
+
+TEST_F(Cm, PrivateDataTravelsBothWaysAtItsFullSize) {
+    active.connect(passive.listen(), pattern(56, 1));
+    passive.await_event(RDMA_CM_EVENT_CONNECT_REQUEST);
+    EXPECT_EQ(passive.private_data, pattern(56, 1));
+    EXPECT_EQ(rdma_get_dst_port(passive.id), rdma_get_src_port(active.id));
+    passive.accept(pattern(196, 2));
+    active.await_event(RDMA_CM_EVENT_ESTABLISHED);
+    EXPECT_EQ(active.private_data, pattern(196, 2));
+    EXPECT_THROW(CmEnd{}.connect(1, pattern(57, 1)), std::runtime_error);
+}
+
+TEST_F(Cm, ARejectionCarriesItsReasonAndData) {
+    active.connect(passive.listen());
+    passive.await_event(RDMA_CM_EVENT_CONNECT_REQUEST);
+    ASSERT_EQ(rdma_reject(passive.id, pattern(148, 3).data(), 148), 0);
+    active.await_event(RDMA_CM_EVENT_REJECTED);
+    EXPECT_EQ(active.status, 28);
+    EXPECT_EQ(active.private_data, pattern(148, 3));
+}
+
+TEST_F(Cm, DestroyWaitsForAHeldEventAndNoneFollows) {
+    active.connect(htons(9));
+    rdma_cm_event* const event = active.hold();
+    EXPECT_EQ(event->event, RDMA_CM_EVENT_REJECTED);
+    EXPECT_EQ(event->status, 8);
+    std::atomic<bool> destroyed{false};
+    {
+        const std::jthread destroyer{[&] {
+            rdma_destroy_qp(active.id);
+            rdma_destroy_id(std::exchange(active.id, nullptr));
+            destroyed = true;
+        }};
+        std::this_thread::sleep_for(100ms);
+        EXPECT_FALSE(destroyed);
+        rdma_ack_cm_event(event);
+    }
+    EXPECT_FALSE(readable(active.channel->fd, 100));
+}
+
+TEST_F(Cm, DestroyingAListenerWithdrawsAndRejectsItsUnreadRequests) {
+    active.connect(passive.listen());
+    ASSERT_TRUE(readable(passive.channel->fd, 20'000));
+    rdma_destroy_id(std::exchange(passive.listener, nullptr));
+    EXPECT_FALSE(readable(passive.channel->fd));
+    active.await_event(RDMA_CM_EVENT_REJECTED);
+}
+
+TEST_F(Cm, APortHasOneOwnerAndOnlyOwnAddressesBind) {
+    sockaddr_in address = loopback(passive.listen());
+    EXPECT_TRUE(rdma_bind_addr(active.id, reinterpret_cast<sockaddr*>(&address)) == -1 && errno == EADDRINUSE);
+    inet_pton(AF_INET, "192.0.2.9", &address.sin_addr);
+    EXPECT_TRUE(rdma_bind_addr(active.id, reinterpret_cast<sockaddr*>(&address)) == -1 && errno == EADDRNOTAVAIL);
+    ASSERT_EQ(rdma_resolve_addr(active.id, nullptr, reinterpret_cast<sockaddr*>(&address), 1000), 0);
+    active.await_event(RDMA_CM_EVENT_ADDR_ERROR);
+}
+
+TEST_F(Cm, EitherSideOrBothCanDisconnect) {
+    for (const auto& [active_starts, passive_starts] : {std::pair{true, false}, {false, true}, {true, true}}) {
+        CmEnd one;
+        CmEnd other;
+        CmEnd::join(one, other);
+        if (active_starts) rdma_disconnect(one.id);
+        if (passive_starts) rdma_disconnect(other.id);
+        for (CmEnd* const end : active_starts ? std::array{&other, &one} : std::array{&one, &other}) {
+            end->await_event(RDMA_CM_EVENT_DISCONNECTED);
+            EXPECT_EQ(rdma_disconnect(end->id), 0);
+            EXPECT_EQ(await(end->id->recv_cq).status, IBV_WC_WR_FLUSH_ERR);
+        }
+    }
+}
+
+TEST_F(Cm, TimeWaitEndsWithAnEvent) {
+    CmEnd::join(active, passive);
+    rdma_disconnect(active.id);
+    rdma_disconnect(passive.id);
+    for (const auto type : {RDMA_CM_EVENT_DISCONNECTED, RDMA_CM_EVENT_TIMEWAIT_EXIT}) {
+        active.await_event(type);
+        passive.await_event(type);
+    }
+    EXPECT_FALSE(readable(active.channel->fd) || readable(passive.channel->fd));
+}
+
+TEST_F(Cm, AKilledPeerDisconnects) {
+    const std::string port = std::to_string(passive.listen());
+    const pid_t child = in_child([&] {
+        setenv("PORT", port.c_str(), 1);
+        return execl("/proc/self/exe", "host-tests", "--gtest_filter=Scenario.ConnectedForEver", nullptr) == 0;
+    });
+    passive.await_event(RDMA_CM_EVENT_CONNECT_REQUEST);
+    passive.accept();
+    passive.await_event(RDMA_CM_EVENT_ESTABLISHED);
+    kill(child, SIGKILL);
+    waitpid(child, nullptr, 0);
+    passive.await_event(RDMA_CM_EVENT_DISCONNECTED);
+    rdma_disconnect(passive.id);
+    EXPECT_EQ(await(passive.id->recv_cq).status, IBV_WC_WR_FLUSH_ERR);
+}
+
+}  // namespace verbs

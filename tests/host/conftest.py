@@ -1,0 +1,57 @@
+"""An installed prefix, a daemon and a namespace that belong to an ordinary user."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from vmlab.daemon import Daemon
+from vmlab.host import Host, Namespace
+
+
+@pytest.fixture(scope="package")
+def namespace():
+    with Namespace() as made:
+        yield made
+
+
+@pytest.fixture(scope="package")
+def home(namespace, programs, test_programs):
+    """Holds a moved copy of the prefix, because that user may not be able to read the checkout."""
+    with tempfile.TemporaryDirectory(prefix="pvroce-home-") as name:
+        folder = Path(name)
+        shutil.copytree(programs.parent, folder / "prefix")
+        for program in ("verbs-check", "host-tests", "plugins/libplugin.so"):
+            (folder / program).parent.mkdir(exist_ok=True)
+            shutil.copy(test_programs / program, folder / program)
+        if namespace.user:
+            os.chown(folder, namespace.user, namespace.user)
+        yield folder
+
+
+@pytest.fixture(scope="package")
+def new_daemon(namespace, home):
+    @contextlib.contextmanager
+    def start(name, *arguments):
+        with Daemon(home / "prefix/bin", arguments, home / name, namespace.launcher) as daemon:
+            yield daemon
+    return start
+
+
+@pytest.fixture(scope="package")
+def shared_daemon(new_daemon):
+    with new_daemon("run") as daemon:
+        yield daemon
+
+
+@pytest.fixture(params=["copy", "map"])
+def host(request, namespace, shared_daemon):
+    return Host(namespace, shared_daemon, request.param)
+
+
+@pytest.fixture
+def copy_host(namespace, shared_daemon):
+    return Host(namespace, shared_daemon)

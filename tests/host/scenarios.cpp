@@ -1,0 +1,118 @@
+// Clients that another process drives: it kills them, or their daemon.
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+#include <fstream>
+#include <random>
+
+#include "tests/host/cm_fixture.hpp"
+
+namespace verbs {
+
+struct Scenario : Loopback {
+    static void say(const char* word) {
+        std::puts(word);
+        std::fflush(stdout);
+    }
+};
+
+TEST_F(Scenario, ConnectedForEver) {
+    CmEnd end;
+    end.connect(static_cast<uint16_t>(std::stoi(std::getenv("PORT"))));
+    end.await_event(RDMA_CM_EVENT_ESTABLISHED);
+    pause();
+}
+
+TEST_F(Scenario, BusyForEver) {
+    for (say("busy");;) {
+        const Pages pages{size / page};
+        const auto mr = make_mr(pages.data, size);
+        for (int i = 0; i < 8; ++i)
+            post(client.get(), request(IBV_WR_RDMA_WRITE, address_of(pages.data), mr->rkey),
+                 {sge(*source_mr, 0, size)});
+        CmEnd active;
+        CmEnd passive;
+        CmEnd::join(active, passive);
+        for (int i = 0; i < 8; ++i) ASSERT_EQ(await(client_cq.get()).status, IBV_WC_SUCCESS);
+    }
+}
+
+TEST_F(Scenario, Scribbling) {
+    std::ifstream maps{"/proc/self/maps"};
+    std::string line;
+    while (std::getline(maps, line) && line.find("pvroce-rings") == std::string::npos) continue;
+    auto* const rings = std::bit_cast<volatile uint32_t*>(std::stoul(line, nullptr, 16));
+    std::minstd_rand chance;
+    for (say("busy");; std::this_thread::sleep_for(1ms)) {
+        // Small numbers too, which pass for indices, counts and opcodes. The stores cover the doorbells and every
+        // queue.
+        for (int i = 0; i < 4000; ++i) rings[chance() % (16 * page / 4)] = chance() % 2 == 0 ? chance() : chance() % 32;
+        for (ibv_qp* const qp : {client.get(), server.get()}) move_to(qp, IBV_QPS_RESET);
+        connect(client.get(), server.get());
+    }
+}
+
+TEST_F(Scenario, WithoutSystemCalls) {
+    EXPECT_TRUE(succeeded(in_child([] {
+        struct Own : Loopback {
+            void TestBody() override {}
+        } own;
+        ibv_sge piece = sge(*own.source_mr, 0, 5000);
+        ibv_sge place = sge(*own.target_mr, 0, 5000);
+        ibv_send_wr wr = request(IBV_WR_SEND);
+        wr.sg_list = &piece;
+        wr.num_sge = 1;
+        ibv_recv_wr receive{0, nullptr, &place, 1};
+        ibv_send_wr* bad = nullptr;
+        ibv_recv_wr* bad_receive = nullptr;
+        // From here on, any system call but exit kills the process.
+        std::array<sock_filter, 4> program{
+            {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_exit_group, 0, 1),
+             BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW), BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS)}};
+        const sock_fprog filter{program.size(), program.data()};
+        if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) != 0)
+            return false;
+        for (int i = 0; i < 1000; ++i) {
+            ibv_req_notify_cq(own.client_cq.get(), 1);
+            if (ibv_post_recv(own.server.get(), &receive, &bad_receive) != 0 ||
+                ibv_post_send(own.client.get(), &wr, &bad) != 0)
+                _exit(1);
+            for (ibv_cq* const cq : {own.server_cq.get(), own.client_cq.get()}) {
+                ibv_wc completion{};
+                while (ibv_poll_cq(cq, 1, &completion) == 0) continue;
+                if (completion.status != IBV_WC_SUCCESS) _exit(1);
+            }
+        }
+        _exit(0);
+    })));
+}
+
+TEST_F(Scenario, OutlivingTheDaemon) {
+    CmEnd listening;
+    listening.listen();
+    // Nothing receives this, so it stays outstanding.
+    post(server.get(), request(IBV_WR_SEND), {});
+    expect(server.get(), {}, 5);
+    ibv_req_notify_cq(server_cq.get(), 0);
+    say("waiting");
+
+    ibv_cq* cq = nullptr;
+    void* cq_context = nullptr;
+    ASSERT_EQ(ibv_get_cq_event(channel.get(), &cq, &cq_context), 0);
+    ibv_ack_cq_events(cq, 1);
+    EXPECT_EQ(next_event(), IBV_EVENT_DEVICE_FATAL);
+    for (const uint64_t id : {0, 5}) {
+        const ibv_wc completion = await(server_cq.get());
+        EXPECT_EQ(completion.status, IBV_WC_WR_FLUSH_ERR);
+        EXPECT_EQ(completion.wr_id, id);
+    }
+    EXPECT_EQ(write_to(0, 0, {}), IBV_WC_WR_FLUSH_ERR);
+    rdma_cm_event* event = nullptr;
+    EXPECT_EQ(rdma_get_cm_event(listening.channel, &event), -1);
+    EXPECT_EQ(ibv_alloc_pd(context.get()), nullptr);
+    EXPECT_EQ(ibv_destroy_qp(server.release()), 0);
+}
+
+}  // namespace verbs

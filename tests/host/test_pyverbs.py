@@ -1,0 +1,35 @@
+"""rdma-core's own test suite, as Debian ships it."""
+
+import gzip
+import re
+from pathlib import Path
+
+import pytest
+
+SHIPPED = Path("/usr/share/doc/rdma-core/tests")
+EXPECTED = Path(__file__).parent.parent / "data/pyverbs-passes.txt"
+
+
+@pytest.fixture(scope="module")
+def suite(home):
+    """Gives the modules that are not for one vendor's hardware."""
+    folder = home / "tests"
+    folder.mkdir()
+    for source in SHIPPED.iterdir():
+        if source.is_file():
+            text = gzip.decompress(source.read_bytes()) if source.suffix == ".gz" else source.read_bytes()
+            (folder / source.name.removesuffix(".gz")).write_bytes(text)
+    return {path.stem: path.read_text() for path in folder.glob("test_*.py")
+            if not re.match("test_(mlx5|efa|cuda)", path.stem)}
+
+
+def test_pyverbs(host, suite):
+    modules = " ".join(sorted(suite))
+    report = host.run(f"/usr/bin/python3 -B tests/run_tests.py --dev pvroce0 --gid 0 -v {modules}", 600)
+    assert re.search(r"^OK\b", report, re.MULTILINE)
+    passed = set(re.findall(r"\(tests\.([\w.]+)\)(?:\n.*?)? \.\.\. ok$", report, re.MULTILINE))
+    # Older releases of the suite lack a few of the tests.
+    expected = {name for name in EXPECTED.read_text().splitlines()
+                if not name.startswith("#") and f"def {name.split('.')[2]}(" in suite.get(name.split(".")[0], "")}
+    assert len(expected) >= 96
+    assert expected - passed == set()

@@ -1,0 +1,2 @@
+# Only a RUNPATH leads to it.
+shared_module('plugin', 'plugin.cpp')

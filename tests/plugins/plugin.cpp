@@ -1,0 +1,1 @@
+extern "C" int plugin_version() { return 1; }
