@@ -54,7 +54,6 @@ PVROCE_EXPORT int ibv_init_ah_from_wc(ibv_context* context, u8 port_num, ibv_wc*
     ah_attr->grh.flow_label = ipv6 ? load_big<u32>(header) & 0xfffff : 0;
     ah_attr->grh.traffic_class = ipv6 ? static_cast<u8>(load_big<u32>(header) >> 20) : header[21];
     ah_attr->grh.hop_limit = 0xff;
-    ah_attr->sl = wc->sl;
     ah_attr->is_global = 1;
     ah_attr->port_num = port_num;
     return 0;

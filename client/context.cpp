@@ -55,7 +55,8 @@ int Context::open(ibv_device* device) {
 
     sz = sizeof(verbs_context);
     context.device = device;
-    context.cmd_fd = -1;
+    status_file = std::move(fds[1]);
+    context.cmd_fd = status_file.get();
     context.async_fd = async_events.get();
     context.num_comp_vectors = 1;
     context.abi_compat = __VERBS_ABI_IS_EXTENDED;  // NOLINT(performance-no-int-to-ptr)

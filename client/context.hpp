@@ -68,6 +68,8 @@ struct Context : verbs_context {
     abi::Capabilities capabilities{};
     Mapping arena;
     Mapping status_page;
+    // Stands in for the command descriptor, which some programs duplicate.
+    Fd status_file;
     Fd async_events;
     std::vector<Fd> wakeups;
     SparseArray<CopiedMr> copied_mrs{std::size_t{1} << abi::key_slot_bits};

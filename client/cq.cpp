@@ -15,6 +15,7 @@ void translate(const Context& context, const abi::Cqe& entry, ibv_wc& completion
     completion.imm_data = entry.imm_data;
     completion.qp_num = context.qp_numbers[entry.qp];
     completion.src_qp = entry.src_qp;
+    completion.sl = entry.sl;
     completion.wc_flags = (entry.wc_flags & (IBV_WC_GRH | IBV_WC_WITH_IMM)) |
                           ((entry.wc_flags & PVRDMA_WC_WITH_INVALIDATE) != 0 ? IBV_WC_WITH_INV : 0);
 }

@@ -17,6 +17,7 @@ namespace {
 constexpr unsigned optional_access = IBV_ACCESS_OPTIONAL_FIRST * 0x3ffU;
 constexpr unsigned known_access = (IBV_ACCESS_HUGETLB << 1) - 1;
 
+// Takes the place of the registration that `mr` holds, if any, or leaves that as it was.
 int register_into(Mr& mr, ibv_pd* pd, void* start, std::size_t length, u64 iova, unsigned access) {
     Context& context = context_of(pd->context);
     const auto address = reinterpret_cast<u64>(start);
@@ -25,14 +26,17 @@ int register_into(Mr& mr, ibv_pd* pd, void* start, std::size_t length, u64 iova,
         return EINVAL;
     if (!is_accessible(address, length, (access & IBV_ACCESS_LOCAL_WRITE) != 0)) return EFAULT;
 
-    mr.pages = std::make_unique<SharedPages>(address, length);
-    const std::span parts{mr.pages->parts};
-    Extras extras{{reinterpret_cast<const u8*>(parts.data()), parts.size_bytes()}, mr.pages->file};
-    const auto reply = context.link.call(abi::host::RegisterMr{address, length, iova, pd->handle, access}, &extras);
+    auto pages = std::make_unique<SharedPages>(address, length);
+    const std::span parts{pages->parts};
+    Extras extras{{reinterpret_cast<const u8*>(parts.data()), parts.size_bytes()}, pages->file};
+    const auto reply =
+        context.link.call(abi::host::RegisterMr{address, length, iova, pd->handle, access, mr.handle}, &extras);
     if (!reply) return reply.error();
     static_cast<ibv_mr&>(mr) = {pd->context, pd, start, length, reply->handle, raw(reply->lkey), raw(reply->rkey)};
     mr.iova = (access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : iova;
     mr.access = access;
+    mr.pages = std::move(pages);
+    context.copied_mr(mr.lkey) = {};
     if (!mr.pages->cover_all())
         context.copied_mr(mr.lkey) = {mr.lkey, pd, mr.iova, length, static_cast<const u8*>(start)};
     return 0;
@@ -110,7 +114,7 @@ PVROCE_EXPORT ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, std::size_t lengt
     return register_mr(pd, addr, length, iova, access);
 }
 
-// A new registration takes the old one's place, so the keys change. After a failure the old one is still good.
+// The keys stay the same. After a failure the MR is still good, which is what this error code means.
 PVROCE_EXPORT int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, std::size_t length, int access) {
     if (!is_ours(mr->context)) return PVROCE_NEXT(ibv_rereg_mr)(mr, flags, pd, addr, length, access);
     Mr& old = *static_cast<Mr*>(mr);
@@ -120,14 +124,8 @@ PVROCE_EXPORT int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, st
     int error = EINVAL;
     if ((flags & ~IBV_REREG_MR_FLAGS_SUPPORTED) == 0 && (changes_access || access == 0) && pd != nullptr &&
         pd->context == mr->context) {
-        Mr fresh{};
-        error = register_into(fresh, pd, moves ? addr : mr->addr, moves ? length : mr->length,
+        error = register_into(old, pd, moves ? addr : mr->addr, moves ? length : mr->length,
                               moves ? reinterpret_cast<u64>(addr) : old.iova, changes_access ? access : old.access);
-        if (error == 0) {
-            error = deregister(old);
-            if (error == 0) std::swap(old, fresh);
-            if (error != 0) deregister(fresh);
-        }
     }
     return error_code(error) == 0 ? 0 : IBV_REREG_MR_ERR_INPUT;
 }

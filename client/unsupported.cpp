@@ -23,9 +23,11 @@ PVROCE_EXPORT ibv_dm* ibv_import_dm(ibv_context* context, u32 dm_handle) {
     return is_ours(context) ? no_object(EOPNOTSUPP) : PVROCE_NEXT(ibv_import_dm)(context, dm_handle);
 }
 
-// Our contexts have no command descriptor, so that is what a program passes to import one.
+// A real device's command descriptor is a character device, and ours is a plain file.
 PVROCE_EXPORT ibv_context* ibv_import_device(int cmd_fd) {
-    return fcntl(cmd_fd, F_GETFD) < 0 ? no_object(EOPNOTSUPP) : PVROCE_NEXT(ibv_import_device)(cmd_fd);
+    struct stat status {};
+    return fstat(cmd_fd, &status) == 0 && S_ISREG(status.st_mode) ? no_object(EOPNOTSUPP)
+                                                                  : PVROCE_NEXT(ibv_import_device)(cmd_fd);
 }
 
 PVROCE_EXPORT ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* pd, u64 offset, std::size_t length, u64 iova, int fd, int access) {

@@ -135,8 +135,10 @@ struct RegisterMr {
     u64 iova;
     u32 pd;
     u32 access;
+    // An MR whose handle and keys the new one takes over, or 0.
+    u32 replaces;
 };
-static_assert(sizeof(RegisterMr) == 32);
+static_assert(sizeof(RegisterMr) == 40);
 
 struct SharedPart {
     u64 address;

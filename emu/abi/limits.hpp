@@ -30,6 +30,9 @@ inline constexpr u32 directory_pages = 512 * 512;
 inline constexpr u64 guest_mr_bytes = directory_pages * page_size;
 inline constexpr u32 fast_registration_pages = 128;
 
+// Unread events that the daemon keeps: enough for one or two from every QP and CQ at once.
+inline constexpr u32 event_backlog = 4 * qps;
+
 // Daemon memory for one client's objects and page lists.
 inline constexpr u64 client_memory = u64{1} << 30;
 inline constexpr u32 cores = 32;

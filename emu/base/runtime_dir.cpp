@@ -34,7 +34,10 @@ Result<RuntimeDir> RuntimeDir::open() {
     if (realpath(path.c_str(), absolute.data()) == nullptr || stat(absolute.data(), &status) != 0) {
         return system_failure("cannot use the runtime folder " + path);
     }
-    if (!S_ISDIR(status.st_mode) || status.st_uid != geteuid() || (status.st_mode & (S_IWGRP | S_IWOTH)) != 0) {
+    // Another user's link could lead into any folder of ours.
+    struct stat link {};
+    const bool is_foreign = lstat(path.c_str(), &link) != 0 || (link.st_uid != geteuid() && link.st_uid != 0);
+    if (is_foreign || !S_ISDIR(status.st_mode) || status.st_uid != geteuid() || (status.st_mode & (S_IWGRP | S_IWOTH)) != 0) {
         return Failure{Error{Cause::bad_argument, EACCES,
                              path + " is not a folder that only you can write to: set PVROCE_RUNTIME_DIR to one"}};
     }

@@ -18,10 +18,8 @@ Result<std::shared_ptr<EventPipe>> EventPipe::create(EventLoop& loop, Fd& client
 }
 
 bool EventPipe::push(u64 event) {
-    // Enough for an event or two from every QP and CQ at once.
-    constexpr std::size_t longest_backlog = std::size_t{4} * abi::limits::qps;
     const std::lock_guard lock{mutex_};
-    if (backlog_.size() >= longest_backlog) return false;
+    if (backlog_.size() >= abi::limits::event_backlog) return false;
     backlog_.push_back(event);
     if (!retry_due_) drain();
     return true;
@@ -31,7 +29,8 @@ void EventPipe::withdraw(const std::function<bool(u64)>& matches) {
     const std::lock_guard lock{mutex_};
     std::vector<u64> unread;
     std::array<u64, 512> chunk;
-    for (ssize_t size = 0; (size = read(reader_.get(), chunk.data(), sizeof chunk)) > 0;) {
+    // Bounded, because a client can open its pipe for writing.
+    for (ssize_t size = 0; unread.size() + backlog_.size() < abi::limits::event_backlog && (size = read(reader_.get(), chunk.data(), sizeof chunk)) > 0;) {
         unread.insert(unread.end(), chunk.begin(), chunk.begin() + size / static_cast<ssize_t>(sizeof(u64)));
     }
     backlog_.insert(backlog_.begin(), unread.begin(), unread.end());

@@ -144,7 +144,9 @@ Result<abi::CreateMr::Reply> Session::run(const abi::host::RegisterMr& command) 
     region->grant = {
         .valid = true, .access = access, .start = iova, .length = command.length, .position = command.address};
     region->layout = {*parts_.process, std::move(parts)};
-    return add_region(command.pd, std::move(region));
+    if (command.replaces != 0)
+        return client_.replace_mr(command.replaces, command.pd, std::move(region)).map(pvrdma::keys_of);
+    return client_.add_region(command.pd, std::move(region)).map(pvrdma::keys_of);
 }
 
 Result<abi::CreateMr::Reply> Session::run(const abi::host::CreateWindow& command) {
@@ -152,12 +154,7 @@ Result<abi::CreateMr::Reply> Session::run(const abi::host::CreateWindow& command
         return fail(Cause::bad_argument, "there is no memory window type {}", command.type);
     auto region = std::make_unique<rm::Region>();
     region->kind = command.type == 1 ? rm::RegionKind::window_type1 : rm::RegionKind::window_type2;
-    return add_region(command.pd, std::move(region));
-}
-
-Result<abi::CreateMr::Reply> Session::add_region(u32 pd, std::unique_ptr<rm::Region> region) {
-    PVROCE_LET(added, client_.add_region(pd, std::move(region)));
-    return abi::CreateMr::Reply{added->handle, added->grant.key, added->grant.key};
+    return client_.add_region(command.pd, std::move(region)).map(pvrdma::keys_of);
 }
 
 }  // namespace pvroce::host

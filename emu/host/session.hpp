@@ -61,7 +61,6 @@ private:
     Session(const SessionSetup& setup, Parts parts);
     void push(EventPipe& pipe, u64 event) const;
     void withdraw_events(abi::Subject subject, u32 handle) const;
-    Result<abi::CreateMr::Reply> add_region(u32 pd, std::unique_ptr<rm::Region> region);
 
     SessionSetup setup_;
     Parts parts_;

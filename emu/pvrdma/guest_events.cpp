@@ -4,8 +4,6 @@ namespace pvroce::pvrdma {
 namespace {
 
 constexpr u32 most_ring_pages = 64;
-// Enough for an event or two from every QP and CQ at once.
-constexpr std::size_t longest_backlog = std::size_t{4} * abi::limits::qps;
 
 Result<rm::SharedRing> load_ring(const mem::SharedRam& ram, const abi::RingPages& pages, u32 stride,
                                  mem::RingMemory& memory) {
@@ -66,7 +64,7 @@ void GuestEvents::retry() {
 void GuestEvents::push(Ring& ring, u64 entry) {
     const std::lock_guard lock{mutex_};
     if (ring.ring.depth() == 0) return;
-    if (ring.backlog.size() == longest_backlog) return counters_.count(Cause::event_overflow);
+    if (ring.backlog.size() == abi::limits::event_backlog) return counters_.count(Cause::event_overflow);
     ring.backlog.push_back(entry);
     drain(ring);
 }

@@ -63,8 +63,7 @@ Result<> GuestSession::run(const abi::DestroyContext& command) {
 Result<abi::CreateMr::Reply> GuestSession::run(const abi::CreateMr& command) {
     auto region = std::make_unique<rm::Region>();
     PVROCE_TRY(describe(command, *region));
-    PVROCE_LET(mr, client_.add_region(command.pd, std::move(region)));
-    return abi::CreateMr::Reply{mr->handle, mr->grant.key, mr->grant.key};
+    return client_.add_region(command.pd, std::move(region)).map(keys_of);
 }
 
 Result<> GuestSession::describe(const abi::CreateMr& command, rm::Region& region) const {

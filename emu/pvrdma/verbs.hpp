@@ -40,6 +40,10 @@ std::optional<Result<Awaited>> dispatch(Handler& handler, const abi::Request& re
 // Keeps the access flags that mean something here, unless they make no sense together.
 Result<u32> checked_mr_access(u32 flags);
 
+inline abi::CreateMr::Reply keys_of(const rm::Region* region) {
+    return {region->handle, region->grant.key, region->grant.key};
+}
+
 class Verbs {
 public:
     Verbs(rm::Client& client, QueueConventions conventions) : client_{client}, conventions_{std::move(conventions)} {}

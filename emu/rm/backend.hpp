@@ -23,6 +23,8 @@ public:
 
     // Sets the region's key.
     virtual Result<> add_region(Region& region) = 0;
+    // The fresh region takes the old one's key. A grace period later the old one may be destroyed.
+    virtual void replace_region(const Region& old, Region& fresh) = 0;
     virtual void withdraw_region(Region& region) = 0;
 
     virtual Result<> attach(Qp& qp, const Gid& group) = 0;

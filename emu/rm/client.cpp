@@ -11,6 +11,12 @@ Result<> charge_queue(Budget& budget, Queue& queue) {
     return {};
 }
 
+Result<Region*> unbound_region(const Handles<Region>& regions, u32 handle) {
+    PVROCE_LET(region, regions.get(handle));
+    if (region->bound_windows != 0) return fail(Cause::object_in_use, "a memory window is still bound to this MR");
+    return region;
+}
+
 // No core knows a queue that no QP uses.
 template <class Queue>
 Result<std::unique_ptr<Queue>> remove_queue(Handles<Queue>& queues, u32 handle) {
@@ -81,25 +87,41 @@ Result<> Client::destroy_pd(u32 handle) {
     return {};
 }
 
-Result<const Region*> Client::add_region(u32 pd_handle, std::unique_ptr<Region> region) {
+Result<> Client::adopt(u32 pd_handle, Region& region) {
     PVROCE_LET(pd, pds.get(pd_handle));
-    PVROCE_LET(charge, budget_.charge(sizeof(Region) + region->layout.footprint()));
-    region->pd = pd;
-    region->charge = std::move(charge);
+    PVROCE_LET(charge, budget_.charge(sizeof(Region) + region.layout.footprint()));
+    region.pd = pd;
+    region.charge = std::move(charge);
+    return {};
+}
+
+Result<const Region*> Client::add_region(u32 pd_handle, std::unique_ptr<Region> region) {
+    PVROCE_TRY(adopt(pd_handle, *region));
     const bool is_window = region->is_window();
     PVROCE_LET(added, (is_window ? windows : mrs).add([&](u32 handle) -> Result<std::unique_ptr<Region>> {
         region->handle = handle;
         PVROCE_TRY(hardware_.backend.add_region(*region));
         return std::move(region);
     }));
-    ++pd->users;
+    ++added->pd->users;
     if (!is_window) ++device().counters.mrs;
     return added;
 }
 
+Result<const Region*> Client::replace_mr(u32 handle, u32 pd_handle, std::unique_ptr<Region> region) {
+    PVROCE_LET(old, unbound_region(mrs, handle));
+    PVROCE_TRY(adopt(pd_handle, *region));
+    region->handle = handle;
+    hardware_.backend.replace_region(*old, *region);
+    hardware_.cores.synchronize();
+    --old->pd->users;
+    ++region->pd->users;
+    mrs.replace(handle, std::move(region));
+    return mrs.find(handle);
+}
+
 Result<> Client::destroy_region(Handles<Region>& regions, u32 handle) {
-    PVROCE_LET(region, regions.get(handle));
-    if (region->bound_windows != 0) return fail(Cause::object_in_use, "a memory window is still bound to this MR");
+    PVROCE_LET(region, unbound_region(regions, handle));
     hardware_.backend.withdraw_region(*region);
     hardware_.cores.synchronize();
     --region->pd->users;

@@ -54,6 +54,7 @@ public:
 
     // The region's kind, grant and layout are set.
     Result<const Region*> add_region(u32 pd_handle, std::unique_ptr<Region> region);
+    Result<const Region*> replace_mr(u32 handle, u32 pd_handle, std::unique_ptr<Region> region);
     Result<> destroy_mr(u32 handle) { return destroy_region(mrs, handle); }
     Result<> destroy_window(u32 handle) { return destroy_region(windows, handle); }
 
@@ -93,6 +94,7 @@ public:
     Handles<Qp> qps{"QP", abi::limits::qps};
 
 private:
+    Result<> adopt(u32 pd_handle, Region& region);
     Result<> destroy_region(Handles<Region>& regions, u32 handle);
     std::shared_ptr<Group> common_group(const QpSetup& setup);
     void merge(Group& from, const std::shared_ptr<Group>& into);

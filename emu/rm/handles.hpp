@@ -35,6 +35,12 @@ public:
         return (owned_[*handle] = std::move(*made)).get();
     }
 
+    // Gives the object that had the handle.
+    std::unique_ptr<T> replace(u32 handle, std::unique_ptr<T> object) {
+        table_.publish(handle, object.get());
+        return std::exchange(owned_[handle], std::move(object));
+    }
+
     std::unique_ptr<T> remove(u32 handle) {
         table_.erase(handle);
         return std::move(owned_[handle]);

@@ -21,6 +21,11 @@ Result<> KeyTable::add(Region& region) {
     return {};
 }
 
+void KeyTable::replace(const Region& old, Region& fresh) {
+    fresh.grant.key = old.grant.key;
+    table_.publish(raw(old.grant.key) >> tag_bits, &fresh);
+}
+
 void KeyTable::withdraw(Region& region) {
     const std::lock_guard lock{region.lock};
     table_.erase(raw(region.grant.key) >> tag_bits);

@@ -36,6 +36,7 @@ public:
     KeyTable();
 
     Result<> add(Region& region);
+    void replace(const Region& old, Region& fresh);
     void withdraw(Region& region);
 
     Fault check(Accessor accessor, const Range& range, u32 access, mem::Place& place) const {

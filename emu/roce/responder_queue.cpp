@@ -93,6 +93,8 @@ Fault Responder::deliver_datagram(const wire::Packet& packet) {
     // A guest's provider hands these flags to programs, for which this bit means something else.
     entry.wc_flags = PVRDMA_WC_GRH | (is_gsi ? PVRDMA_WC_WITH_NETWORK_HDR_TYPE : 0);
     entry.network_hdr_type = packet.ipv4 ? PVRDMA_NETWORK_IPV4 : PVRDMA_NETWORK_IPV6;
+    // RoCE carries no service level. ConnectX cards give the IP version in its place, and UCX relies on that.
+    if (!is_gsi) entry.sl = packet.ipv4 ? 2 : 1;
     store(entry.smac, wire::source_mac(packet.frame));
     complete_receive(entry, headers);
     return {};

@@ -1,4 +1,4 @@
-"""Host programs under `pvroce run`, in a network namespace that has only lo."""
+"""Host programs under `pvroce run`, in a network namespace of their own."""
 
 import os
 import re
@@ -16,17 +16,20 @@ NOBODY = 65534
 class Namespace:
     """Its commands run as an ordinary user with no capabilities, unless it is `privileged`."""
 
-    def __init__(self, privileged: bool = False) -> None:
+    def __init__(self, privileged: bool = False, setup: str = "true") -> None:
+        """`setup` is a shell command that runs first, with network privileges."""
         self.user: Optional[int] = NOBODY if os.geteuid() == 0 and not privileged else None
         become = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"] if self.user else []
         mapping = ["--map-root-user"] if privileged else ["--map-current-user", "--keep-caps"]
         self._holder = subprocess.Popen(
             [*become, "unshare", "--user", "--net", *mapping, "sh", "-c",
-             "PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && echo ready && exec setpriv --ambient-caps=-all cat"],
+             f"PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && {setup} && echo ready && "
+             "exec setpriv --ambient-caps=-all cat"],
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd="/")
         if self._holder.stdout is None or self._holder.stdout.readline() != b"ready\n":
             raise RuntimeError("this user may not make a network namespace")
-        self.launcher = [*become, "nsenter", f"--target={self._holder.pid}", "--user", "--net", "--preserve-credentials"]
+        self.launcher = [*become, "nsenter", f"--target={self._holder.pid}", "--user", "--net",
+                         "--preserve-credentials"]
 
     def __enter__(self) -> "Namespace":
         return self

@@ -115,6 +115,15 @@ def test_a_bad_message_gets_a_clear_error(shared_daemon, message, explanation):
 def test_other_users_cannot_use_or_replace_the_sockets(shared_daemon):
     paths = [shared_daemon.folder, shared_daemon.folder / "host.sock", shared_daemon.folder / "admin.sock"]
     assert [path.stat().st_mode & 0o077 for path in paths] == [0, 0, 0]
+    # Only root can be someone else. This stranger may pass file permissions, so the programs' own checks must stop it.
+    if os.geteuid() == 0:
+        stranger = ["setpriv", "--reuid=65533", "--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
+        knock = ("import socket, sys; s = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET); s.settimeout(20); "
+                 "s.connect(sys.argv[1]); print(s.recv(1))")
+        assert subprocess.check_output([*stranger, "/usr/bin/python3", "-c", knock, paths[1]], text=True) == "b''\n"
+        intruder = subprocess.run([*stranger, shared_daemon.pvroce[-1] + "d"], env=shared_daemon.environment,
+                                  stderr=subprocess.PIPE, text=True, timeout=20)
+        assert "not a folder that only you can write to" in intruder.stderr
 
 
 def public_functions(library):

@@ -4,6 +4,11 @@ import contextlib
 import subprocess
 from pathlib import Path
 
+import pytest
+
+from vmlab.daemon import Daemon
+from vmlab.host import Host, Namespace
+
 UCX = "env UCX_TLS=rc_verbs,ud_verbs UCX_NET_DEVICES=pvroce0:1"
 
 
@@ -20,10 +25,16 @@ def test_ucx(host):
         assert "Final:" in host.run_pair(f"{UCX} ucx_perftest", client)[1]
 
 
-def test_libfabric(host):
-    with moving_at_least(host, 2 * 100 * 65536):
-        command = "fi_pingpong -p verbs -e msg -c -S 65536 -I 100"
-        assert "64k     100     =100" in host.run_pair(command, f"{command} 127.0.0.1")[1]
+@pytest.mark.parametrize("memory", ["copy", "map"])
+def test_libfabric(home, memory):
+    # The verbs provider passes over loopback interfaces.
+    veth = "ip link add v0 up type veth peer v1 && ip link set v1 up && ip address add 192.0.2.1/24 dev v0"
+    with (Namespace(setup=veth) as namespace,
+          Daemon(home / "prefix/bin", [], home / "fabric", namespace.launcher) as daemon):
+        host = Host(namespace, daemon, memory)
+        with moving_at_least(host, 2 * 100 * 65536):
+            command = "fi_pingpong -p verbs -e msg -c -S 65536 -I 100"
+            assert "64k     100     =100" in host.run_pair(command, f"{command} 192.0.2.1")[1]
 
 
 def test_open_mpi(host, home):

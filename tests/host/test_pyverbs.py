@@ -27,7 +27,8 @@ def test_pyverbs(host, suite):
     modules = " ".join(sorted(suite))
     report = host.run(f"/usr/bin/python3 -B tests/run_tests.py --dev pvroce0 --gid 0 -v {modules}", 600)
     assert re.search(r"^OK\b", report, re.MULTILINE)
-    passed = set(re.findall(r"\(tests\.([\w.]+)\)(?:\n.*?)? \.\.\. ok$", report, re.MULTILINE))
+    parts = re.split(r"^test_\w+ \(tests\.([\w.]+)\)", report.rpartition("\n\n-----")[0], flags=re.MULTILINE)
+    passed = {name for name, outcome in zip(parts[1::2], parts[2::2]) if re.search(r"(\.\.\. |\n)ok$", outcome)}
     # Older releases of the suite lack a few of the tests.
     expected = {name for name in EXPECTED.read_text().splitlines()
                 if not name.startswith("#") and f"def {name.split('.')[2]}(" in suite.get(name.split(".")[0], "")}

@@ -152,7 +152,7 @@ TEST_F(Verbs, AnMrAnswersAtItsIovaAndAfterReregistration) {
     EXPECT_EQ(bytes(target.data + page + 16, 300), pattern(300, 1));
     const uint32_t old_key = mr->rkey;
     ASSERT_EQ(ibv_rereg_mr(mr.get(), IBV_REREG_MR_CHANGE_TRANSLATION, nullptr, target.data + 3 * page, page, 0), 0);
-    EXPECT_EQ(write_to(address_of(mr->addr), mr->rkey, pattern(300, 2)), IBV_WC_SUCCESS);
+    EXPECT_EQ(write_to(address_of(mr->addr), old_key, pattern(300, 2)), IBV_WC_SUCCESS);
     EXPECT_EQ(bytes(target.data + 3 * page, 300), pattern(300, 2));
     EXPECT_EQ(write_to(0x5010, old_key, pattern(300, 3)), IBV_WC_REM_ACCESS_ERR);
 }
