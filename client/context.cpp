@@ -86,6 +86,7 @@ std::optional<Block> Context::allocate(u32 pages) {
 }
 
 void Context::release(Block block) {
+    if (block.pages == 0) return;
     madvise(at(block), block.pages * page_size, MADV_REMOVE);
     free_blocks_.at(std::bit_width(block.pages - 1)).push_back(block.offset);
 }

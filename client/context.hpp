@@ -46,8 +46,16 @@ struct Context : verbs_context {
 
     int open(ibv_device* device);
 
-    // The caller holds `mutex`. A block is all zeros.
-    std::optional<Block> allocate(u32 pages);
+    // Takes pages of zeros, and has `submit` give them to the daemon. If that gives no errno, they take the place of
+    // `block`. The caller holds `mutex`, as for release().
+    template <class Submit>
+    int replace_block(Block& block, u32 pages, Submit submit) {
+        const auto fresh = allocate(pages);
+        if (!fresh) return ENOMEM;
+        const int error = submit(*fresh);
+        release(error == 0 ? std::exchange(block, *fresh) : *fresh);
+        return error;
+    }
     void release(Block block);
     [[nodiscard]] u8* at(Block block, u32 page = 0) const { return arena.data() + block.offset + page * page_size; }
 
@@ -85,6 +93,7 @@ struct Context : verbs_context {
     bool told_of_fatal_error = false;
 
 private:
+    std::optional<Block> allocate(u32 pages);
     void wake(u32 core) const;
 
     u64 unused_offset_ = 0;

@@ -111,16 +111,12 @@ template <class Submit>
 int give_ring(Context& context, Cq& cq, std::int64_t entries, Submit submit) {
     if (entries < 1 || entries > context.capabilities.max_cqe) return EINVAL;
     const u32 depth = std::bit_ceil(static_cast<u32>(entries));
-    const auto block = context.allocate(1 + abi::ring_pages(depth, sizeof(abi::Cqe)));
-    if (!block) return ENOMEM;
-    if (const int error = submit(abi::CreateCq{block->address(), 0, depth, block->pages})) {
-        context.release(*block);
-        return error;
-    }
-    if (cq.block.pages != 0) context.release(cq.block);
-    cq.block = *block;
-    cq.ring = {context.at(*block), abi::host_layout.recv, context.at(*block, 1), depth, sizeof(abi::Cqe)};
-    cq.arm = &abi::word_at(context.at(*block), abi::host_signal_offset);
+    const int error = context.replace_block(cq.block, 1 + abi::ring_pages(depth, sizeof(abi::Cqe)), [&](Block block) {
+        return submit(abi::CreateCq{block.address(), 0, depth, block.pages});
+    });
+    if (error != 0) return error;
+    cq.ring = {context.at(cq.block), abi::host_layout.recv, context.at(cq.block, 1), depth, sizeof(abi::Cqe)};
+    cq.arm = &abi::word_at(context.at(cq.block), abi::host_signal_offset);
     cq.cqe = static_cast<int>(depth);
     return 0;
 }

@@ -67,7 +67,7 @@ Word call_with_path(AnyCall next, const Arguments& with, std::size_t index, bool
 // librdmacm wants a character device, and the kernel's own device number if the kernel has one.
 int describe_channel(int result, int fd, struct stat* status) {
     if (result != 0 || !rdma_cm::may_own(fd) || !S_ISFIFO(status->st_mode)) return result;
-    struct stat real {};
+    struct stat real{};
     status->st_mode = S_IFCHR | S_IRUSR | S_IWUSR;
     status->st_rdev = syscall(SYS_newfstatat, AT_FDCWD, rdma_cm::device_path, &real, 0) == 0 ? real.st_rdev : 0;
     return 0;

@@ -37,7 +37,7 @@ private:
     bool make_private(const Area& area, Mapping copy) const;
 
     Fd file_;
-    struct stat identity_ {};
+    struct stat identity_{};
     u64 unused_offset_ = page_size;
     std::vector<Snapshot> snapshots_;
 };

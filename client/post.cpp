@@ -35,9 +35,8 @@ int write_request(Qp& qp, const ibv_send_wr& wr, ibv_mw_type window_type) {
     const auto count = static_cast<u32>(wr.num_sge);
     if (count > qp.sq.max_sges) return EINVAL;
     if ((wr.send_flags & IBV_SEND_INLINE) == 0 || !sends_data(wqe)) return set_sges(qp, wqe, wr.sg_list, count);
-    return set_inline(qp, wqe, std::span<const ibv_sge>{wr.sg_list, count}, [](const ibv_sge& sge) {
-        return ConstBytes{std::bit_cast<const u8*>(sge.addr), sge.length};
-    });
+    return set_inline(qp, wqe, std::span<const ibv_sge>{wr.sg_list, count},
+                      [](const ibv_sge& sge) { return ConstBytes{std::bit_cast<const u8*>(sge.addr), sge.length}; });
 }
 
 int post_chain(Qp& qp, ibv_send_wr* wr, ibv_send_wr** bad_wr, ibv_mw_type window_type) {

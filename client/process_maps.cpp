@@ -47,7 +47,7 @@ std::vector<Area> read_areas(u64 until) {
 
 // The folder has a link for each thread, besides its own two.
 bool is_single_threaded() {
-    struct stat status {};
+    struct stat status{};
     return stat("/proc/self/task", &status) == 0 && status.st_nlink == 3;
 }
 

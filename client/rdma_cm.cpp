@@ -36,7 +36,7 @@ std::map<int, std::shared_ptr<EventChannel>>& channels() {
 }
 
 ino_t inode_of(int fd) {
-    struct stat status {};
+    struct stat status{};
     return fstatat(fd, "", &status, AT_EMPTY_PATH) == 0 ? status.st_ino : 0;
 }
 

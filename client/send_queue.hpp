@@ -59,9 +59,8 @@ inline const u8* worth_inlining(Qp& qp, const abi::SendWqe& wqe, const ibv_sge& 
 inline int set_sges(Qp& qp, abi::SendWqe& wqe, const ibv_sge* sges, std::size_t count) {
     if (count > qp.sq.max_sges) return EINVAL;
     if (const u8* const data = count == 1 ? worth_inlining(qp, wqe, sges[0]) : nullptr) {
-        return set_inline(qp, wqe, std::span{sges, 1}, [data](const ibv_sge& sge) {
-            return ConstBytes{data, sge.length};
-        });
+        return set_inline(qp, wqe, std::span{sges, 1},
+                          [data](const ibv_sge& sge) { return ConstBytes{data, sge.length}; });
     }
     auto* const slots = reinterpret_cast<ibv_sge*>(&wqe + 1);
     for (std::size_t i = 0; i < count; ++i) slots[i] = sges[i];

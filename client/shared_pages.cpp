@@ -137,7 +137,7 @@ int find_sealed_file(const Area& area) {
     const std::unique_ptr<DIR, int (*)(DIR*)> folder{opendir("/proc/self/fd"), closedir};
     while (const dirent* const entry = folder ? readdir(folder.get()) : nullptr) {
         const int fd = std::atoi(entry->d_name);
-        struct stat status {};
+        struct stat status{};
         if (fstat(fd, &status) == 0 && status.st_ino == area.inode && status.st_dev == area.device &&
             safely_mappable_size(fd) >= area.offset + (area.end - area.start)) {
             return fd;

@@ -4,30 +4,48 @@
 namespace pvroce::client {
 namespace {
 
+// Takes arena pages for a ring and has `submit` give them to the daemon. The caller holds the context's mutex.
+template <class Submit>
+int give_srq_ring(Srq& srq, u32 entries, u32 sges, Submit submit) {
+    Context& context = context_of(srq.context);
+    if (entries == 0 || entries > context.capabilities.max_srq_wr || sges > context.capabilities.max_srq_sge)
+        return EINVAL;
+    const u32 depth = std::bit_ceil(entries);
+    const u32 stride = abi::recv_stride(sges);
+    const int error = context.replace_block(srq.block, 1 + abi::ring_pages(depth, stride), [&](Block block) {
+        return submit(abi::CreateSrq{block.address(), srq.pd->handle, block.pages, {depth, sges, 0, 0}, 0});
+    });
+    if (error != 0) return error;
+    srq.ring.lay({context.at(srq.block), abi::host_layout.recv, context.at(srq.block, 1), depth, stride}, sges);
+    // After a resize, the daemon has filled the first slots.
+    srq.ring.refresh_tail();
+    return 0;
+}
+
 ibv_srq* make_srq(ibv_pd* pd, void* srq_context, ibv_srq_attr& attributes) {
     Context& context = context_of(pd->context);
-    if (attributes.max_wr == 0 || attributes.max_wr > context.capabilities.max_srq_wr ||
-        attributes.max_sge > context.capabilities.max_srq_sge) {
-        return no_object(EINVAL);
-    }
-    const u32 depth = std::bit_ceil(attributes.max_wr);
-    const u32 sges = std::max(attributes.max_sge, 1U);
+    std::unique_ptr<Srq> srq{new Srq{{pd->context, srq_context, pd}}};
     const std::lock_guard lock{context.mutex};
-    const auto block = context.allocate(1 + abi::ring_pages(depth, abi::recv_stride(sges)));
-    if (!block) return no_object(ENOMEM);
-    const auto reply =
-        context.link.call(abi::CreateSrq{block->address(), pd->handle, block->pages, {depth, sges, 0, 0}, 0});
-    if (!reply) {
-        context.release(*block);
-        return no_object(reply.error());
-    }
-    auto* const srq = new Srq{{pd->context, srq_context, pd, reply->handle}};
-    srq->block = *block;
-    srq->ring.lay({context.at(*block), abi::host_layout.recv, context.at(*block, 1), depth, abi::recv_stride(sges)},
-                  sges);
-    attributes.max_wr = depth;
-    attributes.max_sge = sges;
-    return context.srqs[reply->handle] = srq;
+    const int error =
+        give_srq_ring(*srq, attributes.max_wr, std::max(attributes.max_sge, 1U), [&](const abi::CreateSrq& command) {
+            const auto reply = context.link.call(command);
+            if (reply) srq->handle = reply->handle;
+            return reply ? 0 : reply.error();
+        });
+    if (error != 0) return no_object(error);
+    attributes.max_wr = srq->ring.depth();
+    attributes.max_sge = srq->ring.max_sges;
+    context.srqs[srq->handle] = srq.get();
+    return srq.release();
+}
+
+int resize_srq(Srq& srq, u32 entries) {
+    Context& context = context_of(srq.context);
+    const std::lock_guard context_lock{context.mutex};
+    const std::lock_guard lock{srq.ring.lock};
+    return give_srq_ring(srq, entries, srq.ring.max_sges, [&](const abi::CreateSrq& command) {
+        return context.link.status_of(abi::host::ResizeSrq{command, srq.handle});
+    });
 }
 
 ibv_srq* make_extended_srq(ibv_context* /*context*/, ibv_srq_init_attr_ex* attributes) {
@@ -48,8 +66,15 @@ PVROCE_EXPORT ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_at
 
 PVROCE_EXPORT int ibv_modify_srq(ibv_srq* srq, ibv_srq_attr* srq_attr, int srq_attr_mask) {
     if (!is_ours(srq->context)) return PVROCE_NEXT(ibv_modify_srq)(srq, srq_attr, srq_attr_mask);
+    Srq& own = *static_cast<Srq*>(srq);
+    if ((srq_attr_mask & IBV_SRQ_MAX_WR) != 0) {
+        // Checked first, so that a refused call changes nothing.
+        if ((srq_attr_mask & IBV_SRQ_LIMIT) != 0 && srq_attr->srq_limit > srq_attr->max_wr) return error_code(EINVAL);
+        if (const int error = resize_srq(own, srq_attr->max_wr)) return error_code(error);
+        srq_attr->max_wr = own.ring.depth();
+    }
     const abi::ModifySrq command{
-        srq->handle, static_cast<u32>(srq_attr_mask), {srq_attr->max_wr, 0, srq_attr->srq_limit, 0}};
+        srq->handle, static_cast<u32>(srq_attr_mask) & ~abi::srq_mask::max_wr, {.limit = srq_attr->srq_limit}};
     return error_code(context_of(srq->context).link.status_of(command));
 }
 

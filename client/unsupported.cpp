@@ -25,7 +25,7 @@ PVROCE_EXPORT ibv_dm* ibv_import_dm(ibv_context* context, u32 dm_handle) {
 
 // A real device's command descriptor is a character device, and ours is a plain file.
 PVROCE_EXPORT ibv_context* ibv_import_device(int cmd_fd) {
-    struct stat status {};
+    struct stat status{};
     return fstat(cmd_fd, &status) == 0 && S_ISREG(status.st_mode) ? no_object(EOPNOTSUPP)
                                                                   : PVROCE_NEXT(ibv_import_device)(cmd_fd);
 }

@@ -11,9 +11,10 @@ constexpr std::size_t longest_reply = std::size_t{16} << 20;
 }  // namespace
 
 AdminServer::AdminServer(EventLoop& loop, UnixListener listener, Handler handler)
-    : loop_{loop}, listener_{std::move(listener)}, handler_{std::move(handler)}, watch_{loop, listener_.fd(), [this] {
-                                                                                            accept();
-                                                                                        }} {}
+    : loop_{loop},
+      listener_{std::move(listener)},
+      handler_{std::move(handler)},
+      watch_{loop, listener_.fd(), [this] { accept(); }} {}
 
 void AdminServer::accept() {
     Fd socket = listener_.accept();

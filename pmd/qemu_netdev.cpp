@@ -11,9 +11,10 @@ constexpr std::size_t buffer_limit = std::size_t{1} << 20;
 }  // namespace
 
 QemuNetdev::QemuNetdev(EventLoop& loop, UnixListener listener, Bridge& bridge, rm::Device& device)
-    : Port{bridge, device}, loop_{loop}, listener_{std::move(listener)}, watch_{loop, listener_.fd(), [this] {
-                                                                                    accept();
-                                                                                }} {}
+    : Port{bridge, device},
+      loop_{loop},
+      listener_{std::move(listener)},
+      watch_{loop, listener_.fd(), [this] { accept(); }} {}
 
 // A second QEMU waits its turn unheard. The vfio-user socket is what turns it away.
 void QemuNetdev::accept() {

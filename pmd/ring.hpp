@@ -12,23 +12,24 @@ namespace pvroce::pmd {
 template <class T>
 class Ring {
 public:
-    static_assert(std::is_trivially_copyable_v<T> && sizeof(T) % 4 == 0);
+    static constexpr unsigned item_size = sizeof(T);  // NOLINT(bugprone-sizeof-expression): items may be pointers.
+    static_assert(std::is_trivially_copyable_v<T> && item_size % 4 == 0);
 
     // `size` is a power of two. The ring holds one less.
     explicit Ring(unsigned size)
         : ring_{static_cast<rte_ring*>(
-              std::aligned_alloc(alignof(rte_ring), rte_ring_get_memsize_elem(sizeof(T), size)))} {
+              std::aligned_alloc(alignof(rte_ring), rte_ring_get_memsize_elem(item_size, size)))} {
         if (!ring_) throw std::bad_alloc{};
         rte_ring_init(ring_.get(), "pvroce", size, RING_F_SC_DEQ);
     }
 
     // Both give how many they moved.
     unsigned push(std::span<const T> items) {
-        return rte_ring_mp_enqueue_burst_elem(ring_.get(), items.data(), sizeof(T), static_cast<unsigned>(items.size()),
+        return rte_ring_mp_enqueue_burst_elem(ring_.get(), items.data(), item_size, static_cast<unsigned>(items.size()),
                                               nullptr);
     }
     unsigned pop(std::span<T> items) {
-        return rte_ring_sc_dequeue_burst_elem(ring_.get(), items.data(), sizeof(T), static_cast<unsigned>(items.size()),
+        return rte_ring_sc_dequeue_burst_elem(ring_.get(), items.data(), item_size, static_cast<unsigned>(items.size()),
                                               nullptr);
     }
 

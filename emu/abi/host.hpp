@@ -31,6 +31,7 @@ enum class Extension : u32 {
     destroy_channel,
     create_cq,
     resize_cq,
+    resize_srq,
     register_mr,
     create_window,
     destroy_window,
@@ -125,6 +126,15 @@ struct ResizeCq {
     u32 entries;
 };
 static_assert(sizeof(ResizeCq) == 32);
+
+// Moves the unused receives to the start of a new ring, whose slots are of the same size.
+struct ResizeSrq {
+    static constexpr Command command = code(Extension::resize_srq);
+    using Reply = NoReply;
+    CreateSrq srq;
+    u32 handle;
+};
+static_assert(sizeof(ResizeSrq) == 48);
 
 // The tail lists the parts, in order, that lie in the sealed memfd that comes along.
 struct RegisterMr {

@@ -11,6 +11,7 @@ namespace pvroce::abi {
 using SharedWord = std::atomic<u32>;
 static_assert(sizeof(SharedWord) == 4 && SharedWord::is_always_lock_free);
 
+// NOLINTNEXTLINE(readability-non-const-parameter): the word is written.
 inline SharedWord& word_at(u8* page, u32 offset) { return *reinterpret_cast<SharedWord*>(page + offset); }
 
 // Where a ring's indices lie in a queue's first page.

@@ -43,9 +43,9 @@ Result<std::unique_ptr<EventLoop>> EventLoop::create() {
 }
 
 EventLoop::EventLoop(Fd epoll, Fd wakeup)
-    : epoll_{std::move(epoll)}, wakeup_{std::move(wakeup)}, wakeup_watch_{*this, wakeup_.get(), [this] {
-                                                                              run_posted();
-                                                                          }} {}
+    : epoll_{std::move(epoll)},
+      wakeup_{std::move(wakeup)},
+      wakeup_watch_{*this, wakeup_.get(), [this] { run_posted(); }} {}
 
 void EventLoop::post(Task task) {
     const std::lock_guard lock{posted_mutex_};

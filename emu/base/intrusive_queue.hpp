@@ -10,7 +10,7 @@ struct QueueLink {
     bool linked = false;
 };
 
-template <class T, QueueLink<T> T::*Link>
+template <class T, QueueLink<T> T::* Link>
 class IntrusiveQueue {
 public:
     [[nodiscard]] bool empty() const { return first_ == nullptr; }

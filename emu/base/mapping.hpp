@@ -80,8 +80,8 @@ inline Result<Fd> make_sealed_memfd(const char* name, u64 size) {
 
 // The size of a memfd that cannot shrink, or 0. In any other file, an access could raise SIGBUS or wait for a disk.
 inline u64 safely_mappable_size(int fd) {
-    struct statfs system {};
-    struct stat status {};
+    struct statfs system{};
+    struct stat status{};
     const int seals = fcntl(fd, F_GET_SEALS);
     const bool safe = seals >= 0 && (seals & F_SEAL_SHRINK) != 0 && fstatfs(fd, &system) == 0 &&
                       system.f_type == TMPFS_MAGIC && fstat(fd, &status) == 0;

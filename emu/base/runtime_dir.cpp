@@ -14,7 +14,7 @@ namespace {
 std::string chosen_path() {
     if (const char* path = std::getenv("PVROCE_RUNTIME_DIR"); path != nullptr && *path != '\0') return path;
     // After su, XDG_RUNTIME_DIR can still name the first user's folder.
-    struct stat status {};
+    struct stat status{};
     if (const char* path = std::getenv("XDG_RUNTIME_DIR");
         path != nullptr && stat(path, &status) == 0 && status.st_uid == geteuid()) {
         return std::string{path} + "/pvroce";
@@ -30,14 +30,15 @@ Result<RuntimeDir> RuntimeDir::open() {
         return system_failure("cannot make the runtime folder " + path);
     }
     std::array<char, PATH_MAX> absolute{};
-    struct stat status {};
+    struct stat status{};
     if (realpath(path.c_str(), absolute.data()) == nullptr || stat(absolute.data(), &status) != 0) {
         return system_failure("cannot use the runtime folder " + path);
     }
     // Another user's link could lead into any folder of ours.
-    struct stat link {};
+    struct stat link{};
     const bool is_foreign = lstat(path.c_str(), &link) != 0 || (link.st_uid != geteuid() && link.st_uid != 0);
-    if (is_foreign || !S_ISDIR(status.st_mode) || status.st_uid != geteuid() || (status.st_mode & (S_IWGRP | S_IWOTH)) != 0) {
+    if (is_foreign || !S_ISDIR(status.st_mode) || status.st_uid != geteuid() ||
+        (status.st_mode & (S_IWGRP | S_IWOTH)) != 0) {
         return Failure{Error{Cause::bad_argument, EACCES,
                              path + " is not a folder that only you can write to: set PVROCE_RUNTIME_DIR to one"}};
     }

@@ -90,7 +90,7 @@ private:
     void on_rep(CmId& id, const wire::Mad& mad);
     void on_rej(CmId& id, const wire::Mad& mad);
     void on_dreq(CmId& id, const wire::Mad& mad);
-    void on_sidr_rep(CmId& id, const wire::Mad& mad);
+    static void on_sidr_rep(CmId& id, const wire::Mad& mad);
     void on_stray(const Path& back, const wire::Mad& mad) const;
     [[nodiscard]] CmId* find_addressee(const Path& back, const wire::Mad& mad) const;
 

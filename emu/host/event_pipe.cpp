@@ -30,7 +30,8 @@ void EventPipe::withdraw(const std::function<bool(u64)>& matches) {
     std::vector<u64> unread;
     std::array<u64, 512> chunk;
     // Bounded, because a client can open its pipe for writing.
-    for (ssize_t size = 0; unread.size() + backlog_.size() < abi::limits::event_backlog && (size = read(reader_.get(), chunk.data(), sizeof chunk)) > 0;) {
+    for (ssize_t size = 0; unread.size() + backlog_.size() < abi::limits::event_backlog &&
+                           (size = read(reader_.get(), chunk.data(), sizeof chunk)) > 0;) {
         unread.insert(unread.end(), chunk.begin(), chunk.begin() + size / static_cast<ssize_t>(sizeof(u64)));
     }
     backlog_.insert(backlog_.begin(), unread.begin(), unread.end());

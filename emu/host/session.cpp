@@ -13,7 +13,8 @@ namespace limits = abi::limits;
 abi::Capabilities host_capabilities(const rm::Device& device) {
     abi::Capabilities all = pvrdma::capabilities(device);
     all.max_mr_size = abi::host::largest_mr;
-    all.flags |= IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_MEM_MGT_EXTENSIONS;
+    all.flags |=
+        IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_MEM_MGT_EXTENSIONS | IBV_DEVICE_SRQ_RESIZE;
     // A program sees counts of objects, not table sizes, and cannot have handle 0.
     for (u32* const most : {&all.max_qp, &all.max_cq, &all.max_mr, &all.max_pd, &all.max_srq}) --*most;
     all.max_mw = limits::windows;
@@ -64,7 +65,7 @@ Result<> Session::execute(Exchange& exchange) {
         load<abi::CreateQp>(request.body.data()).type == abi::QpType::gsi) {
         return fail(Cause::unsupported, "QP 1 belongs to the daemon");
     }
-    auto own = pvrdma::dispatch<CreateChannel, DestroyChannel, CreateCq, ResizeCq, RegisterMr, CreateWindow,
+    auto own = pvrdma::dispatch<CreateChannel, DestroyChannel, CreateCq, ResizeCq, ResizeSrq, RegisterMr, CreateWindow,
                                 DestroyWindow, Attach, Detach, abi::DestroyCq, abi::DestroyQp, abi::DestroySrq>(
         *this, request, exchange.response);
     PVROCE_TRY(own ? std::move(*own) : verbs_.execute(request, exchange.response));

@@ -33,6 +33,7 @@ public:
     Result<> run(const abi::host::ResizeCq& command) {
         return verbs_.resize(command.handle, command.cq, command.entries);
     }
+    Result<> run(const abi::host::ResizeSrq& command) { return verbs_.resize(command.handle, command.srq); }
     Result<abi::CreateMr::Reply> run(const abi::host::RegisterMr& command);
     Result<abi::CreateMr::Reply> run(const abi::host::CreateWindow& command);
     Result<> run(const abi::host::DestroyWindow& command) { return client_.destroy_window(command.handle); }

@@ -16,7 +16,7 @@ ProcessMemory::ProcessMemory(pid_t pid, u64 guard, u64 token, Fd memory_file)
     }
     pid_ = 0;
     // Any other file could block a poll core.
-    struct statfs system {};
+    struct statfs system{};
     if (fstatfs(memory_file_.get(), &system) != 0 || system.f_type != PROC_SUPER_MAGIC ||
         preadv(memory_file_.get(), &local, 1, static_cast<off_t>(guard)) != sizeof found || found != token) {
         memory_file_ = {};

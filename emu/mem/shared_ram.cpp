@@ -14,7 +14,7 @@ Result<SharedRam::OldMap> SharedRam::map(GuestAddress start, u64 size, int fd, u
     if (size == 0 || (raw(start) | size | offset) % page_size != 0) {
         return fail(Cause::bad_argument, "the RAM region at {:#x} is not whole pages", raw(start));
     }
-    struct stat file {};
+    struct stat file{};
     if (fstat(fd, &file) != 0 || !S_ISREG(file.st_mode) || !contains(0, static_cast<u64>(file.st_size), offset, size)) {
         return fail(Cause::bad_argument, "the RAM region at {:#x} lies outside its file", raw(start));
     }

@@ -139,7 +139,7 @@ Result<abi::CreateQp::Reply> Verbs::run(const abi::CreateQp& command) {
     return abi::CreateQp::Reply{qp->number, qp->handle, capacity};
 }
 
-Result<abi::HandleReply> Verbs::run(const abi::CreateSrq& command) {
+Result<std::unique_ptr<rm::Srq>> Verbs::lay_srq(const abi::CreateSrq& command) const {
     const abi::SrqAttributes& attributes = command.attributes;
     if (command.type != 0) return fail(Cause::unsupported, "only basic SRQs are supported");
     PVROCE_TRY(check_depth("max_wr", attributes.max_wr, limits::queue_depth));
@@ -150,6 +150,16 @@ Result<abi::HandleReply> Verbs::run(const abi::CreateSrq& command) {
     auto srq = std::make_unique<rm::Srq>();
     srq->memory = std::move(memory);
     srq->queue = {ring, attributes.max_sge};
+    return srq;
+}
+
+Result<> Verbs::resize(u32 handle, const abi::CreateSrq& replacement) {
+    PVROCE_LET(srq, lay_srq(replacement));
+    return client_.resize_srq(handle, *srq);
+}
+
+Result<abi::HandleReply> Verbs::run(const abi::CreateSrq& command) {
+    PVROCE_LET(srq, lay_srq(command));
     PVROCE_LET(handle, client_.add_srq(command.pd, std::move(srq)));
     return abi::HandleReply{handle};
 }

@@ -70,8 +70,10 @@ public:
 
     // Moves a CQ's unpolled entries, which must be no more than `entries`, to a new ring.
     Result<> resize(u32 handle, const abi::CreateCq& replacement, u32 entries);
+    Result<> resize(u32 handle, const abi::CreateSrq& replacement);
 
 private:
+    [[nodiscard]] Result<std::unique_ptr<rm::Srq>> lay_srq(const abi::CreateSrq& command) const;
     [[nodiscard]] Result<std::unique_ptr<rm::Cq>> lay_cq(const abi::CreateCq& command) const;
 
     rm::Client& client_;

@@ -153,11 +153,8 @@ Result<> Client::resize_cq(u32 handle, Cq& replacement, u32 entries) {
         SharedRing& old = cq->ring;
         fits = !old.refresh_head() && old.tail - old.head <= entries;
         if (!fits) return;
-        SharedRing& ring = replacement.ring;
-        while (old.head != old.tail) std::memcpy(ring.slot(ring.tail++), old.slot(old.head++), sizeof(abi::Cqe));
-        ring.publish_tail();
+        old.move_to(replacement.ring);
         replacement.arm->store(cq->arm->load());
-        std::swap(cq->ring, ring);
         std::swap(cq->arm, replacement.arm);
     });
     if (!fits) return fail(Cause::bad_argument, "the CQ holds more than {} unpolled entries", entries);
@@ -182,6 +179,23 @@ Result<u32> Client::add_srq(u32 pd_handle, std::unique_ptr<Srq> srq) {
     }));
     ++pd->users;
     return added->handle;
+}
+
+Result<> Client::resize_srq(u32 handle, Srq& replacement) {
+    PVROCE_LET(srq, srqs.get(handle));
+    PVROCE_TRY(charge_queue(budget_, replacement));
+    const WorkQueue& fresh = replacement.queue;
+    bool fits = false;
+    with_queue(*srq, [&] {
+        WorkQueue& old = srq->queue;
+        fits = fresh.max_sges == old.max_sges && !old.refresh_tail() &&
+               std::max(old.tail - old.head, srq->limit) <= fresh.depth();
+        if (fits) old.move_to(fresh);
+    });
+    if (!fits) return fail(Cause::bad_argument, "the SRQ's receives, or its limit, do not fit {} slots", fresh.depth());
+    std::swap(srq->memory, replacement.memory);
+    std::swap(srq->charge, replacement.charge);
+    return {};
 }
 
 Result<> Client::destroy_srq(u32 handle) {

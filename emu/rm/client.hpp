@@ -64,6 +64,7 @@ public:
     Result<> resize_cq(u32 handle, Cq& replacement, u32 entries);
     Result<> destroy_cq(u32 handle);
     Result<u32> add_srq(u32 pd_handle, std::unique_ptr<Srq> srq);
+    Result<> resize_srq(u32 handle, Srq& replacement);
     Result<> destroy_srq(u32 handle);
     // Runs `work` where the queue's state may be touched.
     void with_queue(const SharedQueue& queue, const std::function<void()>& work) const;

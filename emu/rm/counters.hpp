@@ -34,7 +34,7 @@ public:
     Traffic& on_core(u32 core) { return traffic_[core]; }
     void count(Cause cause) { errors_[raw(cause)].fetch_add(1, std::memory_order_relaxed); }
 
-    [[nodiscard]] u64 total(Counter Traffic::*counter) const {
+    [[nodiscard]] u64 total(Counter Traffic::* counter) const {
         u64 sum = 0;
         for (const Traffic& traffic : traffic_) sum += (traffic.*counter).value();
         return sum;

@@ -60,7 +60,7 @@ public:
         : wanted_{wanted}, change_{change}, refusal_{refusal} {}
 
     template <class Field>
-    void take(u32 name, Field QpAttributes::*field, u32 lowest, u32 highest) {
+    void take(u32 name, Field QpAttributes::* field, u32 lowest, u32 highest) {
         if ((change_.mask & name) == 0) return;
         const u32 value = change_.attributes.*field = wanted_.*field;
         if (refusal_ || (value >= lowest && value <= highest)) return;

@@ -33,6 +33,13 @@ public:
     Fault refresh_head() { return refresh(*consumer_, head, tail); }
     void publish_tail() const { producer_->store(abi::shown_index(tail, depth_), std::memory_order_release); }
 
+    // Moves the entries to the start of an empty ring with room for them and slots of the same size, and becomes it.
+    void move_to(SharedRing ring) {
+        for (; head != tail; ++head) std::memcpy(ring.slot(ring.tail++), slot(head), stride_);
+        ring.publish_tail();
+        *this = ring;
+    }
+
     // Forgets every entry. Both indices are cleared, so a doorbell that comes before the driver does so finds none.
     void clear() {
         head = tail = 0;

@@ -5,7 +5,7 @@ import os
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Sequence
+from typing import Self, Sequence
 
 from .daemon import Daemon, wait_until
 
@@ -77,7 +77,7 @@ class Guest:
             self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=console, stderr=console,
                                             env={**os.environ, "QEMU_MODULE_DIR": str(libraries / "qemu")})
 
-    def __enter__(self) -> "Guest":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -27,7 +27,7 @@ class Namespace:
              "exec setpriv --ambient-caps=-all cat"],
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd="/")
         if self._holder.stdout is None or self._holder.stdout.readline() != b"ready\n":
-            raise RuntimeError("this user may not make a network namespace")
+            raise RuntimeError("`unshare --user --net` failed: this user needs to be allowed user namespaces")
         self.launcher = [*become, "nsenter", f"--target={self._holder.pid}", "--user", "--net",
                          "--preserve-credentials"]
 

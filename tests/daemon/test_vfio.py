@@ -114,9 +114,9 @@ def test_a_failed_map_keeps_no_descriptor(daemon, client):
     client.share_ram()
     before = resources.descriptors(daemon.process.pid)
     small = os.memfd_create("small")
-    for address, fds, error in ((4096, [small], "EEXIST"), (1 << 30, [small], "EINVAL"), (1 << 30, [small] * 5, "EINVAL")):
+    for address, count, error in ((4096, 1, "EEXIST"), (1 << 30, 1, "EINVAL"), (1 << 30, 5, "EINVAL")):
         with pytest.raises(Refused, match=error):
-            client.map(address, 8192, fds)
+            client.map(address, 8192, [small] * count)
     os.close(small)
     assert resources.descriptors(daemon.process.pid) == before
 

@@ -18,7 +18,7 @@ struct Events : Loopback {
         return cq == server_cq.get();
     }
 
-    void send(unsigned flags) {
+    void send(unsigned flags) const {
         ibv_send_wr wr = request(IBV_WR_SEND);
         wr.send_flags |= flags;
         post(client.get(), wr, {});
@@ -26,7 +26,7 @@ struct Events : Loopback {
     }
 
     // Arms, polls until empty and sleeps, against sends at random times.
-    void never_stalls(int solicited_only) {
+    void never_stalls(int solicited_only) const {
         constexpr int messages = 2000;
         for (int i = 0; i < 16; ++i) expect(server.get(), {});
         const std::jthread sender{[this] {
@@ -81,7 +81,7 @@ TEST_F(Events, DescriptorsHonourNonblockAndForgetDestroyedObjects) {
 }
 
 TEST_F(Events, DestroyWaitsForTheAcknowledgement) {
-    write_to(0, 0, Data(8));
+    ASSERT_EQ(write_to(0, 0, Data(8)), IBV_WC_REM_ACCESS_ERR);
     ibv_async_event event{};
     ASSERT_EQ(ibv_get_async_event(context.get(), &event), 0);
     EXPECT_EQ(event.event_type, IBV_EVENT_QP_ACCESS_ERR);

@@ -85,7 +85,7 @@ public:
     }
 
     // Writes from the source buffer into any MR, and gives the status.
-    ibv_wc_status write_to(uint64_t target, uint32_t rkey, const Data& data) {
+    ibv_wc_status write_to(uint64_t target, uint32_t rkey, const Data& data) const {
         std::ranges::copy(data, source.data);
         post(client.get(), request(IBV_WR_RDMA_WRITE, target, rkey), {sge(*source_mr, 0, data.size())});
         return await(client_cq.get()).status;

@@ -18,7 +18,7 @@ struct Memory : Loopback {
         return false;
     }
 
-    void expect_writable(uint8_t* start, size_t length, const ibv_mr& mr, uint32_t seed) {
+    void expect_writable(uint8_t* start, size_t length, const ibv_mr& mr, uint32_t seed) const {
         EXPECT_EQ(write_to(address_of(start), mr.rkey, pattern(length, seed)), IBV_WC_SUCCESS);
         EXPECT_EQ(bytes(start, length), pattern(length, seed));
     }

@@ -100,7 +100,7 @@ def test_clients_learn_of_the_daemons_death(namespace, new_daemon, ending):
     (bytes(184), b"different versions"),
     (struct.pack("<QI", PROTOCOL, 2).ljust(184, b"\0"), b"before the device was opened"),
     (struct.pack("<QI", PROTOCOL, 0x103).ljust(184, b"\0"), b"cannot reach this program's memory"),
-    (struct.pack("<QI", PROTOCOL, 0x10e).ljust(20_000, b"\0"), b"not an rdma_cm channel"),
+    (struct.pack("<QI", PROTOCOL, 0x10f).ljust(20_000, b"\0"), b"not an rdma_cm channel"),
 ])
 def test_a_bad_message_gets_a_clear_error(shared_daemon, message, explanation):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
@@ -129,7 +129,8 @@ def test_other_users_cannot_use_or_replace_the_sockets(shared_daemon):
 def public_functions(library):
     """Each with its default version."""
     table = subprocess.check_output(["objdump", "-T", library], text=True)
-    return dict((name, version) for version, name in re.findall(r" \.text\s+\w+\s+(IBVERBS_1[\d.]+)\s+(\w+)$", table, re.M))
+    symbols = re.findall(r" \.text\s+\w+\s+(IBVERBS_1[\d.]+)\s+(\w+)$", table, re.MULTILINE)
+    return {name: version for version, name in symbols}
 
 
 # These touch no device, or only the public fields of its objects.

@@ -136,6 +136,33 @@ TEST_F(Verbs, AResizedCqKeepsItsEntriesAndItsArm) {
     EXPECT_TRUE(readable(channel->fd, 20'000));
 }
 
+TEST_F(Verbs, AResizedSrqKeepsItsReceivesInOrder) {
+    ibv_srq_init_attr shape{nullptr, {4, 1, 0}};
+    const auto srq = own(ibv_create_srq(pd.get(), &shape), ibv_destroy_srq);
+    const auto receiver = make_qp(server_cq.get(), srq.get());
+    client = make_qp(client_cq.get());
+    connect(client.get(), receiver.get());
+    ibv_recv_wr wr{};
+    ibv_recv_wr* bad = nullptr;
+    const auto fill = [&] {
+        while (ibv_post_srq_recv(srq.get(), &wr, &bad) == 0) ++wr.wr_id;
+        return wr.wr_id;
+    };
+    const auto receive = [&] {
+        post(client.get(), request(IBV_WR_SEND), {});
+        await(client_cq.get());
+        return await(server_cq.get()).wr_id;
+    };
+    EXPECT_EQ(fill(), 4U);
+    EXPECT_EQ(receive(), 0U);
+    ibv_srq_attr smaller{2, 0, 0};
+    ibv_srq_attr larger{16, 0, 0};
+    EXPECT_EQ(ibv_modify_srq(srq.get(), &smaller, IBV_SRQ_MAX_WR), EINVAL);
+    ASSERT_EQ(ibv_modify_srq(srq.get(), &larger, IBV_SRQ_MAX_WR), 0);
+    EXPECT_EQ(fill(), 17U);
+    for (uint64_t id = 1; id < 17; ++id) EXPECT_EQ(receive(), id);
+}
+
 TEST_F(Verbs, QpsKeepWorkingWhenANewOneJoinsTheirCqs) {
     const auto write = request(IBV_WR_RDMA_WRITE, address_of(target.data), target_mr->rkey);
     std::ranges::copy(pattern(size, 3), source.data);

@@ -42,14 +42,14 @@ public:
     }
 
     template <class T>
-    T swap(T value) const {
+    T trade(T value) const {
         require(write(fd_, &value, sizeof value) == sizeof value &&
                     recv(fd_, &value, sizeof value, MSG_WAITALL) == sizeof value,
                 "the peer has gone");
         return value;
     }
 
-    void meet() const { swap('.'); }
+    void meet() const { trade('.'); }
 
 private:
     int fd_;
@@ -74,7 +74,7 @@ public:
                     ibv_query_gid(context_.get(), 1, gid_index, &own_identity.gid) == 0,
                 "cannot query the port");
         own_identity.mtu = port.active_mtu;
-        peer_ = channel_.swap(own_identity);
+        peer_ = channel_.trade(own_identity);
         const ibv_mtu mtu = std::min(peer_.mtu, port.active_mtu);
         mtu_ = size_t{128} << mtu;
         ibv_ah_attr route = address(peer_.gid, gid_index);

@@ -22,12 +22,14 @@ public:
     Stream(End& from, End& to, u32 base) : from_{from}, to_{to}, base_{base} {}
 
     void post(Random& random, u32 path_mtu, std::vector<u8>& local, std::vector<u8>& remote) {
-        constexpr std::array opcodes{PVRDMA_WR_SEND,      PVRDMA_WR_SEND_WITH_IMM,        PVRDMA_WR_RDMA_WRITE, PVRDMA_WR_RDMA_WRITE_WITH_IMM,
-                                     PVRDMA_WR_RDMA_READ, PVRDMA_WR_ATOMIC_FETCH_AND_ADD, PVRDMA_WR_RDMA_READ};
+        constexpr std::array opcodes{
+            PVRDMA_WR_SEND,      PVRDMA_WR_SEND_WITH_IMM,        PVRDMA_WR_RDMA_WRITE, PVRDMA_WR_RDMA_WRITE_WITH_IMM,
+            PVRDMA_WR_RDMA_READ, PVRDMA_WR_ATOMIC_FETCH_AND_ADD, PVRDMA_WR_RDMA_READ};
         const u32 opcode = opcodes[random() % opcodes.size()];
         const u64 id = posted_++;
         const u32 at = base_ + static_cast<u32>(id) * slot_size;
-        const auto size = static_cast<u32>(random() % 2 == 0 ? random() % 3 * path_mtu + random() % 2 : random() % slot_size);
+        const auto size =
+            static_cast<u32>(random() % 2 == 0 ? random() % 3 * path_mtu + random() % 2 : random() % slot_size);
         const Data data = pattern(size, static_cast<u32>(random()));
         const u32 cut = size == 0 ? 0 : random() % size;
         Sges sges{from_.buffer.sge(at, cut), from_.buffer.sge(at + cut, size - cut)};
@@ -45,7 +47,8 @@ public:
         }
         wqe.wr_id = id;
         wqe.ex.imm_data = static_cast<u32>(id);
-        wqe.send_flags = (random() % 3 != 0 ? abi::send_flag::signaled : 0) | (random() % 8 == 0 ? abi::send_flag::fence : 0);
+        wqe.send_flags =
+            (random() % 3 != 0 ? abi::send_flag::signaled : 0) | (random() % 8 == 0 ? abi::send_flag::fence : 0);
         if ((wqe.send_flags & abi::send_flag::signaled) != 0) sends.push_back(id);
         if (opcode == PVRDMA_WR_SEND || opcode == PVRDMA_WR_SEND_WITH_IMM || opcode == PVRDMA_WR_RDMA_WRITE_WITH_IMM) {
             receives.emplace_back(id, size);
@@ -116,14 +119,17 @@ void simulate(u64 seed) {
     std::multimap<Time, Data> delayed;
     rig.link_burst = static_cast<u32>(1 + random() % 64);
     rig.link = [&](const Frame& frame) {
-        const auto [loses, repeats, reorders] = std::array{random() % 100 < percent[0], random() % 100 < percent[1], random() % 100 < percent[2]};
+        const auto [loses, repeats, reorders] =
+            std::array{random() % 100 < percent[0], random() % 100 < percent[1], random() % 100 < percent[2]};
         if (!loses && (repeats || reorders)) delayed.emplace(rig.now + random() % 400 * 1us, frame.bytes);
         return !loses && !reorders;
     };
     std::deque<Connection> connections;
     for (u64 count = 1 + random() % 3; count != 0; --count) connections.emplace_back(rig, random);
 
-    const auto is_finished = [](const Connection& each) { return each.streams[0].is_finished() && each.streams[1].is_finished(); };
+    const auto is_finished = [](const Connection& each) {
+        return each.streams[0].is_finished() && each.streams[1].is_finished();
+    };
     for (Duration step = 20us; !std::ranges::all_of(connections, is_finished) || !delayed.empty();) {
         ASSERT_LT(rig.now, Time{1min}) << "a hang";
         for (Connection& connection : connections) {
@@ -136,7 +142,8 @@ void simulate(u64 seed) {
         }
         rig.pass(step);
         step += step / 64;
-        while (!delayed.empty() && delayed.begin()->first <= rig.now) rig.deliver(delayed.extract(delayed.begin()).mapped());
+        while (!delayed.empty() && delayed.begin()->first <= rig.now)
+            rig.deliver(delayed.extract(delayed.begin()).mapped());
     }
     rig.pass(1min);
     for (Connection& connection : connections) connection.check();

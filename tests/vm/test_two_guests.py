@@ -82,7 +82,8 @@ def test_rping_connects_through_the_guests_own_cm(lab, family):
     assert client.count("ping data: rdma-ping-") == 5
 
 
-@pytest.mark.parametrize("types, gid_index", [("rc,ud", 1), ("rc", 2), ("rc,ud", 0)], ids=["ipv4", "ipv6", "link-local"])
+@pytest.mark.parametrize("types, gid_index", [("rc,ud", 1), ("rc", 2), ("rc,ud", 0)],
+                         ids=["ipv4", "ipv6", "link-local"])
 def test_every_byte_of_every_opcode(lab, types, gid_index):
     for output in lab.pair(f"verbs-check {types} {gid_index} 18600"):
         assert "rc: 48 operations, every byte right" in output

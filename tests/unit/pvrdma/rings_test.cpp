@@ -152,8 +152,8 @@ TEST_F(Pair, AnSrqOutlivesOneOfItsQpsAndWarnsOnceAtItsLimit) {
     apps::DriverSrq srq = b.driver.make_srq(8, 1);
     End failing{b, {.srq = &srq}};
     End surviving{b, {.srq = &srq}};
-    End other_client{a, {}};
-    connect(other_client, failing);
+    End sender{a, {}};
+    connect(sender, failing);
     connect(client, surviving);
     for (u64 id = 0; id < 6; ++id) apps::enqueue(srq.ring, abi::RecvWqe{id, 0, 0}, {});
     b.driver.ring_recv(srq);

@@ -153,7 +153,7 @@ TEST_F(Connected, AMessageCrossesSgesAndScatteredPagesWhileTheLinkPushesBack) {
 }
 
 struct Completions : Connected {
-    void expect_entry(End& end, abi::Cqe expected) {
+    static void expect_entry(End& end, abi::Cqe expected) {
         expected.qp = end.qp.handle;
         expected.port_num = 1;
         const auto entries = end.completions();
