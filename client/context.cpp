@@ -67,6 +67,18 @@ int Context::open(ibv_device* device) {
     return 0;
 }
 
+void Context::close() {
+    link.hang_up();
+    release_pages(*this);
+    arena = {};
+    status_page = {};
+    status_file = {};
+    async_events = {};
+    wakeups.clear();
+    copied_mrs.discard();
+    qp_numbers.discard();
+}
+
 // A bare system call, because write() would let the thread be cancelled while it holds a queue.
 void Context::wake(u32 core) const {
     const u64 one = 1;
@@ -86,7 +98,7 @@ std::optional<Block> Context::allocate(u32 pages) {
 }
 
 void Context::release(Block block) {
-    if (block.pages == 0) return;
+    if (block.pages == 0 || is_closed()) return;
     madvise(at(block), block.pages * page_size, MADV_REMOVE);
     free_blocks_.at(std::bit_width(block.pages - 1)).push_back(block.offset);
 }

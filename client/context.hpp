@@ -45,6 +45,9 @@ struct Context : verbs_context {
     Context() : verbs_context{} {}
 
     int open(ibv_device* device);
+    // Lets go of all but the structure itself. The objects that are left can still be destroyed.
+    void close();
+    [[nodiscard]] bool is_closed() const { return arena.size() == 0; }
 
     // Takes pages of zeros, and has `submit` give them to the daemon. If that gives no errno, they take the place of
     // `block`. The caller holds `mutex`, as for release().
@@ -116,7 +119,7 @@ void install_cq_calls(Context& context);
 void install_qp_calls(Context& context);
 void install_srq_calls(Context& context);
 void install_post_calls(Context& context);
-void release_mrs(Context& context);
+void release_pages(Context& context);
 
 // A destroy returns only when the program has acknowledged every event that it was given.
 inline void await_acknowledgements(pthread_mutex_t& mutex, pthread_cond_t& changed, const u32& acknowledged,

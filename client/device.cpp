@@ -20,11 +20,18 @@ constinit PaddedDevice padded{{{},
                               {}};
 constinit std::atomic<u64> device_guid{0};
 
+// Garbage collectors close a device before they destroy its objects, which still point to it.
+void keep_for_a_while(Context* closed) {
+    static constinit std::array<std::atomic<Context*>, 1024> kept{};
+    static constinit std::atomic<u32> count{0};
+    delete kept[count++ % kept.size()].exchange(closed);
+}
+
 }  // namespace
 
 bool is_ours(const ibv_device* device) { return device == &padded.device; }
 
-PVROCE_EXPORT ibv_device** ibv_get_device_list(int* count) {
+PVROCE_EXPORT ibv_device** ibv_get_device_list(int* num_devices) {
     int real_count = 0;
     ibv_device** const real = PVROCE_NEXT(ibv_get_device_list)(&real_count);
     // Some programs free the list with free(), so the real devices keep their references for good.
@@ -38,7 +45,7 @@ PVROCE_EXPORT ibv_device** ibv_get_device_list(int* count) {
         for (int i = 0; i < real_count; ++i) list[size++] = real[i];
     }
     std::free(real);
-    if (count != nullptr) *count = size;
+    if (num_devices != nullptr) *num_devices = size;
     return list;
 }
 
@@ -69,9 +76,8 @@ PVROCE_EXPORT ibv_context* ibv_open_device(ibv_device* device) {
 
 PVROCE_EXPORT int ibv_close_device(ibv_context* context) {
     if (!is_ours(context)) return PVROCE_NEXT(ibv_close_device)(context);
-    const std::unique_ptr<Context> own{&context_of(context)};
-    own->link.hang_up();
-    release_mrs(*own);
+    context_of(context).close();
+    keep_for_a_while(&context_of(context));
     return 0;
 }
 

@@ -61,6 +61,7 @@ PVROCE_EXPORT ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
 
 PVROCE_EXPORT int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
     if (!is_ours(channel->context)) return PVROCE_NEXT(ibv_destroy_comp_channel)(channel);
+    if (channel->refcnt != 0) return error_code(EBUSY);
     auto* const own = static_cast<Channel*>(channel);
     if (const int error = context_of(channel->context).link.destroy(abi::host::DestroyChannel{own->handle}))
         return error_code(error);

@@ -21,7 +21,8 @@ using Word = std::intptr_t;
 using AnyCall = Word (*)(Word, Word, Word, Word, Word, Word);
 using Arguments = std::array<Word, 6>;
 
-constexpr std::string_view class_folder = "/sys/class/infiniband";
+constexpr const char* class_path = "/sys/class/infiniband";
+constexpr std::string_view class_folder = class_path;
 constexpr std::string_view node_folder = "/dev/infiniband/";
 
 bool names_our_device(std::string_view rest) {
@@ -33,7 +34,7 @@ bool names_our_device(std::string_view rest) {
 bool is_our_sysfs(std::string_view path) {
     if (!path.starts_with(class_folder)) return false;
     const std::string_view rest = path.substr(class_folder.size());
-    if (rest.empty() || rest == "/") return syscall(SYS_faccessat, AT_FDCWD, class_folder.data(), F_OK) != 0;
+    if (rest.empty() || rest == "/") return syscall(SYS_faccessat, AT_FDCWD, class_path, F_OK) != 0;
     return rest[0] == '/' && names_our_device(rest.substr(1));
 }
 

@@ -89,6 +89,7 @@ void Link::hang_up() {
     shutdown(socket_.get(), SHUT_WR);
     char byte = 0;
     TEMP_FAILURE_RETRY(recv(socket_.get(), &byte, 1, 0));
+    socket_ = {};
 }
 
 }  // namespace pvroce::client

@@ -45,6 +45,7 @@ int register_into(Mr& mr, ibv_pd* pd, void* start, std::size_t length, u64 iova,
 // The entry is cleared first, because another thread may be given the key's slot as soon as it is free.
 int deregister(const Mr& mr) {
     Context& context = context_of(mr.context);
+    if (context.is_closed()) return 0;
     const CopiedMr entry = std::exchange(context.copied_mr(mr.lkey), {});
     const int error = context.link.destroy(abi::DestroyMr{mr.handle});
     if (error != 0) context.copied_mr(mr.lkey) = entry;
@@ -82,8 +83,8 @@ void install_window_calls(Context& context) {
     context.context.ops.dealloc_mw = free_window;
 }
 
-void release_mrs(Context& context) {
-    for (const Mr* const mr : std::exchange(context.mrs, {})) delete mr;
+void release_pages(Context& context) {
+    for (Mr* const mr : context.mrs) mr->pages.reset();
 }
 
 PVROCE_EXPORT ibv_pd* ibv_alloc_pd(ibv_context* context) {

@@ -211,8 +211,8 @@ PVROCE_EXPORT int ibv_destroy_qp(ibv_qp* qp) {
         const std::lock_guard lock{context.mutex};
         if (const int error = context.link.destroy(abi::DestroyQp{qp->handle})) return error_code(error);
         context.qps.erase(qp->handle);
-        for_each_cq(*qp, [&own](Cq& cq) {
-            cq.discard_entries_of(own.qp_base.handle);
+        for_each_cq(*qp, [&](Cq& cq) {
+            if (!context.is_closed()) cq.discard_entries_of(own.qp_base.handle);
             const std::lock_guard cq_lock{cq.lock};
             cq.users.erase(&own);
         });

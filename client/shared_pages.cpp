@@ -99,8 +99,10 @@ private:
     }
 
     void split_at(u64 address) {
-        auto holder = spans_.lower_bound(address);
-        if (holder == spans_.begin() || (--holder)->second.end <= address) return;
+        const auto next = spans_.lower_bound(address);
+        if (next == spans_.begin()) return;
+        const auto holder = std::prev(next);
+        if (holder->second.end <= address) return;
         Span rest = holder->second;
         if (rest.offset != 0) {
             rest.offset += address - holder->first;

@@ -3,6 +3,7 @@
 
 #include <rte_ring.h>
 
+#include <bit>
 #include <cstdlib>
 #include <memory>
 #include <span>
@@ -13,14 +14,16 @@ template <class T>
 class Ring {
 public:
     static constexpr unsigned item_size = sizeof(T);  // NOLINT(bugprone-sizeof-expression): items may be pointers.
+    static constexpr unsigned pointers_per_item = std::bit_ceil((item_size + sizeof(void*) - 1) / sizeof(void*));
     static_assert(std::is_trivially_copyable_v<T> && item_size % 4 == 0);
 
-    // `size` is a power of two. The ring holds one less.
-    explicit Ring(unsigned size)
+    // `count` is a power of two. The ring holds one less. Its memory is sized as for pointers, because DPDK 24.11
+    // declares rte_ring_get_memsize_elem() without C linkage.
+    explicit Ring(unsigned count)
         : ring_{static_cast<rte_ring*>(
-              std::aligned_alloc(alignof(rte_ring), rte_ring_get_memsize_elem(item_size, size)))} {
+              std::aligned_alloc(alignof(rte_ring), rte_ring_get_memsize(count * pointers_per_item)))} {
         if (!ring_) throw std::bad_alloc{};
-        rte_ring_init(ring_.get(), "pvroce", size, RING_F_SC_DEQ);
+        rte_ring_init(ring_.get(), "pvroce", count, RING_F_SC_DEQ);
     }
 
     // Both give how many they moved.

@@ -63,6 +63,8 @@ public:
     }
 
     T& operator[](std::size_t index) const { return reinterpret_cast<T*>(mapping_.data())[index]; }
+    // It may not be used again.
+    void discard() { mapping_ = {}; }
 
 private:
     Mapping mapping_;

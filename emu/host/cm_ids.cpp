@@ -12,7 +12,7 @@ Result<CmChannel*> ConnectionManager::open_channel(pid_t pid, Fd& client_end) {
 void ConnectionManager::close_channel(CmChannel& channel) {
     channel.withdraw([](const CmEvent&) { return true; });
     while (!channel.ids.empty()) destroy(*ids_.at(*channel.ids.begin()));
-    channels_.erase(u32{channel.handle});
+    channels_.erase(channels_.find(channel.handle));
 }
 
 // A random handle keeps a late message from matching a new id, even across a restart.
@@ -54,7 +54,7 @@ void ConnectionManager::erase(CmId& id) {
         found != requests_.end() && found->second == &id) {
         requests_.erase(found);
     }
-    ids_.erase(u32{id.handle});
+    ids_.erase(ids_.find(id.handle));
 }
 
 // As in Linux, a passive id has no events until it is accepted, because librdmacm could not name it.

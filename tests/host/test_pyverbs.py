@@ -15,6 +15,9 @@ def suite(home):
     """Gives the modules that are not for one vendor's hardware."""
     folder = home / "tests"
     folder.mkdir()
+    # Newer suites ask iproute2 for the kernel's devices, and fail on a kernel without RDMA. It would list none of ours.
+    (home / "rdma").write_text("#!/bin/sh\necho '[]'\n")
+    (home / "rdma").chmod(0o755)
     for source in SHIPPED.iterdir():
         if source.is_file():
             text = gzip.decompress(source.read_bytes()) if source.suffix == ".gz" else source.read_bytes()

@@ -163,6 +163,17 @@ TEST_F(Verbs, AResizedSrqKeepsItsReceivesInOrder) {
     for (uint64_t id = 1; id < 17; ++id) EXPECT_EQ(receive(), id);
 }
 
+TEST_F(Verbs, ObjectsCanBeDestroyedAfterTheirDeviceIsClosed) {
+    post(client.get(), request(IBV_WR_RDMA_WRITE), {});
+    context.reset();
+    EXPECT_EQ(ibv_destroy_comp_channel(channel.get()), EBUSY);
+    EXPECT_EQ(ibv_destroy_cq(client_cq.get()), EBUSY);
+    EXPECT_EQ(ibv_dealloc_pd(pd.release()), 0);
+    EXPECT_EQ(ibv_dereg_mr(source_mr.release()), 0);
+    EXPECT_EQ(ibv_destroy_qp(client.release()), 0);
+    EXPECT_EQ(ibv_destroy_cq(client_cq.release()), 0);
+}
+
 TEST_F(Verbs, QpsKeepWorkingWhenANewOneJoinsTheirCqs) {
     const auto write = request(IBV_WR_RDMA_WRITE, address_of(target.data), target_mr->rkey);
     std::ranges::copy(pattern(size, 3), source.data);

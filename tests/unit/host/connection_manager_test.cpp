@@ -94,10 +94,10 @@ public:
     }
 
     void lose_first(CmMessage type) {
-        loses = [this, type](CmMessage message) { return message == type && count(type) == 1; };
+        loses = [this, type](CmMessage message) { return message == type && times_sent(type) == 1; };
     }
 
-    [[nodiscard]] std::ptrdiff_t count(CmMessage type) const { return std::ranges::count(sent, type); }
+    [[nodiscard]] std::ptrdiff_t times_sent(CmMessage type) const { return std::ranges::count(sent, type); }
 
     std::unique_ptr<EventLoop> loop = EventLoop::create().value();
     std::unique_ptr<host::Addresses> addresses =
@@ -121,7 +121,7 @@ TEST_P(LossyCm, OneLostMessageMakesNoSecondConnectionAndNoMissingEvent) {
     run_until([this] { return passive.saw(established); });
     active.disconnect();
     run_until([this] { return active.saw(timewait_exit) && passive.saw(timewait_exit); });
-    EXPECT_GE(count(GetParam()), 2);
+    EXPECT_GE(times_sent(GetParam()), 2);
     EXPECT_EQ(active.events, (CmEvents{connect_response, disconnected, timewait_exit}));
     EXPECT_EQ(passive.events, (CmEvents{connect_request, established, disconnected, timewait_exit}));
 }
@@ -133,7 +133,7 @@ TEST_P(LossySidr, StillResolvesOnce) {
     lose_first(GetParam());
     start(RDMA_PS_UDP);
     run_until([this] { return active.saw(CmEventType::established); });
-    EXPECT_GE(count(GetParam()), 2);
+    EXPECT_GE(times_sent(GetParam()), 2);
     EXPECT_EQ(passive.events, CmEvents{CmEventType::connect_request});
 }
 
@@ -151,14 +151,14 @@ TEST_F(CmFailure, ASilentPeerIsUnreachableAfterFifteenRetries) {
     loses = [](CmMessage) { return true; };
     start();
     run_until([this] { return active.saw(CmEventType::unreachable); });
-    EXPECT_EQ(count(CmMessage::req), 16);
+    EXPECT_EQ(times_sent(CmMessage::req), 16);
 }
 
 TEST_F(CmFailure, ASlowProgramKeepsItsPeerWaitingWithMras) {
     accepts = false;
     lose_first(CmMessage::mra);
     start();
-    run_until([this] { return count(CmMessage::req) > 30 || active.saw(CmEventType::unreachable); });
+    run_until([this] { return times_sent(CmMessage::req) > 30 || active.saw(CmEventType::unreachable); });
     EXPECT_EQ(active.events, CmEvents{});
     EXPECT_EQ(passive.events, CmEvents{CmEventType::connect_request});
 }
