@@ -20,8 +20,8 @@ def namespace():
 
 @pytest.fixture(scope="package")
 def home(namespace, programs, test_programs):
-    """Holds a moved copy of the prefix, because that user may not be able to read the checkout."""
-    with tempfile.TemporaryDirectory(prefix="pvroce-home-") as name:
+    """Holds a moved copy of the prefix, because that user may not be able to read the checkout or $TMPDIR."""
+    with tempfile.TemporaryDirectory(prefix="pvroce-home-", dir="/tmp") as name:
         folder = Path(name)
         shutil.copytree(programs.parent, folder / "prefix")
         for program in ("verbs-check", "host-tests", "plugins/libplugin.so"):

@@ -64,8 +64,8 @@ def test_200_killed_clients_leave_nothing_behind(namespace, new_daemon):
                     resources.descriptors(pid), resources.shared_mappings(pid))
 
         before = holdings()
-        # Thread stacks, packet buffers and malloc arenas are touched for the first time here.
-        kill_clients(20)
+        # Thread stacks, packet buffers, malloc arenas and QP 1's rings are touched for the first time here.
+        kill_clients(200)
         wait_until(lambda: holdings() == before, "the daemon to let go")
         memory = resources.resident_kib(pid)
         kill_clients(200)
@@ -112,8 +112,10 @@ def test_a_bad_message_gets_a_clear_error(shared_daemon, message, explanation):
     assert explanation in reply
 
 
-def test_other_users_cannot_use_or_replace_the_sockets(shared_daemon):
-    paths = [shared_daemon.folder, shared_daemon.folder / "host.sock", shared_daemon.folder / "admin.sock"]
+# Not the shared daemon: that one is `nobody` in a user namespace, where every stranger has that id too, and only
+# file permissions tell them apart.
+def test_other_users_cannot_use_or_replace_the_sockets(daemon):
+    paths = [daemon.folder, daemon.folder / "host.sock", daemon.folder / "admin.sock"]
     assert [path.stat().st_mode & 0o077 for path in paths] == [0, 0, 0]
     # Only root can be someone else. This stranger may pass file permissions, so the programs' own checks must stop it.
     if os.geteuid() == 0:
@@ -121,7 +123,7 @@ def test_other_users_cannot_use_or_replace_the_sockets(shared_daemon):
         knock = ("import socket, sys; s = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET); s.settimeout(20); "
                  "s.connect(sys.argv[1]); print(s.recv(1))")
         assert subprocess.check_output([*stranger, "/usr/bin/python3", "-c", knock, paths[1]], text=True) == "b''\n"
-        intruder = subprocess.run([*stranger, shared_daemon.pvroce[-1] + "d"], env=shared_daemon.environment,
+        intruder = subprocess.run([*stranger, daemon.pvroce[-1] + "d"], env=daemon.environment,
                                   stderr=subprocess.PIPE, text=True, timeout=20)
         assert "not a folder that only you can write to" in intruder.stderr
 
