@@ -54,7 +54,7 @@ Mad answer_to(const Mad& mad, CmMessage type) {
 
 void ConnectionManager::receive(const Path& back, const Mad& mad) {
     const CmMessage type = mad.message();
-    if (type == CmMessage::req || type == CmMessage::sidr_req) return on_request(back, mad);
+    if (type == CmMessage::req || type == CmMessage::sidr_req) return on_request(back, mad, Clock::now());
     CmId* const found = find_addressee(back, mad);
     if (found == nullptr) return on_stray(back, mad);
     CmId& id = *found;
@@ -99,7 +99,21 @@ void ConnectionManager::on_stray(const Path& back, const Mad& mad) const {
     }
 }
 
-void ConnectionManager::on_request(const Path& back, const Mad& mad) {
+void ConnectionManager::await_listener(const Path& back, const Mad& mad, Time came) {
+    constexpr std::size_t most_waiting = 1024;
+    constexpr std::chrono::milliseconds retry_interval{5};
+    if (Clock::now() - came >= timing_.listener_grace || early_requests_.size() == most_waiting) {
+        return refuse(back, mad, cm::Reason::invalid_service);
+    }
+    early_requests_.push_back({back, mad, came});
+    if (!early_timer_.running()) early_timer_.start(retry_interval);
+}
+
+void ConnectionManager::retry_early_requests() {
+    for (const EarlyRequest& early : std::exchange(early_requests_, {})) on_request(early.back, early.mad, early.came);
+}
+
+void ConnectionManager::on_request(const Path& back, const Mad& mad, Time came) {
     const bool is_req = mad.message() == CmMessage::req;
     const std::pair key{back.dest, mad.get(cm::local_id)};
     if (const auto known = requests_.find(key); known != requests_.end() && known->second->state != CmState::closed) {
@@ -108,7 +122,7 @@ void ConnectionManager::on_request(const Path& back, const Mad& mad) {
     const ConstBytes private_data = mad.get(is_req ? cm::req::private_data : cm::sidr_req::private_data);
     const auto header = wire::IpHeader::parse(private_data);
     CmId* const listener = header ? find_listener(mad.get<u64>(cm::req::service), back.source) : nullptr;
-    if (listener == nullptr || listener->is_datagram == is_req) return refuse(back, mad, cm::Reason::invalid_service);
+    if (listener == nullptr || listener->is_datagram == is_req) return await_listener(back, mad, came);
     if (const auto objection = is_req ? objection_to(mad, back) : std::nullopt) return refuse(back, mad, *objection);
     // The peer will ask again, by when there may be room.
     if (listener->waiting >= listener->backlog || listener->channel->ids.size() >= most_ids_in_a_channel) return;

@@ -1,6 +1,7 @@
 // rdma_cm for host programs: the kernel's commands on one side, and CM MADs on the other. For the control thread.
 #pragma once
 
+#include <deque>
 #include <random>
 
 #include "emu/host/cm_id.hpp"
@@ -12,6 +13,9 @@ struct CmTiming {
     Duration first_wait = std::chrono::milliseconds{250};
     Duration longest_wait = std::chrono::milliseconds{4295};
     Duration timewait = std::chrono::seconds{1};
+    // A request waits this long for a listener. Programs such as perftest listen just after they tell their peer to
+    // connect, and count on a network being slower than they are.
+    Duration listener_grace = std::chrono::milliseconds{200};
 };
 
 class ConnectionManager {
@@ -84,7 +88,9 @@ private:
     void on_timer(CmId& id);
 
     // What the peer starts, in cm_receiving.cpp.
-    void on_request(const Path& back, const wire::Mad& mad);
+    void on_request(const Path& back, const wire::Mad& mad, Time came);
+    void await_listener(const Path& back, const wire::Mad& mad, Time came);
+    void retry_early_requests();
     void refuse(const Path& back, const wire::Mad& request, wire::cm::Reason reason) const;
     void on_repeated_request(CmId& id, const wire::Mad& mad);
     void on_rep(CmId& id, const wire::Mad& mad);
@@ -106,6 +112,14 @@ private:
     std::multimap<u64, CmId*> ports_;
     // Passive ids by their peer's address and communication id, which is how a repeated request is known.
     std::map<std::pair<Gid, u32>, CmId*> requests_;
+
+    struct EarlyRequest {
+        Path back;
+        wire::Mad mad;
+        Time came;
+    };
+    std::deque<EarlyRequest> early_requests_;
+    EventLoop::Timer early_timer_{loop_, [this] { retry_early_requests(); }};
 };
 
 // How a datagram reaches the end of a path.

@@ -21,6 +21,18 @@ TEST_F(Cm, PrivateDataTravelsBothWaysAtItsFullSize) {
     EXPECT_THROW(CmEnd{}.connect(1, pattern(57, 1)), std::runtime_error);
 }
 
+TEST_F(Cm, ARequestThatComesJustBeforeItsListenerIsNotRejected) {
+    sockaddr_in address = loopback(0);
+    passive.listener = std::exchange(passive.id, nullptr);
+    ASSERT_EQ(rdma_bind_addr(passive.listener, reinterpret_cast<sockaddr*>(&address)), 0);
+    active.connect(rdma_get_src_port(passive.listener));
+    EXPECT_FALSE(readable(active.channel->fd, 10));
+    ASSERT_EQ(rdma_listen(passive.listener, 1), 0);
+    passive.await_event(RDMA_CM_EVENT_CONNECT_REQUEST);
+    passive.accept();
+    active.await_event(RDMA_CM_EVENT_ESTABLISHED);
+}
+
 TEST_F(Cm, ARejectionCarriesItsReasonAndData) {
     active.connect(passive.listen());
     passive.await_event(RDMA_CM_EVENT_CONNECT_REQUEST);
