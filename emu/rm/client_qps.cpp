@@ -105,6 +105,8 @@ std::unique_ptr<Qp> Client::withdraw(Qp& qp) {
 Result<> Client::destroy_qp(u32 handle) {
     PVROCE_LET(found, qps.get(handle));
     if (!found->multicast_groups.empty()) return fail(Cause::object_in_use, "the QP is still in a multicast group");
+    // Programs such as mckey destroy a QP straight after posting, as a card has sent by then. Give the core a turn.
+    hardware_.cores.run_on(found->core, [] {});
     const std::unique_ptr<Qp> qp = withdraw(*found);
     hardware_.cores.run_on(qp->core, [&qp] { qp->leave(); });
     hardware_.cores.synchronize();
