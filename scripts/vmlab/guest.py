@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self, Sequence
 
 from .daemon import Daemon, wait_until
+from .perftest import recalibrating
 
 SCRIPTS = Path(__file__).resolve().parent.parent
 
@@ -138,6 +139,7 @@ class PvrdmaGuest(Guest):
         """)
 
 
+@recalibrating
 def run_pair(server: Guest, serve: str, client: Guest, connect: str, seconds: float = 120) -> tuple[str, str]:
     """Runs a server and then its client, and gives both outputs."""
     serving = server.serve(serve, seconds)

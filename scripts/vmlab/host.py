@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Optional, Sequence
 
 from .daemon import Daemon, wait_until
+from .perftest import recalibrating
 
 NOBODY = 65534
 
@@ -95,6 +96,7 @@ class Host:
         wait_until(lambda: server.process.poll() is not None or self.namespace.has_tcp_listener()
                    or self.daemon.counters("pvroce0")["cm_listeners"], "a server to listen")
 
+    @recalibrating
     def run_pair(self, serve: str, connect: str, seconds: float = 60) -> tuple[str, str]:
         """Runs a server, and then its client once the server listens by TCP or rdma_cm. Gives both outputs."""
         with self.start(f"exec {serve}") as server:

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from support import perftest
+from vmlab import perftest
 from vmlab.daemon import wait_until
 
 V4, V6 = "127.0.0.1", "::1"

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from support import perftest
+from vmlab import perftest
 from vmlab.daemon import Daemon, wait_until
 from vmlab.guest import PvrdmaGuest, guest_image
 from vmlab.host import Host, Namespace
@@ -31,6 +31,7 @@ def joined(programs, test_programs):
         yield host, guest
 
 
+@perftest.recalibrating
 def exchange(joined, server, serve, connect):
     """Gives the client's output. In the commands, {gid} and {server} stand for each side's own values."""
     host, guest = joined

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from support import perftest
+from vmlab import perftest
 from vmlab.daemon import Daemon, wait_until
 from vmlab.guest import PvrdmaGuest, guest_image, run_pair
 
