@@ -3,9 +3,11 @@ executable('pvroced', 'pvroced/main.cpp', dependencies: pmd, override_options: u
 executable(
   'pvroce',
   'pvroce/admin_client.cpp', 'pvroce/main.cpp', 'pvroce/on_demand.cpp', 'pvroce/qemu_args.cpp', 'pvroce/run.cpp',
-  'pvroce/stat.cpp',
+  'pvroce/stat.cpp', 'pvroce/capture.cpp', 'pvroce/run_instruments.cpp',
   cpp_args: '-DPVROCE_LIBRARY_FROM_BIN="@0@"'.format(library_from_bin),
-  dependencies: [base, fmt],
+  # This part has to keep up with a poll core.
+  link_with: static_library('capture', 'pvroce/capture_writer.cpp', 'pvroce/pcapng.cpp', dependencies: base),
+  dependencies: [base, fmt, threads],
   override_options: unoptimised,
   install: true,
 )
@@ -14,6 +16,7 @@ executable(
 bench_library = static_library(
   'bench',
   'pvroce-bench/floor.cpp', 'pvroce-bench/guest_driver.cpp', 'pvroce-bench/workload.cpp',
+  'pvroce-bench/incast.cpp', 'pvroce-bench/virtual_core.cpp', 'pvroce-bench/virtual_network.cpp',
   dependencies: emu,
 )
 bench = declare_dependency(link_with: bench_library, dependencies: pmd)

@@ -33,7 +33,9 @@ int Context::open(ibv_device* device) {
     Extras extras{.fd = memory.get()};
     // Under Yama, only a process that we name may use the fast way into our memory.
     if (const pid_t daemon = link.daemon_pid(); daemon > 0) prctl(PR_SET_PTRACER, daemon);
-    if (const auto opened = link.call(make_guard(), &extras); !opened) return opened.error();
+    abi::host::OpenContext request = make_guard();
+    request.runs = abi::Runs::from_environment();
+    if (const auto opened = link.call(request, &extras); !opened) return opened.error();
     std::vector<Fd>& fds = extras.reply_fds;
     constexpr std::size_t fixed = abi::host::OpenContext::fixed_fds;
     if (fds.size() <= fixed) return EMFILE;

@@ -1,6 +1,5 @@
 #include "client/link.hpp"
 
-#include <poll.h>
 #include <sys/socket.h>
 
 #include <set>
@@ -79,8 +78,7 @@ int Link::exchange(abi::Request request, abi::Response& response, Extras& extras
 
 bool Link::has_ended() const {
     const NoCancellation guard;
-    pollfd state{socket_.get(), POLLRDHUP, 0};
-    return !socket_ || poll(&state, 1, 0) > 0;
+    return !socket_ || has_hung_up(socket_);
 }
 
 void Link::hang_up() {

@@ -122,7 +122,7 @@ bool may_own(int fd) {
 int open_channel(int flags) {
     auto channel = std::make_shared<EventChannel>();
     Extras extras;
-    const auto reply = channel->link.call(abi::host::OpenCm{}, &extras);
+    const auto reply = channel->link.call(abi::host::OpenCm{abi::Runs::from_environment()}, &extras);
     if (!reply || extras.reply_fds.empty() || extras.reply_fds[0].get() >= most_descriptors) {
         channel.reset();
         return minus_one(reply ? EMFILE : reply.error());

@@ -15,10 +15,10 @@ service_library = static_library(
 
 data_path_library = static_library(
   'data_path',
-  'wire/builder.cpp', 'wire/icrc.cpp', 'wire/packet.cpp',
+  'wire/builder.cpp', 'wire/icrc.cpp', 'wire/offloads.cpp', 'wire/packet.cpp',
   'mem/copier.cpp', 'mem/process_memory.cpp',
   'rm/key_table.cpp', 'rm/publisher.cpp',
-  'roce/adapter.cpp', 'roce/engine.cpp', 'roce/queue_pair.cpp',
+  'roce/adapter.cpp', 'roce/congestion.cpp', 'roce/engine.cpp', 'roce/queue_pair.cpp', 'roce/rate_control.cpp',
   'roce/requester.cpp', 'roce/requester_receive.cpp', 'roce/requester_send.cpp',
   'roce/responder_queue.cpp', 'roce/responder_receive.cpp', 'roce/responder_reply.cpp',
   dependencies: [base, fmt, isal],
@@ -44,10 +44,10 @@ vfio_library = static_library(
 host_library = static_library(
   'host',
   'host/addresses.cpp', 'host/connection.cpp', 'host/event_pipe.cpp', 'host/mad_port.cpp', 'host/server.cpp',
-  'host/session.cpp', 'host/shared_parts.cpp', 'host/sysfs.cpp',
+  'host/network.cpp', 'host/session.cpp', 'host/shared_parts.cpp', 'host/sysfs.cpp',
   'host/cm_binding.cpp', 'host/cm_commands.cpp', 'host/cm_ids.cpp', 'host/cm_receiving.cpp', 'host/cm_sending.cpp',
-  dependencies: [base, fmt],
-  override_options: ['optimization=1', 'unity_size=8'],
+  dependencies: [base, fmt, netlink],
+  override_options: ['optimization=1', 'unity_size=9'],
 )
 
 emu = declare_dependency(

@@ -26,25 +26,29 @@ void AdminServer::accept() {
             const auto length = static_cast<std::size_t>(std::ranges::find(rest, '\n') - rest.begin());
             if (length > longest_request) return std::nullopt;
             if (length == rest.size()) return used;
-            const std::string reply = answer(rest.first(length));
-            if (!(*connection)->send({{reinterpret_cast<const u8*>(reply.data()), reply.size()}})) return std::nullopt;
+            if (!answer(rest.first(length), *connection)) return std::nullopt;
             used += length + 1;
         }
     };
-    connection->emplace(loop_, std::move(socket), longest_reply,
-                        BufferedSocket::Handlers{on_input, [this, connection] { connections_.erase(connection); }});
+    connection->socket.emplace(
+        loop_, std::move(socket), longest_reply,
+        BufferedSocket::Handlers{on_input, [this, connection] { connections_.erase(connection); }});
 }
 
-std::string AdminServer::answer(ConstBytes line) const {
+bool AdminServer::answer(ConstBytes line, Connection& connection) const {
     using nlohmann::json;
     json reply;
     try {
-        const Result<json> outcome = handler_(json::parse(line));
-        reply = outcome ? *outcome : json{{"error", outcome.error().message}};
+        const Result<json> outcome = handler_(json::parse(line), connection.caller);
+        reply =
+            outcome ? *outcome : json{{"error", outcome.error().message}, {"cause", info(outcome.error().cause).name}};
     } catch (const json::exception& error) {
         reply = {{"error", std::string{"the request is malformed: "} + error.what()}};
     }
-    return reply.dump(-1, ' ', true, json::error_handler_t::replace) + '\n';
+    const std::string text = reply.dump(-1, ' ', true, json::error_handler_t::replace) + '\n';
+    const ConstBytes bytes{reinterpret_cast<const u8*>(text.data()), text.size()};
+    const Fd attachment = std::move(connection.caller.attachment);
+    return attachment ? connection.socket->send_with(bytes, attachment) : connection.socket->send({bytes});
 }
 
 }  // namespace pvroce::pmd

@@ -11,19 +11,30 @@ namespace pvroce::pmd {
 
 class AdminServer {
 public:
-    using Handler = std::function<Result<nlohmann::json>(const nlohmann::json& request)>;
+    struct Caller {
+        // What lasts as long as the connection.
+        std::shared_ptr<void> lease;
+        // Goes with the next reply.
+        Fd attachment;
+    };
+    using Handler = std::function<Result<nlohmann::json>(const nlohmann::json& request, Caller& caller)>;
 
     AdminServer(EventLoop& loop, UnixListener listener, Handler handler);
 
 private:
+    struct Connection {
+        Caller caller;
+        std::optional<BufferedSocket> socket;
+    };
+
     void accept();
-    [[nodiscard]] std::string answer(ConstBytes line) const;
+    [[nodiscard]] bool answer(ConstBytes line, Connection& connection) const;
 
     EventLoop& loop_;
     UnixListener listener_;
     Handler handler_;
     EventLoop::Watch watch_;
-    std::list<std::optional<BufferedSocket>> connections_;
+    std::list<Connection> connections_;
 };
 
 }  // namespace pvroce::pmd

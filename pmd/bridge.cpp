@@ -8,7 +8,8 @@ constexpr std::size_t most_learnt = 4096;
 
 }  // namespace
 
-Bridge::Port::Port(Bridge& bridge, rm::Device& device) : bridge_{bridge}, device_{device} {
+Bridge::Port::Port(Bridge& bridge, rm::Counters& counters, std::optional<Mac> mac)
+    : bridge_{bridge}, counters_{counters}, mac_{mac} {
     bridge_.ports_.push_back(this);
 }
 
@@ -18,12 +19,12 @@ Bridge::Port::~Port() {
 }
 
 Bridge::Port* Bridge::owner_of(const Mac& mac) const {
-    const auto found = std::ranges::find_if(ports_, [&mac](const Port* port) { return port->device_.mac == mac; });
+    const auto found = std::ranges::find_if(ports_, [&mac](const Port* port) { return port->mac_ == mac; });
     return found != ports_.end() ? *found : nullptr;
 }
 
 void Bridge::forward(Port& from, ConstBytes frame) {
-    rm::Counters& counters = from.device_.counters;
+    rm::Counters& counters = from.counters_;
     if (frame.size() < wire::ethernet_size) return counters.count(Cause::malformed_frame);
     // Only the transport makes RoCE frames, so their source can be trusted.
     if (wire::is_roce(frame)) return counters.count(Cause::companion_roce);
@@ -36,12 +37,13 @@ void Bridge::forward(Port& from, ConstBytes frame) {
         learnt_[source] = &from;
     }
 
+    observe(frame);
     const Mac destination = wire::destination_mac(frame.data());
     const Port* only = owner_of(destination);
     if (const auto found = learnt_.find(destination); only == nullptr && found != learnt_.end()) only = found->second;
     for (Port* const port : ports_) {
         if (port == &from || (only != nullptr && port != only)) continue;
-        if (!port->send(frame)) port->device_.counters.count(Cause::companion_overflow);
+        if (!port->send(frame)) port->counters_.count(Cause::companion_overflow);
     }
 }
 

@@ -1,6 +1,7 @@
-// The half of the switch that carries all but RoCE between companion interfaces, on the control thread.
+// The half of the switch that carries all but RoCE between companion interfaces and the uplink, on the control thread.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <vector>
 
@@ -10,10 +11,10 @@ namespace pvroce::pmd {
 
 class Bridge {
 public:
-    // A device's companion interface.
     class Port {
     public:
-        Port(Bridge& bridge, rm::Device& device);
+        // No other port may send from `mac`.
+        Port(Bridge& bridge, rm::Counters& counters, std::optional<Mac> mac);
         Port(const Port&) = delete;
         Port& operator=(const Port&) = delete;
         virtual ~Port();
@@ -23,13 +24,17 @@ public:
 
     protected:
         void received(ConstBytes frame) { bridge_.forward(*this, frame); }
-        [[nodiscard]] rm::Device& device() const { return device_; }
+        [[nodiscard]] rm::Counters& counters() const { return counters_; }
 
     private:
         friend Bridge;
         Bridge& bridge_;
-        rm::Device& device_;
+        rm::Counters& counters_;
+        std::optional<Mac> mac_;
     };
+
+    // Sees each frame that is forwarded.
+    std::function<void(ConstBytes)> observe = [](ConstBytes) {};
 
 private:
     void forward(Port& from, ConstBytes frame);

@@ -10,6 +10,8 @@ struct DaemonOptions {
     std::vector<std::string> eal;
     std::vector<VmSpec> vms;
     std::string tap;
+    u16 tap_vlan = wire::no_vlan;
+    std::string netdev;
     Idle idle = Idle::automatic;
     // The folder's lock, from the `pvroce run` that started this daemon. It then leaves when it is no longer used.
     int inherited_lock = -1;

@@ -1,6 +1,5 @@
 #include "pmd/data_plane.hpp"
 
-#include <rte_errno.h>
 #include <sys/epoll.h>
 
 #include "pmd/poll_core.hpp"
@@ -8,51 +7,46 @@
 namespace pvroce::pmd {
 namespace {
 
-constexpr unsigned pool_cache_size = 64;
-// A full inbox, the outbox, the frames that wait to be handed over, and the cache at its fullest.
-constexpr unsigned buffers_per_core = PollCore::inbox_size + 2 * roce::Outbox::capacity + 2 * pool_cache_size;
-constexpr u16 buffer_size = RTE_PKTMBUF_HEADROOM + wire::largest_frame;
-
 class DpdkDataPlane final : public DataPlane {
 public:
     DpdkDataPlane() = default;
     DpdkDataPlane(const DpdkDataPlane&) = delete;
     DpdkDataPlane& operator=(const DpdkDataPlane&) = delete;
     ~DpdkDataPlane() override {
-        for (const auto& core : fabric_.cores) core->stop();
-        rte_mempool_free(fabric_.pool);
+        for (const auto& core : cores_) core->stop();
     }
 
-    Result<> launch(const std::vector<Pinning>& pinnings, Idle idle) {
-        static std::atomic<unsigned> pools_made{0};
+    Result<> launch(const std::vector<Pinning>& pinnings, Idle idle, const std::string& netdev) {
         const auto count = static_cast<u32>(pinnings.size());
-        fabric_.pool = rte_pktmbuf_pool_create(fmt::format("frames{}", pools_made++).c_str(), count * buffers_per_core,
-                                               pool_cache_size, 0, buffer_size, SOCKET_ID_ANY);
-        if (fabric_.pool == nullptr) {
-            return fail(Cause::system_error, "DPDK has no memory for packet buffers ({}): give it more with -m",
-                        rte_strerror(rte_errno));
-        }
         PVROCE_LET(rcu_memory, Mapping::zeros(rte_rcu_qsbr_get_memsize(count)));
         rcu_memory_ = std::move(rcu_memory);
         fabric_.rcu = reinterpret_cast<rte_rcu_qsbr*>(rcu_memory_.data());
         rte_rcu_qsbr_init(fabric_.rcu, count);
-        fabric_.roce_switch = &switch_;
         PVROCE_LET(incident_fd, make_eventfd());
         incident_fd_ = std::move(incident_fd);
+        PVROCE_TRY(open_uplink(count, netdev));
+        // A full inbox, the outbox, the frames that wait to be handed over, and those that the uplink holds.
+        const u32 buffers =
+            Mailbox::size + 3 * roce::Outbox::capacity + (fabric_.port ? Port::queue_size + Port::descriptors : 0);
+        PVROCE_LET(pool, make_pool(count * buffers, wire::largest_frame, count));
+        fabric_.pool = std::move(pool);
 
         for (u32 id = 0; id < count; ++id) {
-            PVROCE_LET(epoll, Fd::adopt(epoll_create1(EPOLL_CLOEXEC), "epoll_create1"));
             PVROCE_LET(wakeup, make_eventfd());
-            fabric_.cores.push_back(std::make_unique<PollCore>(fabric_, id, std::move(epoll), std::move(wakeup)));
-            engines_.push_back(&fabric_.cores.back()->engine());
+            fabric_.mailboxes.emplace_back().wakeup = std::move(wakeup);
         }
-        for (u32 id = 0; id < count; ++id) fabric_.cores[id]->start(pinnings[id], idle);
+        for (u32 id = 0; id < count; ++id) {
+            PVROCE_LET(epoll, Fd::adopt(epoll_create1(EPOLL_CLOEXEC), "epoll_create1"));
+            cores_.push_back(std::make_unique<PollCore>(fabric_, id, std::move(epoll)));
+            engines_.push_back(&cores_.back()->engine());
+        }
+        for (u32 id = 0; id < count; ++id) cores_[id]->start(pinnings[id], idle);
         return {};
     }
 
-    [[nodiscard]] u32 count() const override { return static_cast<u32>(fabric_.cores.size()); }
-    void run_on(u32 core, const std::function<void()>& work) override { fabric_.cores[core]->call(work); }
-    void wake(u32 core) override { fabric_.cores[core]->wake(); }
+    [[nodiscard]] u32 count() const override { return static_cast<u32>(cores_.size()); }
+    void run_on(u32 core, const std::function<void()>& work) override { cores_[core]->call(work); }
+    void wake(u32 core) override { fabric_.mailboxes[core].wake(); }
 
     // rte_rcu_qsbr_synchronize() spins, and may do so on the CPU that a poll core is waiting for.
     void synchronize() override {
@@ -66,11 +60,11 @@ public:
     }
 
     void watch(rm::Client& client) override {
-        for (const auto& core : fabric_.cores) core->call([&] { core->watch(client); });
+        for (const auto& core : cores_) core->call([&] { core->watch(client); });
     }
 
     void unwatch(rm::Client& client) override {
-        for (const auto& core : fabric_.cores) core->call([&] { core->unwatch(client); });
+        for (const auto& core : cores_) core->call([&] { core->unwatch(client); });
     }
 
     // Incidents that find the ring full are only counted.
@@ -92,22 +86,53 @@ public:
 
     [[nodiscard]] std::span<roce::Engine* const> engines() const override { return engines_; }
 
-    void plug(roce::Adapter& adapter, bool isolated) override {
-        const auto old = switch_.add(adapter, isolated);
+    Uplink* uplink() override { return fabric_.port.get(); }
+    Instruments& instruments() override { return fabric_.instruments; }
+
+    void fail_qps(FaultRule& rule) override {
+        for (u32 core = 0; core < count(); ++core) {
+            const auto strike = [&rule, core](roce::QueuePair& qp) {
+                if (qp.core != core || qp.number == Qpn::gsi || !rule.covers(qp.client->party(qp.number))) return;
+                if (qp.state() == abi::QpState::reset || qp.state() == abi::QpState::error) return;
+                qp.fail({Cause::injected});
+                ++rule.hits;
+            };
+            run_on(core, [&] {
+                for (const Switch::Station& station : fabric_.roce_switch.stations())
+                    station.adapter->qps().each(strike);
+            });
+        }
+    }
+
+    void plug(roce::Adapter& adapter) override {
+        const auto old = fabric_.roce_switch.add(adapter);
         synchronize();
     }
 
     void unplug(const roce::Adapter& adapter) override {
-        const auto old = switch_.remove(adapter);
+        const auto old = fabric_.roce_switch.remove(adapter);
         synchronize();
     }
 
 private:
     static constexpr unsigned incident_capacity = 256;
 
-    Switch switch_;
+    Result<> open_uplink(u32 cores, const std::string& netdev) {
+        PVROCE_LET(port, Port::open_dpdk(*this, cores));
+        fabric_.port = std::move(port);
+        if (netdev.empty()) return {};
+        if (fabric_.port) {
+            return fail(Cause::bad_argument, "the switch has one uplink: give either --netdev or the port {}",
+                        fabric_.port->name);
+        }
+        PVROCE_LET(interface, Port::open_netdev(*this, cores, netdev));
+        fabric_.port = std::move(interface);
+        return {};
+    }
+
     Mapping rcu_memory_;
     Fabric fabric_;
+    std::vector<std::unique_ptr<PollCore>> cores_;
     std::vector<roce::Engine*> engines_;
     Ring<rm::Incident> incidents_{incident_capacity};
     Fd incident_fd_;
@@ -116,9 +141,10 @@ private:
 
 }  // namespace
 
-Result<std::unique_ptr<DataPlane>> DataPlane::start(const std::vector<Pinning>& cores, Idle idle) {
+Result<std::unique_ptr<DataPlane>> DataPlane::start(const std::vector<Pinning>& cores, Idle idle,
+                                                    const std::string& netdev) {
     auto plane = std::make_unique<DpdkDataPlane>();
-    PVROCE_TRY(plane->launch(cores, idle));
+    PVROCE_TRY(plane->launch(cores, idle, netdev));
     return plane;
 }
 

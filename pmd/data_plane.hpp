@@ -7,18 +7,27 @@
 #include "emu/roce/adapter.hpp"
 #include "pmd/eal.hpp"
 #include "pmd/idle_policy.hpp"
+#include "pmd/instruments.hpp"
+#include "pmd/uplink.hpp"
 
 namespace pvroce::pmd {
 
 class DataPlane : public rm::Cores {
 public:
-    // The EAL has been started.
-    static Result<std::unique_ptr<DataPlane>> start(const std::vector<Pinning>& cores, Idle idle);
+    // The EAL has been started. The uplink is its port, if it has one, or the interface `netdev`.
+    static Result<std::unique_ptr<DataPlane>> start(const std::vector<Pinning>& cores, Idle idle,
+                                                    const std::string& netdev = {});
 
     [[nodiscard]] virtual std::span<roce::Engine* const> engines() const = 0;
 
+    // Null if there is none.
+    virtual Uplink* uplink() = 0;
+    virtual Instruments& instruments() = 0;
+    // Moves the QPs that a fault covers to the error state.
+    virtual void fail_qps(FaultRule& rule) = 0;
+
     // One thread at a time calls these. Both wait for a grace period.
-    virtual void plug(roce::Adapter& adapter, bool isolated) = 0;
+    virtual void plug(roce::Adapter& adapter) = 0;
     virtual void unplug(const roce::Adapter& adapter) = 0;
 
     // Readable when there are incidents to take.
@@ -31,7 +40,9 @@ class SoftDevice {
 public:
     SoftDevice(DataPlane& plane, std::string name, Mac mac, u32 path_mtu, bool isolated = false)
         : plane_{plane}, device_{std::move(name), mac, path_mtu}, adapter_{device_, plane, plane.engines()} {
-        plane_.plug(adapter_, isolated);
+        device_.isolated = isolated;
+        device_.injector = &plane.instruments();
+        plane_.plug(adapter_);
     }
     SoftDevice(const SoftDevice&) = delete;
     SoftDevice& operator=(const SoftDevice&) = delete;

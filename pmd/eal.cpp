@@ -2,6 +2,7 @@
 
 #include <rte_eal.h>
 #include <rte_errno.h>
+#include <rte_ethdev.h>
 #include <rte_lcore.h>
 
 #include <algorithm>
@@ -12,9 +13,9 @@
 namespace pvroce::pmd {
 namespace {
 
-bool lists_cores(const std::vector<std::string>& options) {
-    return std::ranges::any_of(options, [](const std::string& option) {
-        return option.starts_with("-l") || option.starts_with("-c") || option.starts_with("--lcores");
+bool has_option(const std::vector<std::string>& options, std::initializer_list<std::string_view> names) {
+    return std::ranges::any_of(options, [names](const std::string& option) {
+        return std::ranges::any_of(names, [&option](std::string_view name) { return option.starts_with(name); });
     });
 }
 
@@ -44,8 +45,10 @@ Result<std::vector<Pinning>> start_eal(const std::vector<std::string>& options) 
     // The EAL keeps pointers into its arguments.
     static std::vector<std::string> arguments;
     arguments = {"pvroced", "--log-level=*:warning"};
-    if (options.empty()) arguments.insert(arguments.end(), {"--no-huge", "--no-pci", "--no-shconf", "--no-telemetry"});
-    const bool pinned = lists_cores(options);
+    if (options.empty()) arguments.insert(arguments.end(), {"--no-huge", "--no-shconf", "--no-telemetry"});
+    // Left to itself, the EAL would take every card that it can drive.
+    if (!has_option(options, {"-a", "--allow"})) arguments.emplace_back("--no-pci");
+    const bool pinned = has_option(options, {"-l", "-c", "--lcores"});
     if (!pinned) arguments.push_back(fmt::format("--lcores=0@{}", first_cpu(allowed)));
     arguments.insert(arguments.end(), options.begin(), options.end());
     std::vector<char*> pointers;
@@ -57,6 +60,12 @@ Result<std::vector<Pinning>> start_eal(const std::vector<std::string>& options) 
             Cause::system_error,
             "DPDK did not start ({}): check the options before `--`, and add --no-huge if there are no huge pages",
             rte_strerror(rte_errno));
+    }
+
+    // The EAL only warns of a card that it cannot have.
+    if (has_option(options, {"-a", "--allow", "--vdev"}) && rte_eth_dev_count_avail() == 0) {
+        return fail(Cause::bad_argument,
+                    "DPDK found no network port: check -a or --vdev, and bind a card to vfio-pci or uio_pci_generic");
     }
 
     std::vector<Pinning> cores;

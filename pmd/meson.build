@@ -1,6 +1,8 @@
 data_plane_library = static_library(
   'data_plane',
   'data_plane.cpp', 'eal.cpp', 'idle_policy.cpp', 'poll_core.cpp',
+  'forwarder.cpp', 'forwarder_instruments.cpp', 'fault_rule.cpp',
+  'port.cpp', 'port_traits.cpp', 'dpdk_port.cpp', 'netdev_port.cpp', 'packet_socket.cpp',
   dependencies: [emu, dpdk],
   cpp_args: '-fno-semantic-interposition',
 )
@@ -8,7 +10,7 @@ data_plane_library = static_library(
 daemon_library = static_library(
   'daemon',
   'admin_server.cpp', 'arena.cpp', 'bridge.cpp', 'daemon.cpp', 'qemu_netdev.cpp', 'statistics.cpp', 'tap.cpp',
-  'vm.cpp', 'vm_spec.cpp',
+  'vm.cpp', 'vm_spec.cpp', 'fault_spec.cpp', 'instrument_desk.cpp', 'link_monitor.cpp', 'vlan_learner.cpp',
   dependencies: [emu, tbb],
   override_options: 'optimization=1',
 )

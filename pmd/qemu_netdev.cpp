@@ -10,9 +10,10 @@ constexpr std::size_t buffer_limit = std::size_t{1} << 20;
 
 }  // namespace
 
-QemuNetdev::QemuNetdev(EventLoop& loop, UnixListener listener, Bridge& bridge, rm::Device& device)
-    : Port{bridge, device},
+QemuNetdev::QemuNetdev(EventLoop& loop, UnixListener listener, Bridge& bridge, rm::Device& device, rm::Cores& cores)
+    : Port{bridge, device.counters, device.mac},
       loop_{loop},
+      vlans_{device, cores},
       listener_{std::move(listener)},
       watch_{loop, listener_.fd(), [this] { accept(); }} {}
 
@@ -34,11 +35,13 @@ std::optional<std::size_t> QemuNetdev::take_frames(ConstBytes input) {
     while (input.size() - used >= prefix_size) {
         const auto size = load_big<u32>(&input[used]);
         if (size > longest_frame) {
-            device().counters.count(Cause::malformed_frame);
+            counters().count(Cause::malformed_frame);
             return std::nullopt;
         }
         if (input.size() - used - prefix_size < size) break;
-        received(input.subspan(used + prefix_size, size));
+        const ConstBytes frame = input.subspan(used + prefix_size, size);
+        vlans_.learn(frame);
+        received(frame);
         used += prefix_size + size;
     }
     return used;

@@ -4,12 +4,13 @@
 #include "emu/base/buffered_socket.hpp"
 #include "emu/base/unix_socket.hpp"
 #include "pmd/bridge.hpp"
+#include "pmd/vlan_learner.hpp"
 
 namespace pvroce::pmd {
 
 class QemuNetdev final : public Bridge::Port {
 public:
-    QemuNetdev(EventLoop& loop, UnixListener listener, Bridge& bridge, rm::Device& device);
+    QemuNetdev(EventLoop& loop, UnixListener listener, Bridge& bridge, rm::Device& device, rm::Cores& cores);
 
     bool send(ConstBytes frame) override;
 
@@ -18,6 +19,7 @@ private:
     std::optional<std::size_t> take_frames(ConstBytes input);
 
     EventLoop& loop_;
+    VlanLearner vlans_;
     UnixListener listener_;
     EventLoop::Watch watch_;
     std::optional<BufferedSocket> socket_;

@@ -36,6 +36,7 @@ public:
                                               nullptr);
     }
 
+    [[nodiscard]] unsigned size() const { return rte_ring_count(ring_.get()); }
     [[nodiscard]] bool empty() const { return rte_ring_empty(ring_.get()) != 0; }
 
 private:

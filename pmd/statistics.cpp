@@ -3,18 +3,42 @@
 #include <nlohmann/json.hpp>
 
 namespace pvroce::pmd {
+namespace {
 
-nlohmann::json describe(const rm::Device& device) {
-    using rm::Traffic;
-    const rm::Counters& counters = device.counters;
+nlohmann::json errors_in(const rm::Counters& counters) {
     nlohmann::json errors = nlohmann::json::object();
     for (std::size_t index = 0; index < causes.size(); ++index) {
         if (const u64 count = counters.errors(static_cast<Cause>(index)))
             errors[std::string{causes[index].name}] = count;
     }
+    return errors;
+}
+
+}  // namespace
+
+nlohmann::json describe(Uplink& uplink) {
+    const Uplink::Totals totals = uplink.totals();
+    return {{"name", uplink.name},
+            {"driver", uplink.driver},
+            {"up", uplink.up.load()},
+            {"mtu", uplink.mtu.load()},
+            {"queues", uplink.queues},
+            {"tx_packets", totals.tx_packets},
+            {"tx_bytes", totals.tx_bytes},
+            {"rx_packets", totals.rx_packets},
+            {"rx_bytes", totals.rx_bytes},
+            {"rx_missed", totals.rx_missed},
+            {"ecn_marks", uplink.ecn_marks.load()},
+            {"errors", errors_in(uplink.counters)}};
+}
+
+nlohmann::json describe(const rm::Device& device) {
+    using rm::Traffic;
+    const rm::Counters& counters = device.counters;
     return {{"name", device.name},
             {"mac", device.mac.text()},
             {"mtu", device.mtu.load()},
+            {"port_up", device.port_is_up()},
             {"clients", counters.clients.load()},
             {"qps", counters.qps.load()},
             {"cqs", counters.cqs.load()},
@@ -29,7 +53,9 @@ nlohmann::json describe(const rm::Device& device) {
             {"error_completions", counters.total(&Traffic::error_completions)},
             {"retransmissions", counters.total(&Traffic::retransmissions)},
             {"duplicates", counters.total(&Traffic::duplicates)},
-            {"errors", errors}};
+            {"cnps_sent", counters.total(&Traffic::cnps_sent)},
+            {"cnps_received", counters.total(&Traffic::cnps_received)},
+            {"errors", errors_in(counters)}};
 }
 
 }  // namespace pvroce::pmd

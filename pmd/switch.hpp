@@ -9,18 +9,17 @@ namespace pvroce::pmd {
 class Switch {
 public:
     struct Station {
+        // Ids outlive a turn, which pointers do not. None is 0.
         u32 id;
         Mac mac;
         roce::Adapter* adapter;
-        // The host device reaches only itself, unless it has an interface on the switch.
-        bool isolated;
     };
     using Stations = std::vector<Station>;
 
     // The caller keeps the result until a grace period has passed.
-    [[nodiscard]] std::unique_ptr<const Stations> add(roce::Adapter& adapter, bool isolated) {
+    [[nodiscard]] std::unique_ptr<const Stations> add(roce::Adapter& adapter) {
         Stations stations = stations_.get();
-        stations.push_back({++last_id_, adapter.device.mac, &adapter, isolated});
+        stations.push_back({++last_id_, adapter.device.mac, &adapter});
         return stations_.replace(std::move(stations));
     }
 
@@ -30,45 +29,44 @@ public:
         return stations_.replace(std::move(stations));
     }
 
-    // Ids outlive a turn, which pointers do not.
-    [[nodiscard]] const Station* find(u32 id) const {
-        return find_if([id](const Station& station) { return station.id == id; });
-    }
+    [[nodiscard]] const Stations& stations() const { return stations_.get(); }
+    [[nodiscard]] const Station* find(u32 id) const { return find_by(&Station::id, id); }
+    [[nodiscard]] const Station* find(const Mac& mac) const { return find_by(&Station::mac, mac); }
 
-    // Calls `deliver` with each station and QP number that the frame is for. Returns whether any station has its MAC.
+    // Calls `deliver` with each station and QP number that the frame is for. Without a `sender`, it is from the uplink.
+    // Returns whether it is for one station, and so for nobody outside.
     template <class Deliver>
-    bool route(const roce::Adapter& sender, ConstBytes frame, Deliver&& deliver) const {
+    bool route(const roce::Adapter* sender, ConstBytes frame, Deliver&& deliver) const {
         const Mac mac = wire::destination_mac(frame.data());
         const Qpn qpn = wire::peek_dest_qp(frame).value_or(Qpn{});
         if (mac.is_group()) {
             if (qpn == Qpn::multicast) route_multicast(sender, frame, deliver);
-            return true;
+            return false;
         }
-        const Station* const station = find_if([&mac](const Station& each) { return each.mac == mac; });
+        const Station* const station = find(mac);
         if (station == nullptr || !reaches(sender, *station)) return false;
         deliver(*station, qpn);
         return true;
     }
 
 private:
-    template <class Predicate>
-    const Station* find_if(Predicate matches) const {
-        const Stations& stations = stations_.get();
-        const auto found = std::ranges::find_if(stations, matches);
-        return found != stations.end() ? &*found : nullptr;
+    template <class Field>
+    const Station* find_by(Field Station::* field, const Field& value) const {
+        const Stations& all = stations();
+        const auto found = std::ranges::find(all, value, field);
+        return found != all.end() ? &*found : nullptr;
     }
 
-    [[nodiscard]] bool reaches(const roce::Adapter& sender, const Station& station) const {
-        if (station.adapter == &sender) return true;
-        return !station.isolated &&
-               find_if([&sender](const Station& each) { return each.isolated && each.adapter == &sender; }) == nullptr;
+    static bool reaches(const roce::Adapter* sender, const Station& station) {
+        return station.adapter == sender ||
+               (!station.adapter->device.isolated && (sender == nullptr || !sender->device.isolated));
     }
 
     template <class Deliver>
-    void route_multicast(const roce::Adapter& sender, ConstBytes frame, Deliver& deliver) const {
+    void route_multicast(const roce::Adapter* sender, ConstBytes frame, Deliver& deliver) const {
         wire::Packet packet;
         if (wire::parse(frame, packet) != Cause::none) return;
-        for (const Station& station : stations_.get()) {
+        for (const Station& station : stations()) {
             if (!reaches(sender, station)) continue;
             for (const Qpn member : station.adapter->members(packet.dest())) deliver(station, member);
         }

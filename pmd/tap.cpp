@@ -5,12 +5,15 @@
 #include <net/if.h>
 #include <net/if_arp.h>
 #include <sys/ioctl.h>
+#include <sys/uio.h>
 
 #include "emu/base/fail.hpp"
+#include "emu/wire/offloads.hpp"
 
 namespace pvroce::pmd {
 
-Result<std::unique_ptr<Tap>> Tap::create(const std::string& name, EventLoop& loop, Bridge& bridge, rm::Device& device) {
+Result<std::unique_ptr<Tap>> Tap::create(const TapSetup& setup, EventLoop& loop, Bridge& bridge, rm::Device& device) {
+    const std::string& name = setup.name;
     if (name.size() >= IFNAMSIZ || name.find_first_of("%/: \t\n") != std::string::npos) {
         return fail(Cause::bad_argument, "'{}' cannot name a tap: use up to {} letters and digits", name, IFNAMSIZ - 1);
     }
@@ -34,24 +37,38 @@ Result<std::unique_ptr<Tap>> Tap::create(const std::string& name, EventLoop& loo
         return failure();
     request.ifr_flags |= IFF_UP;
     if (ioctl(control.get(), SIOCSIFFLAGS, &request) != 0) return failure();
-    return std::unique_ptr<Tap>{new Tap{std::move(fd), loop, bridge, device}};
+    request.ifr_mtu = static_cast<int>(setup.mtu);
+    if (setup.mtu != 0 && ioctl(control.get(), SIOCSIFMTU, &request) != 0) return failure();
+    return std::unique_ptr<Tap>{new Tap{std::move(fd), setup.vlan, loop, bridge, device}};
 }
 
-Tap::Tap(Fd fd, EventLoop& loop, Bridge& bridge, rm::Device& device)
-    : Port{bridge, device}, fd_{std::move(fd)}, watch_{loop, fd_.get(), [this] { receive(); }} {}
+Tap::Tap(Fd fd, u16 vlan, EventLoop& loop, Bridge& bridge, rm::Device& device)
+    : Port{bridge, device.counters, device.mac},
+      fd_{std::move(fd)},
+      vlan_{vlan},
+      watch_{loop, fd_.get(), [this] { receive(); }} {}
 
-// A tap that is down refuses frames, as an unplugged cable would.
-bool Tap::send(ConstBytes frame) { return write(fd_.get(), frame.data(), frame.size()) >= 0 || errno == EIO; }
+bool Tap::send(ConstBytes frame) {
+    const bool untags = vlan_ != wire::no_vlan;
+    if (const auto link = wire::read_link_header(frame); untags && (!link || link->vlan != vlan_)) return true;
+    const ConstBytes rest = frame.subspan(2 * sizeof(Mac) + (untags ? wire::vlan_tag_size : 0));
+    const std::array parts{iovec{const_cast<u8*>(frame.data()), 2 * sizeof(Mac)},
+                           iovec{const_cast<u8*>(rest.data()), rest.size()}};
+    // A tap that is down refuses frames, as an unplugged cable would.
+    return writev(fd_.get(), parts.data(), parts.size()) >= 0 || errno == EIO;
+}
 
 void Tap::receive() {
     constexpr int most_at_once = 64;
-    std::array<u8, 65'536 + wire::ethernet_size + wire::vlan_tag_size> frame;
+    std::array<u8, 65'536 + wire::ethernet_size + 2 * wire::vlan_tag_size> buffer;
+    const Bytes room = Bytes{buffer}.subspan(wire::vlan_tag_size);
     for (int count = 0; count < most_at_once; ++count) {
-        const ssize_t size = read(fd_.get(), frame.data(), frame.size());
+        const ssize_t size = read(fd_.get(), room.data(), room.size());
         // The interface has been deleted, and would otherwise stay readable for ever.
         if (size < 0 && errno == EBADFD) watch_.want(false);
         if (size < 0) return;
-        received({frame.data(), static_cast<std::size_t>(size)});
+        const Bytes frame = room.first(size);
+        received(vlan_ != wire::no_vlan ? wire::insert_vlan_tag(frame, vlan_) : frame);
     }
 }
 

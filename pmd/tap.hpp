@@ -6,18 +6,27 @@
 
 namespace pvroce::pmd {
 
+struct TapSetup {
+    std::string name;
+    // The switch tags its frames with this, and gives it no others.
+    u16 vlan = wire::no_vlan;
+    // Zero leaves the kernel's default.
+    u32 mtu = 0;
+};
+
 class Tap final : public Bridge::Port {
 public:
-    static Result<std::unique_ptr<Tap>> create(const std::string& name, EventLoop& loop, Bridge& bridge,
+    static Result<std::unique_ptr<Tap>> create(const TapSetup& setup, EventLoop& loop, Bridge& bridge,
                                                rm::Device& device);
 
     bool send(ConstBytes frame) override;
 
 private:
-    Tap(Fd fd, EventLoop& loop, Bridge& bridge, rm::Device& device);
+    Tap(Fd fd, u16 vlan, EventLoop& loop, Bridge& bridge, rm::Device& device);
     void receive();
 
     Fd fd_;
+    u16 vlan_;
     EventLoop::Watch watch_;
 };
 

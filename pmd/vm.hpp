@@ -5,6 +5,7 @@
 #include "emu/rm/incident_router.hpp"
 #include "emu/vfio/server.hpp"
 #include "pmd/data_plane.hpp"
+#include "pmd/link_monitor.hpp"
 #include "pmd/qemu_netdev.hpp"
 #include "pmd/vm_spec.hpp"
 
@@ -31,11 +32,15 @@ public:
 
     rm::Device& device() { return device_.device(); }
     vfio::Server& server() { return server_; }
+    // Tells the guest if its port has gone down or come up.
+    void follow_link(const LinkMonitor& monitor);
 
 private:
     Vm(Services& services, const VmSpec& spec, UnixListener vfio, UnixListener net);
 
     rm::GidClaims& claims_;
+    u32 largest_mtu_;
+    bool port_was_up_ = true;
     SoftDevice device_;
     rm::IncidentRouter::Subscription incidents_;
     QemuNetdev netdev_;

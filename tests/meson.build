@@ -16,11 +16,12 @@ executable(
   'unit/rm/keys_test.cpp', 'unit/rm/qp_state_test.cpp', 'unit/rm/table_test.cpp',
   'unit/roce/datagram_test.cpp', 'unit/roce/recovery_test.cpp', 'unit/roce/transfer_test.cpp',
   'unit/wire/captures_test.cpp',
-  'sim/simulation_test.cpp',
   cpp_args: '-DPVROCE_CAPTURES="@0@"'.format(meson.current_source_dir() / 'data/captures'),
   dependencies: rig,
   override_options: unoptimised + ['unity_size=8'],
 )
+
+executable('simulator', 'sim/main.cpp', 'sim/stream.cpp', dependencies: bench, override_options: 'optimization=1')
 
 executable('verbs-check', 'programs/verbs_check.cpp', dependencies: ibverbs, include_directories: root, override_options: 'optimization=1')
 

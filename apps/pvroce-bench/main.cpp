@@ -2,6 +2,7 @@
 
 #include "apps/common/command_line.hpp"
 #include "apps/pvroce-bench/floor.hpp"
+#include "apps/pvroce-bench/incast.hpp"
 #include "apps/pvroce-bench/workload.hpp"
 #include "emu/base/log.hpp"
 
@@ -16,12 +17,23 @@ struct Plan {
     WorkloadOptions workload;
     double seconds = 0.2;
     u32 repeats = 5;
+    std::optional<pmd::FaultSpec> fault;
     bool as_json = false;
 };
 
 const std::map<std::string, Verb>& verbs_by_name() {
     static const std::map<std::string, Verb> verbs{{"write", Verb::write}, {"read", Verb::read}, {"send", Verb::send}};
     return verbs;
+}
+
+double run_with_fault(pmd::DataPlane& plane, const Plan& plan, Workload& workload, Duration duration) {
+    using Set = pmd::Instruments::Set;
+    if (!plan.fault) return workload.run(duration);
+    plane.instruments().change(plane,
+                               [&plan](Set& set) { set.faults = {std::make_shared<pmd::FaultRule>(*plan.fault)}; });
+    const double rate = workload.run(duration);
+    plane.instruments().change(plane, [](Set& set) { set.faults.clear(); });
+    return rate;
 }
 
 // The contenders take turns, and the best of each is compared, because the machine's speed drifts.
@@ -32,43 +44,69 @@ nlohmann::json measure(pmd::DataPlane& plane, const Plan& plan, const std::strin
     options.size = size;
     double best = 0;
     double best_floor = 0;
+    double best_with_fault = 0;
     {
         Workload workload{plane, options};
         for (u32 i = 0; i < plan.repeats; ++i) {
             best_floor = std::max(
                 best_floor, measure_floor(workload.source(), workload.destination(), size, options.mtu, duration));
             best = std::max(best, workload.run(duration));
+            if (plan.fault)
+                best_with_fault = std::max(best_with_fault, run_with_fault(plane, plan, workload, duration));
         }
     }
     constexpr u64 most_checked_memory = u64{256} << 20;
     options.checked = true;
     while (options.depth > 1 && u64{options.qps} * options.depth * size > most_checked_memory) options.depth /= 2;
-    const double checked = Workload{plane, options}.run(duration);
+    Workload checked_workload{plane, options};
+    const double checked = run_with_fault(plane, plan, checked_workload, duration);
     const double gigabits_each = size * 8e-9;
-    return {{"verb", verb},
-            {"size", size},
-            {"messages_per_second", best},
-            {"gigabits_per_second", best * gigabits_each},
-            {"floor_messages_per_second", best_floor},
-            {"floor_gigabits_per_second", best_floor * gigabits_each},
-            {"share_of_floor", best / best_floor},
-            {"checked_messages_per_second", checked}};
+    nlohmann::json row{{"verb", verb},
+                       {"size", size},
+                       {"messages_per_second", best},
+                       {"gigabits_per_second", best * gigabits_each},
+                       {"floor_messages_per_second", best_floor},
+                       {"floor_gigabits_per_second", best_floor * gigabits_each},
+                       {"share_of_floor", best / best_floor},
+                       {"checked_messages_per_second", checked}};
+    if (plan.fault) row["share_kept_with_fault"] = best_with_fault / best;
+    return row;
 }
 
 void print_row(const nlohmann::json& row) {
     const auto number = [&row](const char* name) { return row[name].get<double>(); };
-    fmt::print("{:<6}{:>9}{:>10.2f}{:>10.3f}{:>12.2f}{:>12.3f}{:>9.0f}%{:>14.3f}\n", row["verb"].get<std::string>(),
+    fmt::print("{:<6}{:>9}{:>10.2f}{:>10.3f}{:>12.2f}{:>12.3f}{:>9.0f}%{:>14.3f}", row["verb"].get<std::string>(),
                row["size"].get<u32>(), number("gigabits_per_second"), number("messages_per_second") / 1e6,
                number("floor_gigabits_per_second"), number("floor_messages_per_second") / 1e6,
                100 * number("share_of_floor"), number("checked_messages_per_second") / 1e6);
+    if (row.contains("share_kept_with_fault")) fmt::print("{:>15.0f}%", 100 * number("share_kept_with_fault"));
+    fmt::print("\n");
+}
+
+void print_incast(u32 senders, const std::vector<double>& speeds, bool as_json) {
+    nlohmann::json rows = nlohmann::json::array();
+    for (const double gigabits : speeds) {
+        const auto [busy, fairness, failed, resent, cnps] = simulate_incast(senders, gigabits);
+        rows.push_back({{"senders", senders},
+                        {"link_gigabits", gigabits},
+                        {"busy", busy},
+                        {"fairness", fairness},
+                        {"failed_qps", failed},
+                        {"retransmissions", resent},
+                        {"cnps", cnps}});
+        if (as_json) continue;
+        fmt::print("{} to 1 at {} Gb/s: link {:.1f}% busy, fairness {:.3f}, {} QPs failed, {} resends, {} CNPs\n",
+                   senders, gigabits, 100 * busy, fairness, failed, resent, cnps);
+    }
+    if (as_json) fmt::print("{}\n", nlohmann::json{{"incast", rows}}.dump(2));
 }
 
 Result<> run_plan(const Plan& plan, const std::vector<std::string>& eal_options) {
     PVROCE_LET(cores, pmd::start_eal(eal_options));
     PVROCE_LET(plane, pmd::DataPlane::start(cores, pmd::Idle::automatic));
     if (!plan.as_json) {
-        fmt::print("{:<6}{:>9}{:>10}{:>10}{:>12}{:>12}{:>10}{:>14}\n", "verb", "bytes", "Gb/s", "M/s", "floor Gb/s",
-                   "floor M/s", "of floor", "checked M/s");
+        fmt::print("{:<6}{:>9}{:>10}{:>10}{:>12}{:>12}{:>10}{:>14}{}\n", "verb", "bytes", "Gb/s", "M/s", "floor Gb/s",
+                   "floor M/s", "of floor", "checked M/s", plan.fault ? " kept with fault" : "");
     }
     nlohmann::json rows = nlohmann::json::array();
     for (const u32 size : plan.sizes) {
@@ -101,10 +139,27 @@ int benchmark(std::vector<std::string> arguments) {
         ->check(CLI::Range(u64{0}, u64{1} << 30));
     app.add_option("--seconds", plan.seconds, "Length of one run")->check(CLI::Range(0.001, 600.0));
     app.add_option("--repeat", plan.repeats, "Runs, of which the best counts")->check(CLI::Range(1, 1000));
+    std::string fault;
+    app.add_option("--fault", fault, "Also run with this fault, and give the share of the rate that is kept")
+        ->type_name("SPEC");
+    u32 senders = 0;
+    std::vector<double> speeds{1, 25, 100};
+    app.add_option("--incast", senders, "Instead, simulate this many senders and one receiver")
+        ->check(CLI::Range(1, 250));
+    app.add_option("--link", speeds, "The incast's link, in Gb/s")->check(CLI::Range(0.1, 100.0))->delimiter(',');
     app.add_flag("--json", plan.as_json, "Print JSON");
     if (const auto status = parse(app, arguments)) return *status;
 
     log::set_level(log::Level::warning);
+    if (senders != 0) {
+        print_incast(senders, speeds, plan.as_json);
+        return 0;
+    }
+    if (!fault.empty()) {
+        const auto spec = pmd::FaultSpec::parse(fault);
+        if (!spec) return complain(program, spec.error().message, exit_usage);
+        plan.fault = *spec;
+    }
     const Result<> outcome = run_plan(plan, eal_options);
     return outcome ? 0 : complain(program, outcome.error().message, exit_failure);
 }

@@ -25,24 +25,31 @@ Result<Fd> connect_to_daemon(const RuntimeDir& folder) {
 
 }  // namespace
 
-Result<nlohmann::json> ask_daemon(const RuntimeDir& folder, const nlohmann::json& request) {
+Result<AdminClient> AdminClient::connect(const RuntimeDir& folder) {
     PVROCE_LET(socket, connect_to_daemon(folder));
     const timeval patience{10, 0};
     setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+    return AdminClient{std::move(socket)};
+}
+
+bool AdminClient::has_ended() const { return has_hung_up(socket_); }
+
+Result<nlohmann::json> AdminClient::ask(const nlohmann::json& request) {
     const std::string line = request.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace) + '\n';
-    if (!send_message(socket.get(), {reinterpret_cast<const u8*>(line.data()), line.size()})) {
+    if (!send_message(socket_.get(), {reinterpret_cast<const u8*>(line.data()), line.size()})) {
         return system_failure("cannot reach the daemon");
     }
     std::string text;
     while (!text.ends_with('\n')) {
-        std::array<char, 4096> chunk{};
-        const ssize_t count = read(socket.get(), chunk.data(), chunk.size());
+        std::array<u8, 4096> chunk{};
+        const ssize_t count = receive_message(socket_.get(), chunk, attachments);
         if (count <= 0) return fail(Cause::system_error, "the daemon did not answer");
-        text.append(chunk.data(), static_cast<std::size_t>(count));
+        text.append(chunk.begin(), chunk.begin() + count);
     }
     auto reply = nlohmann::json::parse(text);
-    if (reply.contains("error")) return fail(Cause::bad_command, "{}", reply["error"].get<std::string>());
-    return reply;
+    if (!reply.contains("error")) return reply;
+    const bool is_misuse = reply.value("cause", "") == info(Cause::bad_argument).name;
+    return fail(is_misuse ? Cause::bad_usage : Cause::bad_command, "{}", reply["error"].get<std::string>());
 }
 
 }  // namespace pvroce::apps

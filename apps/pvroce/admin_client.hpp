@@ -7,7 +7,26 @@
 
 namespace pvroce::apps {
 
-// Waits a moment for a daemon that is just starting.
-Result<nlohmann::json> ask_daemon(const RuntimeDir& folder, const nlohmann::json& request);
+class AdminClient {
+public:
+    // Waits a moment for a daemon that is just starting.
+    static Result<AdminClient> connect(const RuntimeDir& folder);
+
+    Result<nlohmann::json> ask(const nlohmann::json& request);
+    [[nodiscard]] bool has_ended() const;
+
+    // The descriptors that have come with replies.
+    std::vector<Fd> attachments;
+
+private:
+    explicit AdminClient(Fd socket) : socket_{std::move(socket)} {}
+
+    Fd socket_;
+};
+
+inline Result<nlohmann::json> ask_daemon(const RuntimeDir& folder, const nlohmann::json& request) {
+    PVROCE_LET(daemon, AdminClient::connect(folder));
+    return daemon.ask(request);
+}
 
 }  // namespace pvroce::apps

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "emu/base/runtime_dir.hpp"
+#include "emu/base/types.hpp"
 
 namespace pvroce::apps {
 
@@ -13,10 +14,18 @@ struct QemuArgsOptions {
 
 struct RunOptions {
     std::string memory = "copy";
+    std::optional<std::string> fault;
+    std::optional<std::string> capture;
     std::vector<std::string> command;
 };
 
+struct CaptureOptions {
+    std::string file;
+    u64 count = ~u64{0};
+};
+
 Result<int> run_command(const RuntimeDir& folder, const RunOptions& options);
+Result<int> capture(const RuntimeDir& folder, const CaptureOptions& options);
 Result<int> print_qemu_args(const RuntimeDir& folder, const QemuArgsOptions& options);
 Result<int> print_statistics(const RuntimeDir& folder, bool as_json);
 

@@ -1,4 +1,5 @@
 #include "apps/common/command_line.hpp"
+#include "apps/pvroce/admin_client.hpp"
 #include "apps/pvroce/commands.hpp"
 
 namespace pvroce::apps {
@@ -11,7 +12,8 @@ std::vector<std::string> take_command(std::vector<std::string>& arguments) {
     if (arguments.empty() || arguments[0] != "run") return {};
     auto word = arguments.begin() + 1;
     while (word != arguments.end() && word->starts_with('-') && *word != "--") {
-        word += *word == "--memory" && word + 1 != arguments.end() ? 2 : 1;
+        const bool takes_value = *word == "--memory" || *word == "--fault" || *word == "--capture";
+        word += takes_value && word + 1 != arguments.end() ? 2 : 1;
     }
     std::vector<std::string> command{word != arguments.end() && *word == "--" ? word + 1 : word, arguments.end()};
     arguments.erase(word, arguments.end());
@@ -29,6 +31,9 @@ int dispatch(std::vector<std::string> arguments) {
     run->add_option("--memory", running.memory, "How the daemon reaches registered memory")
         ->check(CLI::IsMember({"copy", "map"}))
         ->capture_default_str();
+    run->add_option("--fault", running.fault, "A fault for this run's processes; see `pvroce fault --help`")
+        ->type_name("SPEC");
+    run->add_option("--capture", running.capture, "Write this run's packets to a pcapng file")->type_name("FILE");
     run->footer("The command follows the options: pvroce run --memory=map -- ib_write_bw");
 
     QemuArgsOptions qemu;
@@ -40,17 +45,39 @@ int dispatch(std::vector<std::string> arguments) {
         ->check(CLI::Range(1, 31))
         ->capture_default_str();
 
+    CaptureOptions capturing;
+    CLI::App* const capture_command =
+        app.add_subcommand("capture", "Write the switch's packets as pcapng, until Ctrl-C");
+    capture_command->add_option("-w,--write", capturing.file, "The file, or - for standard output")
+        ->type_name("FILE")
+        ->required();
+    capture_command->add_option("-c,--count", capturing.count, "Stop after this many packets")
+        ->check(CLI::PositiveNumber);
+
+    std::string spec;
+    CLI::App* const fault = app.add_subcommand("fault", "Cause faults on purpose, until the next SPEC or `off`");
+    fault->add_option("SPEC", spec, "Words joined by commas, as in drop=1%,reorder=0.5%,seed=7; or off")->required();
+    fault->footer(
+        "Packets:  drop, duplicate, reorder, corrupt and ecn, each =CHANCE; delay=TIME, rate=100mbit, seed=N\n"
+        "Verbs:    completion=STATUS, fail=CALL, qp-error, port-down\n"
+        "Limits:   device=NAME, qp=N, opcode=NAME, nth=N, after=TIME, for=TIME");
+
     bool as_json = false;
     app.add_subcommand("stat", "Print each device's counters")->add_flag("--json", as_json, "As JSON");
 
     if (const auto status = parse(app, arguments)) return *status;
     if (run->parsed() && running.command.empty())
         return complain(program, "run needs a command, as in: pvroce run -- ibv_devinfo", exit_usage);
-    const Result<int> outcome = RuntimeDir::open().and_then([&](const RuntimeDir& folder) {
+    const Result<int> outcome = RuntimeDir::open().and_then([&](const RuntimeDir& folder) -> Result<int> {
         if (run->parsed()) return run_command(folder, running);
+        if (capture_command->parsed()) return capture(folder, capturing);
+        if (fault->parsed())
+            return ask_daemon(folder, {{"command", "fault"}, {"spec", spec}}).map([](const auto&) { return 0; });
         return qemu_args->parsed() ? print_qemu_args(folder, qemu) : print_statistics(folder, as_json);
     });
-    return outcome ? *outcome : complain(program, outcome.error().message, exit_failure);
+    if (outcome) return *outcome;
+    return complain(program, outcome.error().message,
+                    outcome.error().cause == Cause::bad_usage ? exit_usage : exit_failure);
 }
 
 }  // namespace

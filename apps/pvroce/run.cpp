@@ -7,6 +7,7 @@
 
 #include "apps/pvroce/commands.hpp"
 #include "apps/pvroce/on_demand.hpp"
+#include "apps/pvroce/run_instruments.hpp"
 #include "emu/base/fail.hpp"
 #include "emu/base/text.hpp"
 
@@ -60,6 +61,8 @@ Result<int> run_command(const RuntimeDir& folder, const RunOptions& options) {
     (void)std::signal(SIGCHLD, SIG_DFL);
     PVROCE_LET(attendance, attend_daemon(folder, programs / "pvroced"));
     PVROCE_TRY(preload(programs));
+    RunInstruments instruments;
+    PVROCE_TRY(instruments.begin(folder, options));
     setenv("PVROCE_RUNTIME_DIR", folder.path().c_str(), 1);
     setenv("PVROCE_MEMORY", options.memory.c_str(), 1);
 
@@ -71,7 +74,12 @@ Result<int> run_command(const RuntimeDir& folder, const RunOptions& options) {
     sigprocmask(SIG_BLOCK, &signals, &original);
     const pid_t child = fork();
     if (child < 0) return system_failure("fork");
-    if (child > 0) return wait_for(child, signals);
+    if (child > 0) {
+        instruments.start_writing();
+        const int status = wait_for(child, signals);
+        PVROCE_TRY(instruments.end());
+        return status;
+    }
 
     sigprocmask(SIG_SETMASK, &original, nullptr);
     std::vector<std::string> words = options.command;

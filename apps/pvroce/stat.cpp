@@ -13,12 +13,21 @@ void print_table(const nlohmann::json& status) {
     fmt::print("{:<{}}", "device", width);
     for (const char* const column : columns) fmt::print("{:>{}}", column, width);
     fmt::print("\n");
-    for (const auto& device : status["devices"]) {
+    nlohmann::json rows = status["devices"];
+    if (!status["uplink"].is_null()) {
+        rows.push_back(status["uplink"]);
+        rows.back()["name"] = status["uplink"]["up"].get<bool>() ? "(uplink)" : "(uplink, down)";
+    }
+    for (const auto& device : rows) {
         fmt::print("{:<{}}", device["name"].get<std::string>(), width);
-        for (const char* const column : columns) fmt::print("{:>{}}", device[column].dump(), width);
+        for (const char* const column : columns)
+            fmt::print("{:>{}}", device.contains(column) ? device[column].dump() : "-", width);
         fmt::print("\n");
         for (const auto& error : device["errors"].items()) fmt::print("  {}: {}\n", error.key(), error.value().dump());
     }
+    for (const auto& fault : status["faults"])
+        fmt::print("fault {} for the {}: {} hits\n", fault["spec"].dump(), fault["scope"].get<std::string>(),
+                   fault["hits"].dump());
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ int serve(std::vector<std::string> arguments) {
     CLI::App app{"A software RDMA card for VMs and host programs.", std::string{program}};
     app.footer(
         "DPDK's EAL options go first, ended by --. For example: pvroced -l 2,3 --no-huge -- --vm a\n"
+        "-a or --vdev there names the uplink port.\n"
         "Sockets live in $PVROCE_RUNTIME_DIR.");
     std::vector<std::string> vms;
     std::string idle = "auto";
@@ -29,6 +30,11 @@ int serve(std::vector<std::string> arguments) {
         ->allow_extra_args(false);
     app.add_option("--tap", options.tap, "Make this interface, by which host programs and VMs reach each other")
         ->type_name("NAME");
+    app.add_option("--tap-vlan", options.tap_vlan, "Put the tap, and so the host device, on this VLAN")
+        ->type_name("ID")
+        ->check(CLI::Range(1, 4094))
+        ->needs("--tap");
+    app.add_option("--netdev", options.netdev, "Reach the wire through this kernel interface")->type_name("IFACE");
     // Between `pvroce run` and the daemon only.
     app.add_option("--on-demand", options.inherited_lock)->group("");
     app.add_option("--idle", idle, "What an idle poll core does")

@@ -8,6 +8,7 @@
 #include "emu/abi/commands.hpp"
 #include "emu/abi/device.hpp"
 #include "emu/abi/doorbell.hpp"
+#include "emu/abi/runs.hpp"
 
 namespace pvroce::abi::host {
 
@@ -93,8 +94,9 @@ struct OpenContext {
     // See mem::ProcessMemory.
     u64 guard;
     u64 token;
+    Runs runs;
 };
-static_assert(sizeof(OpenContext) == 16);
+static_assert(sizeof(OpenContext) == 32);
 
 // Each core's Doorbells stand at the start of the arena.
 constexpr u64 doorbell_bytes(u64 cores) { return divide_up(cores * sizeof(Doorbells), page_size) * page_size; }
@@ -182,6 +184,7 @@ static_assert(sizeof(Attach) == 20);
 struct OpenCm {
     static constexpr Command command = code(Extension::open_cm);
     using Reply = HandleReply;
+    Runs runs;
 };
 
 // `operation` and both tails are those of <rdma/rdma_user_cm.h>. An option's value stands in place of its pointer.

@@ -26,6 +26,8 @@ enum class Event : u32 {
     gid_change = 18,
 };
 
+constexpr Event port_event(bool up) { return up ? Event::port_active : Event::port_error; }
+
 // What an event's handle names.
 enum class Subject { cq, qp, srq, port, device };
 

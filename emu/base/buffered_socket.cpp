@@ -2,6 +2,8 @@
 
 #include <sys/socket.h>
 
+#include "emu/base/unix_socket.hpp"
+
 namespace pvroce {
 
 BufferedSocket::BufferedSocket(EventLoop& loop, Fd socket, std::size_t buffer_limit, Handlers handlers)
@@ -18,6 +20,11 @@ bool BufferedSocket::send(std::initializer_list<ConstBytes> parts) {
     for (const ConstBytes part : parts) output_.insert(output_.end(), part.begin(), part.end());
     if (was_empty) write_output();
     return true;
+}
+
+bool BufferedSocket::send_with(ConstBytes message, const Fd& attachment) {
+    const int fd = attachment.get();
+    return output_.empty() && send_message(socket_.get(), message, {&fd, 1});
 }
 
 void BufferedSocket::on_ready() {

@@ -19,6 +19,8 @@ public:
 
     // Queues all of the parts, or none if they would pass the limit.
     bool send(std::initializer_list<ConstBytes> parts);
+    // For a short answer to a client that has read all before it.
+    bool send_with(ConstBytes message, const Fd& attachment);
 
 private:
     void on_ready();

@@ -70,7 +70,14 @@ namespace pvroce {
     X(remote_operation_error, EIO, "QP {0} could not carry out the request") \
     X(bad_mad, EBADMSG, "") \
     X(companion_roce, EPERM, "") \
-    X(companion_overflow, ENOBUFS, "")
+    X(companion_overflow, ENOBUFS, "") \
+    X(foreign_frame, EBADMSG, "") \
+    X(frame_too_long, EMSGSIZE, "a frame of {0} bytes was dropped: the uplink's MTU is {1}") \
+    X(uplink_overflow, ENOBUFS, "") \
+    X(link_down, ENETDOWN, "") \
+    X(neighbour_pending, EINPROGRESS, "") \
+    X(bad_usage, EINVAL, "") \
+    X(injected, ENOMEM, "it failed on purpose, as --fault or `pvroce fault` asked")
 // clang-format on
 
 enum class Cause : std::uint8_t {

@@ -14,7 +14,6 @@ template <class T, QueueLink<T> T::* Link>
 class IntrusiveQueue {
 public:
     [[nodiscard]] bool empty() const { return first_ == nullptr; }
-    [[nodiscard]] T* last() const { return last_; }
 
     // Does nothing to a member.
     void push(T& object) {

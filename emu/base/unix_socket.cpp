@@ -1,6 +1,7 @@
 #include "emu/base/unix_socket.hpp"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -73,6 +74,11 @@ Result<Fd> connect_unix(const std::string& path, int type) {
         return system_failure("cannot connect to " + path);
     }
     return std::move(fd);
+}
+
+bool has_hung_up(const Fd& socket) {
+    pollfd state{socket.get(), POLLRDHUP, 0};
+    return poll(&state, 1, 0) > 0;
 }
 
 bool send_message(int socket, ConstBytes message, std::span<const int> fds) {

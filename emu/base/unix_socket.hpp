@@ -37,6 +37,8 @@ Result<Fd> connect_unix(const std::string& path, int type);
 // Zero if the peer is in a pid namespace that we cannot see.
 pid_t peer_pid(const Fd& socket);
 
+bool has_hung_up(const Fd& socket);
+
 // Whether all of the message was sent.
 bool send_message(int socket, ConstBytes message, std::span<const int> fds = {});
 

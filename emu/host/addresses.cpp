@@ -26,21 +26,23 @@ sockaddr_in6 SocketAddress::to_sockaddr() const {
 }
 
 Result<std::unique_ptr<Addresses>> Addresses::follow(EventLoop& loop, rm::Hardware hardware, rm::GidClaims& claims,
-                                                     std::string interface) {
+                                                     Companion companion) {
+    PVROCE_LET(network, Network::open());
     PVROCE_LET(announcements,
                Fd::adopt(socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_ROUTE), "netlink"));
     const sockaddr_nl groups{AF_NETLINK, 0, 0, RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR};
     if (bind(announcements.get(), reinterpret_cast<const sockaddr*>(&groups), sizeof groups) != 0)
         return system_failure("netlink");
     return std::unique_ptr<Addresses>{
-        new Addresses{loop, hardware, claims, std::move(interface), std::move(announcements)}};
+        new Addresses{loop, hardware, claims, std::move(companion), std::move(network), std::move(announcements)}};
 }
 
-Addresses::Addresses(EventLoop& loop, rm::Hardware hardware, rm::GidClaims& claims, std::string interface,
-                     Fd announcements)
+Addresses::Addresses(EventLoop& loop, rm::Hardware hardware, rm::GidClaims& claims, Companion companion,
+                     Network network, Fd announcements)
     : hardware_{hardware},
       claims_{claims},
-      interface_{std::move(interface)},
+      companion_{std::move(companion)},
+      network_{std::move(network)},
       announcements_{std::move(announcements)},
       watch_{loop, announcements_.get(), [this] { catch_up(); }} {
     refresh();
@@ -50,19 +52,26 @@ Addresses::Addresses(EventLoop& loop, rm::Hardware hardware, rm::GidClaims& clai
 void Addresses::catch_up() {
     bool announced = false;
     while (recv(announcements_.get(), nullptr, 0, 0) >= 0 || errno == ENOBUFS) announced = true;
-    if (announced) refresh();
+    if (!announced) return;
+    refresh();
+    on_announcement();
 }
 
 std::optional<rm::GidTable::Entries> Addresses::read_interfaces() const {
     ifaddrs* list = nullptr;
     if (getifaddrs(&list) != 0) return std::nullopt;
+    const u32 own = if_nametoindex(interface().c_str());
+    std::map<u32, u16> vlans = own != 0 ? network_.vlans_on(own) : std::map<u32, u16>{};
+    vlans[own] = companion_.vlan;
     rm::GidTable::Entries found;
     for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
         const auto address = SocketAddress::from(entry->ifa_addr);
         // An IPv4 address may have a label, as in eth0:1.
         const std::string name{entry->ifa_name, std::strcspn(entry->ifa_name, ":")};
-        if (!address || (entry->ifa_flags & IFF_UP) == 0 || (!interface_.empty() && name != interface_)) continue;
-        found.push_back({address->gid, wire::no_vlan, if_nametoindex(name.c_str())});
+        if (!address || (entry->ifa_flags & IFF_UP) == 0) continue;
+        const u32 index = if_nametoindex(name.c_str());
+        if (interface().empty() || vlans.contains(index))
+            found.push_back({address->gid, interface().empty() ? wire::no_vlan : vlans[index], index});
     }
     freeifaddrs(list);
     return found;
@@ -72,7 +81,7 @@ std::optional<rm::GidTable::Entries> Addresses::read_interfaces() const {
 void Addresses::refresh() {
     const auto present = read_interfaces();
     if (!present) return;
-    const bool claiming = !interface_.empty();
+    const bool claiming = !interface().empty();
     rm::GidTable::Entries entries = device().gids.entries();
     for (rm::GidEntry& entry : entries) {
         if (entry.gid.is_empty() || std::ranges::count(*present, entry) != 0) continue;
@@ -114,15 +123,25 @@ Result<Path> Addresses::path(u32 source_index, const Gid& dest) const {
     if (dest.is_multicast()) {
         found.dest_mac = wire::multicast_mac(dest);
     } else if (!index_of(dest)) {
-        const auto owner = interface_.empty() ? std::nullopt : claims_.owner(dest);
-        if (!owner) {
-            return fail(Cause::no_route, "no device has the address {}{}", dest.text(),
-                        interface_.empty() ? ": to reach a VM, start pvroced with --tap" : "");
-        }
-        found.dest_mac = owner->mac;
-        found.mtu = std::min(found.mtu, owner->mtu);
+        const auto owner = interface().empty() ? std::nullopt : claims_.owner(dest);
+        PVROCE_LET(mac, owner ? Result<Mac>{owner->mac} : find_on_wire(*source, dest));
+        found.dest_mac = mac;
+        if (owner) found.mtu = std::min(found.mtu, owner->mtu);
     }
     return found;
+}
+
+Result<Mac> Addresses::find_on_wire(const rm::GidEntry& source, const Gid& dest) const {
+    if (interface().empty() || !companion_.has_uplink) {
+        return fail(Cause::no_route, "no device has the address {}: to reach {}", dest.text(),
+                    interface().empty() ? "a VM or the wire, start pvroced with --tap or --netdev"
+                                        : "the wire, give pvroced an uplink");
+    }
+    const auto hop = network_.next_hop(source.interface, source.gid, dest);
+    if (!hop) return fail(Cause::no_route, "there is no route from {} to {}", source.gid.text(), dest.text());
+    if (const auto mac = network_.neighbour(source.interface, *hop)) return *mac;
+    return fail(Cause::neighbour_pending, "{} does not answer on {}: check the link and the address", hop->text(),
+                interface());
 }
 
 Result<Path> Addresses::route(const Gid& dest, u32 scope) const {

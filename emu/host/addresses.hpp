@@ -4,6 +4,8 @@
 #include <netinet/in.h>
 
 #include "emu/base/event_loop.hpp"
+#include "emu/host/companion.hpp"
+#include "emu/host/network.hpp"
 #include "emu/rm/client.hpp"
 #include "emu/rm/gid_claims.hpp"
 
@@ -19,10 +21,12 @@ struct Path {
 
 class Addresses {
 public:
-    // With an `interface`, the device has that one's addresses, claims them, and reaches VMs. Otherwise it has all
-    // of the host's, and reaches only itself.
+    // While a peer's MAC is being asked for, path() and route() fail with neighbour_pending. Try them again after this.
+    static constexpr std::chrono::milliseconds retry_interval{2};
+
+    // A companion's addresses are claimed, so that no VM can take them.
     static Result<std::unique_ptr<Addresses>> follow(EventLoop& loop, rm::Hardware hardware, rm::GidClaims& claims,
-                                                     std::string interface);
+                                                     Companion companion);
 
     // Takes in any change that the kernel has announced, so that an address works as soon as it has been added.
     void catch_up();
@@ -33,18 +37,23 @@ public:
     [[nodiscard]] Result<Path> route(const Gid& dest, u32 scope) const;
 
     [[nodiscard]] const rm::Device& device() const { return hardware_.device; }
-    [[nodiscard]] const std::string& interface() const { return interface_; }
+    [[nodiscard]] const std::string& interface() const { return companion_.name; }
 
     Task on_change = [] {};
+    // Follows any announcement, which may be of a link.
+    Task on_announcement = [] {};
 
 private:
-    Addresses(EventLoop& loop, rm::Hardware hardware, rm::GidClaims& claims, std::string interface, Fd announcements);
+    Addresses(EventLoop& loop, rm::Hardware hardware, rm::GidClaims& claims, Companion companion, Network network,
+              Fd announcements);
     [[nodiscard]] std::optional<rm::GidTable::Entries> read_interfaces() const;
     void refresh();
+    [[nodiscard]] Result<Mac> find_on_wire(const rm::GidEntry& source, const Gid& dest) const;
 
     rm::Hardware hardware_;
     rm::GidClaims& claims_;
-    std::string interface_;
+    Companion companion_;
+    Network network_;
     Fd announcements_;
     EventLoop::Watch watch_;
 };

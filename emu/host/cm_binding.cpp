@@ -69,6 +69,7 @@ Result<> ConnectionManager::bind(CmId& id, const SocketAddress& address) {
 
 void ConnectionManager::release_port(CmId& id) {
     if (!std::exchange(id.holds_port, false)) return;
+    if (id.state == CmState::listening) owners_.remove(MadOwners::listener(port_key(id.port_space, id.local.port)));
     const auto [first, last] = ports_.equal_range(port_key(id.port_space, id.local.port));
     ports_.erase(std::find_if(first, last, [&id](const auto& entry) { return entry.second == &id; }));
 }
@@ -94,6 +95,7 @@ Result<> ConnectionManager::run(CmId& id, const rdma_ucm_listen& command) {
         return refusal(EADDRINUSE, fmt::format("rdma_cm port {} is in use", id.local.port));
     id.backlog = command.backlog != 0 ? std::min(command.backlog, longest_backlog) : longest_backlog;
     id.state = CmState::listening;
+    owners_.add(MadOwners::listener(port_key(id.port_space, id.local.port)), id.channel->runs);
     return {};
 }
 
@@ -112,18 +114,24 @@ Result<> ConnectionManager::run(CmId& id, const rdma_ucm_resolve_ip& command) {
         });
         if (first != own.end()) dest.gid = first->gid;
     }
+    id.remote = dest;
+    id.state = CmState::resolving;
+    id.resolve_by = Clock::now() + std::chrono::milliseconds{command.timeout_ms};
+    resolve(id);
+    return {};
+}
+
+void ConnectionManager::resolve(CmId& id) {
+    const SocketAddress& dest = id.remote;
     const auto source = addresses_.index_of(id.local.gid);
     const Result<Path> path = source ? addresses_.path(*source, dest.gid) : addresses_.route(dest.gid, dest.scope);
-    if (!path) {
-        post(id, CmEventType::address_error, -path.error().code);
-        return {};
-    }
+    const bool is_pending = !path && path.error().cause == Cause::neighbour_pending;
+    if (is_pending && Clock::now() < id.resolve_by) return id.timer.start(Addresses::retry_interval);
+    id.state = path ? CmState::address_resolved : CmState::bound;
+    if (!path) return post(id, CmEventType::address_error, is_pending ? -ETIMEDOUT : -path.error().code);
     id.path = *path;
     id.local.gid = path->source;
-    id.remote = dest;
-    id.state = CmState::address_resolved;
     post(id, CmEventType::address_resolved);
-    return {};
 }
 
 Result<> ConnectionManager::run(CmId& id, const rdma_ucm_resolve_route& /*command*/) {

@@ -7,6 +7,7 @@
 #include <map>
 #include <set>
 
+#include "emu/abi/runs.hpp"
 #include "emu/host/event_pipe.hpp"
 
 namespace pvroce::host {
@@ -37,8 +38,8 @@ struct CmEvent {
 
 class CmChannel {
 public:
-    CmChannel(u32 channel_handle, pid_t process, std::shared_ptr<EventPipe> pipe)
-        : handle{channel_handle}, pid{process}, pipe_{std::move(pipe)} {}
+    CmChannel(u32 channel_handle, pid_t process, const abi::Runs& under, std::shared_ptr<EventPipe> pipe)
+        : handle{channel_handle}, pid{process}, runs{under}, pipe_{std::move(pipe)} {}
 
     [[nodiscard]] std::size_t pending() const { return events_.size(); }
 
@@ -64,6 +65,7 @@ public:
 
     const u32 handle;
     const pid_t pid;
+    const abi::Runs runs;
     std::set<u32> ids;
 
 private:

@@ -11,6 +11,7 @@ enum class CmState : u8 {
     idle,
     bound,
     listening,
+    resolving,
     address_resolved,
     route_resolved,
     // From here on the peer is involved.
@@ -75,6 +76,7 @@ struct CmId {
     u32 waiting = 0;
     std::map<u32, CmMembership> memberships;
 
+    Time resolve_by;
     Path path;
     CmTerms terms;
     u32 remote_id = 0;

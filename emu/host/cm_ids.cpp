@@ -3,10 +3,10 @@
 
 namespace pvroce::host {
 
-Result<CmChannel*> ConnectionManager::open_channel(pid_t pid, Fd& client_end) {
+Result<CmChannel*> ConnectionManager::open_channel(pid_t pid, const abi::Runs& runs, Fd& client_end) {
     PVROCE_LET(pipe, EventPipe::create(loop_, client_end));
     const u32 handle = ++last_handle_;
-    return (channels_[handle] = std::make_unique<CmChannel>(handle, pid, std::move(pipe))).get();
+    return (channels_[handle] = std::make_unique<CmChannel>(handle, pid, runs, std::move(pipe))).get();
 }
 
 void ConnectionManager::close_channel(CmChannel& channel) {
@@ -28,6 +28,7 @@ CmId& ConnectionManager::add_id(CmChannel& channel, u16 port_space) {
     id.terms.qkey = datagram_qkey;
     id.terms.rq_psn = random_() & mask_24_bits;
     channel.ids.insert(handle);
+    owners_.add(handle, channel.runs);
     return id;
 }
 
@@ -54,7 +55,15 @@ void ConnectionManager::erase(CmId& id) {
         found != requests_.end() && found->second == &id) {
         requests_.erase(found);
     }
+    owners_.remove(id.handle);
     ids_.erase(ids_.find(id.handle));
+}
+
+bool ConnectionManager::is_disconnecting(u32 run) const {
+    return std::ranges::any_of(ids_, [&](const auto& entry) {
+        return entry.second->state == CmState::dreq_sent && entry.second->channel == nullptr &&
+               owners_.find(entry.first).within(run);
+    });
 }
 
 // As in Linux, a passive id has no events until it is accepted, because librdmacm could not name it.

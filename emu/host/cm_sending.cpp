@@ -181,6 +181,7 @@ void ConnectionManager::reject(CmId& id, cm::Reason reason, ConstBytes private_d
 // Ends the exchange from whatever state it is in.
 void ConnectionManager::hang_up(CmId& id) {
     switch (id.state) {
+    case CmState::resolving: return id.timer.cancel();
     case CmState::req_sent:
         if (id.is_datagram) return id.timer.cancel();
         return reject(id, cm::Reason::timeout);
@@ -202,6 +203,7 @@ void ConnectionManager::enter_timewait(CmId& id) const {
 }
 
 void ConnectionManager::on_timer(CmId& id) {
+    if (id.state == CmState::resolving) return resolve(id);
     if (id.state == CmState::timewait) {
         id.state = CmState::closed;
         const CmMessage last = id.last_sent.message();

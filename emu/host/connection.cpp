@@ -11,7 +11,8 @@ Connection::Connection(const Door& door, Fd socket, Task on_closed)
       pid_{peer_pid(socket_)},
       on_closed_{std::move(on_closed)},
       watch_{door.loop, socket_.get(), [this] { serve(); }},
-      incidents_{door.incidents, [this](const std::string& line) { note(line); }} {}
+      incidents_{door.incidents, [this](const std::string& line) { note(line); }},
+      retry_{door.loop, [this] { execute(); }} {}
 
 void Connection::note(const std::string& line) const {
     log::warning("{}: process {}: {}", door_.hardware.device.name, pid_, line);
@@ -32,20 +33,38 @@ void Connection::serve() {
     exchange_.request = load<abi::Request>(message.data());
     exchange_.tail.assign(message.begin() + sizeof(abi::Request), message.begin() + size);
     door_.addresses.catch_up();
+    if (exchange_.request.command == OpenContext::command && !session_) {
+        runs_ = load<OpenContext>(exchange_.request.body.data()).runs;
+        port_was_up_ = door_.hardware.device.port_is_up(runs_);
+    }
+    // As long as the kernel tries to reach a neighbour.
+    give_up_at_ = Clock::now() + std::chrono::seconds{3};
+    execute();
+}
+
+void Connection::execute() {
+    using namespace abi::host;
     auto quick = pvrdma::dispatch<Describe, QueryGids, Resolve, OpenCm, CmCommand, FetchCmEvent, CmMigrate>(
         *this, exchange_.request, exchange_.response);
+    if (quick && !*quick && quick->error().cause == Cause::neighbour_pending) {
+        if (!closing_ && Clock::now() < give_up_at_) {
+            pause(true);
+            return retry_.start(Addresses::retry_interval);
+        }
+        quick = fail(Cause::no_route, "{}", quick->error().message);
+    }
     if (quick) return finish(quick->map([](pvrdma::Awaited) {}));
 
-    busy_ = true;
-    watch_.want(false);
+    pause(true);
     const auto outcome = std::make_shared<Result<>>();
-    door_.workers.run([this, outcome] { *outcome = run_on_worker(); },
-                      [this, outcome] {
-                          busy_ = false;
-                          watch_.want(true);
-                          for (const abi::Event event : std::exchange(announcements_, {})) announce(event);
-                          finish(*outcome);
-                      });
+    door_.workers.run([this, outcome] { *outcome = run_on_worker(); }, [this, outcome] { finish(*outcome); });
+}
+
+void Connection::pause(bool paused) {
+    if (std::exchange(busy_, paused) == paused) return;
+    watch_.want(!paused);
+    if (paused) return;
+    for (const abi::Event event : std::exchange(announcements_, {})) announce(event);
 }
 
 Result<> Connection::run_on_worker() {
@@ -55,12 +74,13 @@ Result<> Connection::run_on_worker() {
         return fail(Cause::device_not_ready, "a verb came before the device was opened");
     }
     PVROCE_LET(session,
-               Session::open({door_.hardware, door_.loop, door_.status_page, incidents_.id(), pid_}, exchange_));
+               Session::open({door_.hardware, door_.loop, door_.status_page, incidents_.id(), pid_, runs_}, exchange_));
     session_ = std::move(session);
     return {};
 }
 
 void Connection::finish(const Result<>& outcome) {
+    pause(false);
     Exchange exchange = std::exchange(exchange_, {});
     if (!outcome) {
         const Error& error = outcome.error();
@@ -79,8 +99,7 @@ void Connection::finish(const Result<>& outcome) {
 void Connection::close() {
     closing_ = true;
     if (busy_) return;
-    busy_ = true;
-    watch_.want(false);
+    pause(true);
     if (channel_ != nullptr) door_.cm.close_channel(*std::exchange(channel_, nullptr));
     // The socket outlasts the session, so a client that sees it close knows that its memory is left alone.
     door_.workers.run([this] { session_.reset(); }, on_closed_);
@@ -89,11 +108,19 @@ void Connection::close() {
 void Connection::announce(abi::Event event) {
     constexpr u32 port = 1;
     if (busy_) {
-        announcements_.insert(event);
+        std::erase(announcements_, event);
+        announcements_.push_back(event);
     } else if (session_) {
         session_->raise(event, port);
     }
 }
+
+void Connection::follow_port() {
+    const bool up = door_.hardware.device.port_is_up(runs_);
+    if (std::exchange(port_was_up_, up) != up) announce(abi::port_event(up));
+}
+
+bool Connection::is_leaving(u32 run) const { return runs_.within(run) && (closing_ || has_hung_up(socket_)); }
 
 Result<abi::host::Describe::Reply> Connection::run(const abi::host::Describe& /*command*/) const {
     return abi::host::Describe::Reply{door_.hardware.device.mac.guid()};
@@ -116,9 +143,10 @@ Result<CmChannel*> Connection::channel() const {
     return channel_;
 }
 
-Result<abi::HandleReply> Connection::run(const abi::host::OpenCm& /*command*/) {
+Result<abi::HandleReply> Connection::run(const abi::host::OpenCm& command) {
     if (channel_ != nullptr) return fail(Cause::bad_command, "this connection is already an rdma_cm channel");
-    PVROCE_LET(opened, door_.cm.open_channel(pid_, exchange_.reply_fds.emplace_back()));
+    if (!session_) runs_ = command.runs;
+    PVROCE_LET(opened, door_.cm.open_channel(pid_, runs_, exchange_.reply_fds.emplace_back()));
     channel_ = opened;
     return abi::HandleReply{opened->handle};
 }

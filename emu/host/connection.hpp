@@ -25,6 +25,9 @@ public:
 
     void close();
     void announce(abi::Event event);
+    void follow_port();
+    // Whether it is the run's, and its process has let go of it.
+    [[nodiscard]] bool is_leaving(u32 run) const;
 
     // The commands that the control thread answers itself.
     Result<abi::host::Describe::Reply> run(const abi::host::Describe& command) const;
@@ -37,6 +40,8 @@ public:
 
 private:
     void serve();
+    void execute();
+    void pause(bool paused);
     Result<> run_on_worker();
     void finish(const Result<>& outcome);
     void note(const std::string& line) const;
@@ -50,12 +55,17 @@ private:
     rm::IncidentRouter::Subscription incidents_;
     RateLimit log_limit_;
     Exchange exchange_;
-    // A worker has the session, and the socket waits.
+    abi::Runs runs_;
+    bool port_was_up_ = true;
+    // For a command that waits for a neighbour.
+    EventLoop::Timer retry_;
+    Time give_up_at_;
+    // A worker has the session, or the command waits, and so does the socket.
     bool busy_ = false;
     bool closing_ = false;
     std::unique_ptr<Session> session_;
     // Announcements that came while a worker had the session.
-    std::set<abi::Event> announcements_;
+    std::vector<abi::Event> announcements_;
     CmChannel* channel_ = nullptr;
 };
 

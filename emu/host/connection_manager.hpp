@@ -5,6 +5,7 @@
 #include <random>
 
 #include "emu/host/cm_id.hpp"
+#include "emu/host/mad_owners.hpp"
 
 namespace pvroce::host {
 
@@ -23,11 +24,12 @@ public:
     using Sender = std::function<void(const Path&, const wire::Mad&)>;
     using Reply = std::vector<u8>;
 
-    ConnectionManager(EventLoop& loop, const Addresses& addresses, Sender sender, CmTiming timing = {})
-        : loop_{loop}, addresses_{addresses}, send_{std::move(sender)}, timing_{timing} {}
+    ConnectionManager(EventLoop& loop, const Addresses& addresses, MadOwners& owners, Sender sender,
+                      CmTiming timing = {})
+        : loop_{loop}, addresses_{addresses}, owners_{owners}, send_{std::move(sender)}, timing_{timing} {}
 
     // Also gives the descriptor that the program polls.
-    Result<CmChannel*> open_channel(pid_t pid, Fd& client_end);
+    Result<CmChannel*> open_channel(pid_t pid, const abi::Runs& runs, Fd& client_end);
     void close_channel(CmChannel& channel);
     Result<Reply> execute(CmChannel& channel, u32 code, ConstBytes command);
     std::optional<rdma_ucm_event_resp> fetch_event(CmChannel& channel, u64 number);
@@ -35,6 +37,8 @@ public:
 
     void receive(const Path& back, const wire::Mad& mad);
 
+    // Whether an id that the run has left behind waits for its DREP.
+    [[nodiscard]] bool is_disconnecting(u32 run) const;
     [[nodiscard]] std::size_t id_count() const { return ids_.size(); }
     [[nodiscard]] std::size_t listener_count() const {
         return std::ranges::count(ports_, CmState::listening, [](const auto& entry) { return entry.second->state; });
@@ -60,6 +64,7 @@ private:
     Result<> run(CmId& id, const rdma_ucm_bind_ip& command);
     Result<> run(CmId& id, const rdma_ucm_listen& command);
     Result<> run(CmId& id, const rdma_ucm_resolve_ip& command);
+    void resolve(CmId& id);
     static Result<> run(CmId& id, const rdma_ucm_resolve_route& command);
     Result<rdma_ucm_create_id_resp> run(CmId& id, const rdma_ucm_join_ip_mcast& command);
 
@@ -102,6 +107,7 @@ private:
 
     EventLoop& loop_;
     const Addresses& addresses_;
+    MadOwners& owners_;
     Sender send_;
     CmTiming timing_;
     std::mt19937_64 random_{std::random_device{}()};

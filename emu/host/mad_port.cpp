@@ -23,25 +23,30 @@ constexpr u64 a_send = ~u64{0};
 }  // namespace
 
 Result<std::unique_ptr<MadPort>> MadPort::open(EventLoop& loop, rm::Hardware hardware, const Addresses& addresses,
-                                               Receiver receiver) {
+                                               const MadOwners& owners, Receiver receiver) {
     Fd file;
     PVROCE_LET(arena, Arena::create(arena_bytes, file));
     PVROCE_LET(wakeup, make_eventfd());
     std::unique_ptr<MadPort> port{
-        new MadPort{loop, hardware, addresses, std::move(receiver), std::move(arena), std::move(wakeup)}};
+        new MadPort{loop, hardware, addresses, owners, std::move(receiver), std::move(arena), std::move(wakeup)}};
     PVROCE_TRY(port->make_queues());
     return port;
 }
 
-MadPort::MadPort(EventLoop& loop, rm::Hardware hardware, const Addresses& addresses, Receiver receiver,
-                 std::unique_ptr<Arena> arena, Fd wakeup)
+MadPort::MadPort(EventLoop& loop, rm::Hardware hardware, const Addresses& addresses, const MadOwners& owners,
+                 Receiver receiver, std::unique_ptr<Arena> arena, Fd wakeup)
     : hardware_{hardware},
       addresses_{addresses},
       receiver_{std::move(receiver)},
       arena_{std::move(arena)},
       wakeup_{std::move(wakeup)},
       watch_{loop, wakeup_.get(), [this] { take_completions(); }},
-      client_{hardware, {0, *this, arena_->doorbells(), {}}},
+      client_{
+          hardware,
+          {.id = 0,
+           .events = *this,
+           .doorbells = arena_->doorbells(),
+           .runs_of_frame = [&owners](ConstBytes frame, bool outgoing) { return owners.of_frame(frame, outgoing); }}},
       verbs_{client_, arena_->conventions()} {}
 
 Result<> MadPort::make_queues() {

@@ -52,13 +52,16 @@ public:
     OpenServer(const ServerSetup& setup, std::unique_ptr<Addresses> addresses, UnixListener listener)
         : addresses_{std::move(addresses)},
           sysfs_{setup.folder.sysfs(), *addresses_},
-          cm_{setup.loop, *addresses_, [this](const Path& path, const wire::Mad& mad) { port_->send(path, mad); }},
+          cm_{setup.loop, *addresses_, owners_,
+              [this](const Path& path, const wire::Mad& mad) { port_->send(path, mad); }},
           door_{setup.hardware, setup.loop, setup.workers, setup.incidents, *addresses_, cm_, heartbeat_.file()},
-          listener_{std::move(listener)} {}
+          listener_{std::move(listener)} {
+        addresses_->on_announcement = setup.on_interface_change;
+    }
 
     Result<> start() {
         PVROCE_TRY(heartbeat_.start());
-        PVROCE_LET(port, MadPort::open(door_.loop, door_.hardware, *addresses_,
+        PVROCE_LET(port, MadPort::open(door_.loop, door_.hardware, *addresses_, owners_,
                                        [this](const Path& back, const wire::Mad& mad) { cm_.receive(back, mad); }));
         port_ = std::move(port);
         addresses_->on_change = [this] {
@@ -74,6 +77,16 @@ public:
         listener_.reset();
         heartbeat_.stop();
         for (auto& connection : connections_) connection->close();
+    }
+
+    void follow_port() override {
+        sysfs_.update_port();
+        for (auto& connection : connections_) connection->follow_port();
+    }
+
+    [[nodiscard]] bool is_clearing_up(u32 run) const override {
+        return cm_.is_disconnecting(run) ||
+               std::ranges::any_of(connections_, [run](const auto& connection) { return connection->is_leaving(run); });
     }
 
     [[nodiscard]] std::size_t connections() const override { return connections_.size(); }
@@ -96,6 +109,7 @@ private:
     std::unique_ptr<Addresses> addresses_;
     Sysfs sysfs_;
     Heartbeat heartbeat_;
+    MadOwners owners_;
     std::unique_ptr<MadPort> port_;
     ConnectionManager cm_;
     Door door_;
@@ -108,7 +122,7 @@ private:
 }  // namespace
 
 Result<std::unique_ptr<Server>> Server::open(const ServerSetup& setup) {
-    PVROCE_LET(addresses, Addresses::follow(setup.loop, setup.hardware, setup.claims, setup.interface));
+    PVROCE_LET(addresses, Addresses::follow(setup.loop, setup.hardware, setup.claims, setup.companion));
     PVROCE_LET(listener, UnixListener::open(setup.folder.host_socket(), SOCK_SEQPACKET));
     auto server = std::make_unique<OpenServer>(setup, std::move(addresses), std::move(listener));
     PVROCE_TRY(server->start());

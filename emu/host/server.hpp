@@ -3,6 +3,7 @@
 
 #include "emu/base/event_loop.hpp"
 #include "emu/base/runtime_dir.hpp"
+#include "emu/host/companion.hpp"
 #include "emu/rm/client.hpp"
 #include "emu/rm/gid_claims.hpp"
 #include "emu/rm/incident_router.hpp"
@@ -16,8 +17,9 @@ struct ServerSetup {
     Workers& workers;
     rm::IncidentRouter& incidents;
     rm::GidClaims& claims;
-    // The companion interface, if there is one.
-    std::string interface;
+    Companion companion;
+    // Called when the kernel announces a change to an interface.
+    Task on_interface_change;
 };
 
 // It lives and dies on the control thread.
@@ -28,6 +30,10 @@ public:
 
     // Takes no more clients, and drops those that it has. It may be destroyed once it has no connections.
     virtual void close() = 0;
+    // Tells each client if its port has gone down or come up.
+    virtual void follow_port() = 0;
+    // Whether a process of the run has gone, and its peers are still being told.
+    [[nodiscard]] virtual bool is_clearing_up(u32 run) const = 0;
     [[nodiscard]] virtual std::size_t connections() const = 0;
     // When the last connection went, or the server opened.
     [[nodiscard]] virtual Time last_used() const = 0;

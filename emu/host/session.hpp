@@ -14,6 +14,7 @@ struct SessionSetup {
     // Names the client in incidents.
     u64 id;
     pid_t pid;
+    abi::Runs runs;
 };
 
 class Session final : public rm::EventSink {

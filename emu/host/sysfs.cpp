@@ -33,8 +33,7 @@ Sysfs::Sysfs(const std::string& folder, const Addresses& addresses)
     put("device/numa_node", "-1");
     std::filesystem::create_directories(
         device_ / "device/net" / (addresses.interface().empty() ? "lo" : addresses.interface()), ignored);
-    put("ports/1/state", "4: ACTIVE");
-    put("ports/1/phys_state", "5: LinkUp");
+    update_port();
     put("ports/1/link_layer", "Ethernet");
     put("ports/1/rate", "100 Gb/sec (4X EDR)");
     put("ports/1/lid", "0x0");
@@ -45,6 +44,13 @@ Sysfs::Sysfs(const std::string& folder, const Addresses& addresses)
 Sysfs::~Sysfs() {
     std::error_code ignored;
     std::filesystem::remove_all(folder_, ignored);
+}
+
+void Sysfs::update_port() {
+    const bool up = addresses_.device().port_is_up();
+    if (std::exchange(port_up_, up) == up) return;
+    put("ports/1/state", up ? "4: ACTIVE" : "1: DOWN");
+    put("ports/1/phys_state", up ? "5: LinkUp" : "3: Disabled");
 }
 
 void Sysfs::update_gids() {

@@ -16,6 +16,7 @@ public:
     ~Sysfs();
 
     void update_gids();
+    void update_port();
 
 private:
     void put(const std::string& name, const std::string& value) const;
@@ -23,6 +24,7 @@ private:
     std::filesystem::path folder_;
     std::filesystem::path device_;
     const Addresses& addresses_;
+    std::optional<bool> port_up_;
 };
 
 }  // namespace pvroce::host

@@ -45,12 +45,12 @@ abi::Capabilities capabilities(const rm::Device& device) {
     return all;
 }
 
-abi::PortAttributes port_attributes(const rm::Device& device) {
+abi::PortAttributes port_attributes(const rm::Device& device, const abi::Runs& viewer) {
     constexpr u8 four_lanes = 2;
     constexpr u8 lanes_of_25_gbit = 32;
     constexpr u8 link_disabled = 3;
     constexpr u8 link_up = 5;
-    const bool up = device.port_up;
+    const bool up = device.port_is_up(viewer);
     abi::PortAttributes port{};
     port.state = up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
     port.physical_state = up ? link_up : link_disabled;

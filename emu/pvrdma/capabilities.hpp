@@ -9,6 +9,6 @@ namespace pvroce::pvrdma {
 
 // A guest's view. The host door adds its extensions.
 abi::Capabilities capabilities(const rm::Device& device);
-abi::PortAttributes port_attributes(const rm::Device& device);
+abi::PortAttributes port_attributes(const rm::Device& device, const abi::Runs& viewer);
 
 }  // namespace pvroce::pvrdma

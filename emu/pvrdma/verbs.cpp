@@ -72,7 +72,7 @@ Result<Awaited> Verbs::execute(const abi::Request& request, abi::Response& respo
 
 Result<abi::PortAttributes> Verbs::run(const abi::QueryPort& command) const {
     PVROCE_TRY(check_port(command.port));
-    return port_attributes(client_.device());
+    return port_attributes(client_.device(), client_.runs());
 }
 
 Result<u16> Verbs::run(const abi::QueryPkey& command) {

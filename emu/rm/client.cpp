@@ -26,10 +26,15 @@ Result<std::unique_ptr<Queue>> remove_queue(Handles<Queue>& queues, u32 handle) 
     return queues.remove(handle);
 }
 
+u32 next_serial() {
+    static std::atomic<u32> clients_made{0};
+    return clients_made++;
+}
+
 }  // namespace
 
 Client::Client(Hardware hardware, ClientSetup setup)
-    : hardware_{hardware}, setup_{std::move(setup)}, budget_{setup_.memory_limit} {
+    : hardware_{hardware}, setup_{std::move(setup)}, budget_{setup_.memory_limit}, serial_{next_serial()} {
     hardware_.cores.watch(*this);
     ++device().counters.clients;
 }
@@ -75,7 +80,14 @@ void Client::report(Qpn qpn, const Fault& fault) const {
     if (!info(fault.cause).explanation.empty()) hardware_.cores.report({fault, setup_.id, qpn});
 }
 
+Result<> Client::permit(Call call, Qpn qpn) const {
+    Injector* const injector = device().injector;
+    if (injector == nullptr || qpn == Qpn::gsi || !injector->refuses(party(qpn), call)) return {};
+    return fail(Cause::injected, "a call was refused on purpose, as --fault or `pvroce fault` asked");
+}
+
 Result<u32> Client::create_pd() {
+    PVROCE_TRY(permit(Call::alloc_pd));
     PVROCE_LET(pd, pds.add([](u32 handle) { return std::make_unique<Pd>(Pd{handle}); }));
     return pd->handle;
 }
@@ -88,6 +100,7 @@ Result<> Client::destroy_pd(u32 handle) {
 }
 
 Result<> Client::adopt(u32 pd_handle, Region& region) {
+    PVROCE_TRY(permit(region.is_window() ? Call::alloc_mw : Call::reg_mr));
     PVROCE_LET(pd, pds.get(pd_handle));
     PVROCE_LET(charge, budget_.charge(sizeof(Region) + region.layout.footprint()));
     region.pd = pd;
@@ -131,6 +144,7 @@ Result<> Client::destroy_region(Handles<Region>& regions, u32 handle) {
 }
 
 Result<u32> Client::add_cq(std::unique_ptr<Cq> cq, const SignalWord& arm_word) {
+    PVROCE_TRY(permit(Call::create_cq));
     PVROCE_TRY(charge_queue(budget_, *cq));
     PVROCE_LET(added, cqs.add([&](u32 handle) {
         cq->handle = handle;
@@ -171,6 +185,7 @@ Result<> Client::destroy_cq(u32 handle) {
 
 Result<u32> Client::add_srq(u32 pd_handle, std::unique_ptr<Srq> srq) {
     PVROCE_LET(pd, pds.get(pd_handle));
+    PVROCE_TRY(permit(Call::create_srq));
     PVROCE_TRY(charge_queue(budget_, *srq));
     PVROCE_LET(added, srqs.add([&](u32 handle) {
         srq->handle = handle;

@@ -26,6 +26,9 @@ struct ClientSetup {
     // Eventfds by which the client wakes each core, when it rings from another process.
     std::vector<int> wake_fds;
     u64 memory_limit = abi::limits::client_memory;
+    abi::Runs runs;
+    // For the daemon's QP 1, whose frames belong to the runs that they speak for. Poll cores call it.
+    std::function<abi::Runs(ConstBytes frame, bool outgoing)> runs_of_frame;
 };
 
 // Gives the word that a new queue signals through, from its handle and its first page.
@@ -43,11 +46,18 @@ public:
     [[nodiscard]] EventSink& events() const { return setup_.events; }
     [[nodiscard]] abi::Doorbells& doorbells(u32 core) const { return setup_.doorbells[core]; }
     [[nodiscard]] const std::vector<int>& wake_fds() const { return setup_.wake_fds; }
+    [[nodiscard]] const abi::Runs& runs() const { return setup_.runs; }
+    // Counts the clients that there have been, so that a core can take them in turn.
+    [[nodiscard]] u32 serial() const { return serial_; }
     Budget& budget() { return budget_; }
 
     // For poll cores.
     void answer_doorbells(u32 core) const;
     void report(Qpn qpn, const Fault& fault) const;
+    [[nodiscard]] Party party(Qpn qpn) const { return {&device(), qpn, setup_.runs}; }
+    [[nodiscard]] Party party(Qpn qpn, ConstBytes frame, bool outgoing) const {
+        return setup_.runs_of_frame ? Party{&device(), qpn, setup_.runs_of_frame(frame, outgoing)} : party(qpn);
+    }
 
     Result<u32> create_pd();
     Result<> destroy_pd(u32 handle);
@@ -85,6 +95,7 @@ private:
     Hardware hardware_;
     ClientSetup setup_;
     Budget budget_;
+    u32 serial_;
 
 public:
     Handles<Pd> pds{"PD", abi::limits::pds};
@@ -95,6 +106,7 @@ public:
     Handles<Qp> qps{"QP", abi::limits::qps};
 
 private:
+    [[nodiscard]] Result<> permit(Call call, Qpn qpn = {}) const;
     Result<> adopt(u32 pd_handle, Region& region);
     Result<> destroy_region(Handles<Region>& regions, u32 handle);
     std::shared_ptr<Group> common_group(const QpSetup& setup);

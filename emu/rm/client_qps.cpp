@@ -57,6 +57,7 @@ void Client::merge(Group& from, const std::shared_ptr<Group>& into) {
 }
 
 Result<const Qp*> Client::add_qp(QpSetup setup, const SignalWord& status_word) {
+    PVROCE_TRY(permit(Call::create_qp, setup.type == abi::QpType::gsi ? Qpn::gsi : Qpn{}));
     PVROCE_LET(charge, budget_.charge(qp_footprint + setup.memory.pages().size_bytes()));
     PVROCE_LET(qp, qps.add([&](u32 handle) {
         setup.client = this;
@@ -75,6 +76,7 @@ Result<const Qp*> Client::add_qp(QpSetup setup, const SignalWord& status_word) {
 
 Result<> Client::modify_qp(u32 handle, u32 mask, const abi::QpAttributes& wanted) {
     PVROCE_LET(qp, qps.get(handle));
+    PVROCE_TRY(permit(Call::modify_qp, qp->number));
     Refusal refusal;
     // The state can change on the core at any moment, so it is checked there.
     hardware_.cores.run_on(qp->core, [&] {

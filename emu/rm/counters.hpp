@@ -27,6 +27,8 @@ struct alignas(64) Traffic {
     Counter error_completions;
     Counter retransmissions;
     Counter duplicates;
+    Counter cnps_sent;
+    Counter cnps_received;
 };
 
 class Counters {

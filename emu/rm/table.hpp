@@ -31,6 +31,14 @@ public:
         return reinterpret_cast<T*>(slot & pointer_mask);  // NOLINT(performance-no-int-to-ptr): a tagged pointer.
     }
 
+    template <class Visit>
+    void each(Visit visit) const {
+        for (u32 index = 0; index < capacity_; ++index) {
+            const auto generation = static_cast<u32>(slots_[index].load(std::memory_order_relaxed) >> pointer_bits);
+            if (T* const object = find(generation << index_bits_ | index)) visit(*object);
+        }
+    }
+
     [[nodiscard]] std::optional<u32> reserve() {
         const std::lock_guard lock{mutex_};
         if (free_.empty()) return unused_ < capacity_ ? std::optional{unused_++} : std::nullopt;

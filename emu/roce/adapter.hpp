@@ -29,6 +29,7 @@ public:
     // For poll cores.
     [[nodiscard]] Engine& engine(u32 core) const { return *engines_[core]; }
     [[nodiscard]] QueuePair* find(Qpn qpn) const { return qps_.find(raw(qpn)); }
+    [[nodiscard]] const rm::Table<QueuePair>& qps() const { return qps_; }
     [[nodiscard]] std::span<const Qpn> members(const Gid& group) const;
 
     rm::Device& device;

@@ -50,7 +50,7 @@ void Engine::end_receiving() {
 void Engine::end_turn() {
     while (!timers_.empty() && timers_.begin()->first <= now_) {
         QueuePair& qp = pop_timer();
-        qp.requester.expire();
+        qp.expire();
         arm(qp);
     }
     publisher.publish();
@@ -58,8 +58,7 @@ void Engine::end_turn() {
 
 Time Engine::deadline() {
     // Sleeping until a timer that has been put off would cost a wake-up for nothing.
-    while (!timers_.empty() && timers_.begin()->first != timers_.begin()->second->requester.deadline())
-        arm(pop_timer());
+    while (!timers_.empty() && timers_.begin()->first != timers_.begin()->second->deadline()) arm(pop_timer());
     return timers_.empty() ? never : timers_.begin()->first;
 }
 
@@ -72,23 +71,24 @@ QueuePair& Engine::pop_timer() {
 void Engine::transmit(Outbox& outbox) {
     while (!answering_.empty() && outbox.room() > tunables::burst) {
         QueuePair& qp = answering_.pop();
-        qp.responder.transmit(outbox, 0);
+        qp.answer(outbox);
         if (qp.responder.has_output()) schedule(qp);
     }
 
     // A QP that has filled its quantum goes round again while the burst has room. The count of visits bounds a
     // turn whose QPs send nothing.
     const u32 limit = outbox.size() + std::min(outbox.room(), tunables::burst);
-    const QueuePair* last = runnable_.last();
-    bool any_full = false;
-    for (u32 visits = 0; !runnable_.empty() && outbox.size() < limit && visits < Outbox::capacity; ++visits) {
+    u32 owed = runnable_.size();
+    for (u32 visits = 0; owed != 0 && !runnable_.empty() && outbox.size() < limit && visits < Outbox::capacity;
+         ++visits) {
         QueuePair& qp = runnable_.pop();
         const u32 mark = outbox.size();
-        if (qp.visit(outbox, std::min(limit - mark, tunables::quantum))) schedule(qp);
-        any_full = any_full || outbox.size() - mark >= tunables::quantum;
-        if (&qp != last) continue;
-        if (!std::exchange(any_full, false)) break;
-        last = runnable_.last();
+        if (uplink_full_ && qp.uses_uplink) {
+            held_.push(qp);
+        } else if (qp.visit(outbox, std::min(limit - mark, tunables::quantum))) {
+            schedule(qp);
+        }
+        if (outbox.size() - mark < tunables::quantum) --owed;
     }
 
     for (const Outbox::Frame& frame : outbox.frames()) {
@@ -96,6 +96,11 @@ void Engine::transmit(Outbox& outbox) {
         traffic.tx_packets += 1;
         traffic.tx_bytes += frame.draft.size;
     }
+}
+
+void Engine::set_uplink_full(bool full) {
+    uplink_full_ = full;
+    while (!full && !held_.empty()) schedule(held_.pop());
 }
 
 void Engine::move_timer(QueuePair& qp, Time due) {
@@ -106,6 +111,7 @@ void Engine::move_timer(QueuePair& qp, Time due) {
 
 void Engine::forget(QueuePair& qp) {
     runnable_.remove(qp);
+    held_.remove(qp);
     answering_.remove(qp);
     if (!qp.spare_timer) qp.spare_timer = timers_.extract(qp.timer);
 }

@@ -5,7 +5,7 @@
 
 #include "emu/mem/copier.hpp"
 #include "emu/rm/publisher.hpp"
-#include "emu/roce/queue_pair.hpp"
+#include "emu/roce/fair_queue.hpp"
 
 namespace pvroce::roce {
 
@@ -20,6 +20,10 @@ public:
     // Timers come last, so that an ACK that was waiting always counts. Then completions are published.
     void end_turn();
 
+    // While the uplink's queue is full, the QPs that send through it wait, and the others carry on.
+    void set_uplink_full(bool full);
+    [[nodiscard]] bool is_holding() const { return !held_.empty(); }
+
     [[nodiscard]] bool has_work() const { return !runnable_.empty() || !answering_.empty(); }
     [[nodiscard]] Time deadline();
 
@@ -29,7 +33,7 @@ public:
     void schedule_answer(QueuePair& qp) { answering_.push(qp); }
     // A timer that only moves later stays where it is, and is put right when it fires.
     void arm(QueuePair& qp) {
-        const Time due = qp.requester.deadline();
+        const Time due = qp.deadline();
         if (due < (qp.spare_timer ? never : qp.timer->first)) move_timer(qp, due);
     }
     void forget(QueuePair& qp);
@@ -39,6 +43,8 @@ public:
 
     mem::Copier copier;
     rm::Publisher publisher;
+    // Set only while a fault spoils completions.
+    rm::Injector* injector = nullptr;
 
 private:
     // Consecutive packets for one QP, whose copies may share a system call.
@@ -54,7 +60,9 @@ private:
 
     Time now_;
     Run run_;
-    IntrusiveQueue<QueuePair, &QueuePair::run_link> runnable_;
+    FairQueue runnable_;
+    bool uplink_full_ = false;
+    IntrusiveQueue<QueuePair, &QueuePair::hold_link> held_;
     IntrusiveQueue<QueuePair, &QueuePair::answer_link> answering_;
     Timers timers_;
     std::vector<std::unique_ptr<Flight>> spare_flights_;

@@ -69,16 +69,18 @@ void QueuePair::modify(const rm::QpChange& change) {
         sq.clear();
         rq.clear();
         requester.abandon();
-        requester.start_at({});
+        requester.start_afresh({});
         responder.reset();
-        awaiting_last_wqe_ = false;
+        rate_control = {};
+        resume_at_ = never;
+        awaiting_last_wqe_ = owes_cnp_ = uses_uplink = false;
         return show(abi::qp_status::attended | abi::qp_status::flushing, false);
     }
 
     if ((change.mask & bit::path_mtu) != 0)
         mtu_shift_ = static_cast<u8>(std::countr_zero(abi::mtu_bytes(attributes.path_mtu)));
     if ((change.mask & bit::rq_psn) != 0) responder.start_at(Psn{attributes.rq_psn});
-    if ((change.mask & bit::sq_psn) != 0) requester.start_at(Psn{attributes.sq_psn});
+    if ((change.mask & bit::sq_psn) != 0) requester.start_afresh(Psn{attributes.sq_psn});
     if ((change.mask & bit::max_dest_rd_atomic) != 0) responder.keep_replies(attributes.max_dest_rd_atomic);
     if ((change.mask & bit::address) != 0) {
         local_gid_ = change.source.gid;
@@ -88,13 +90,14 @@ void QueuePair::modify(const rm::QpChange& change) {
 }
 
 wire::Route QueuePair::route(const rm::GidEntry& source, const abi::AddressAttributes& address, Qpn peer) const {
+    const bool heeds_marks = !is_datagram() && (address.traffic_class & wire::ecn::congested) == 0;
     return {.source_mac = device().mac,
             .dest_mac = address.dgid.is_multicast() ? wire::multicast_mac(address.dgid) : address.dmac,
             .source = source.gid,
             .dest = address.dgid,
-            .vlan = source.vlan,
+            .vlan = device().vlan_of(source),
             .priority = static_cast<u8>(address.service_level & 7),
-            .traffic_class = address.traffic_class,
+            .traffic_class = static_cast<u8>(address.traffic_class | (heeds_marks ? wire::ecn::capable : 0)),
             .hop_limit = address.hop_limit != 0 ? address.hop_limit : wire::Route{}.hop_limit,
             .source_port = wire::source_port_for(address.flow_label, number, peer),
             .flow_label = address.flow_label};
@@ -127,7 +130,8 @@ Fault QueuePair::admit(const wire::Packet& packet) const {
     const wire::Headers& headers = packet.headers;
     constexpr u16 membership_bit = 0x8000;
     if ((headers.pkey | membership_bit) != abi::default_pkey) return {Cause::bad_pkey, {headers.pkey}};
-    if (wire::service_of(headers.opcode) != service()) return {Cause::wrong_service, {headers.opcode}};
+    if (wire::service_of(headers.opcode) != service() && (headers.opcode != wire::cnp_opcode || is_datagram()))
+        return {Cause::wrong_service, {headers.opcode}};
     if (state() < QpState::rtr || state() == QpState::error) return {Cause::qp_not_ready};
     const bool addressed_here = is_datagram() ? headers.dest_qp == Qpn::multicast || device().gids.holds(packet.dest())
                                               : packet.travels(attributes.address.dgid, local_gid_);
@@ -137,12 +141,21 @@ Fault QueuePair::admit(const wire::Packet& packet) const {
 void QueuePair::receive(const wire::Packet& packet) {
     if (const Fault fault = admit(packet)) return report(fault);
     if (is_datagram()) return responder.receive_datagram(packet);
+    if (packet.headers.opcode == wire::cnp_opcode) return on_cnp();
+    if (wire::ecn_of(packet.ip) == wire::ecn::congested && packet.headers.info().carries_payload())
+        on_congestion_mark(packet.headers.info().is_response());
     if (packet.headers.info().is_response()) return requester.receive(packet);
     if (std::exchange(awaiting_first_packet_, false)) raise(abi::Event::communication_established);
     responder.receive(packet);
 }
 
-bool QueuePair::visit(Outbox& outbox, u32 budget) {
+abi::WcStatus QueuePair::injected_status(std::optional<wire::Kind> kind) const {
+    rm::Injector* const injector = engine().injector;
+    return injector == nullptr || number == Qpn::gsi ? PVRDMA_WC_SUCCESS
+                                                     : injector->spoils(client->party(number), kind);
+}
+
+bool QueuePair::serve(Outbox& outbox, u32 budget) {
     // Responses go first, but leave room for requests.
     const u32 mark = outbox.size();
     const bool sends_too = requester.in_flight() || requester.has_unstarted();

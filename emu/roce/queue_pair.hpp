@@ -6,6 +6,7 @@
 #include "emu/base/intrusive_queue.hpp"
 #include "emu/rm/client.hpp"
 #include "emu/roce/adapter.hpp"
+#include "emu/roce/rate_control.hpp"
 #include "emu/roce/requester.hpp"
 #include "emu/roce/responder.hpp"
 
@@ -27,7 +28,13 @@ public:
 
     void receive(const wire::Packet& packet);
     // Does what is due, and returns whether the QP should be visited again.
-    bool visit(Outbox& outbox, u32 budget);
+    bool visit(Outbox& outbox, u32 budget) {
+        return rate_control.is_limited() ? serve_at_rate(outbox, budget) : serve(outbox, budget);
+    }
+    // Sends the CNP and the ACK that are due.
+    void answer(Outbox& outbox);
+    [[nodiscard]] Time deadline() const { return std::min(requester.deadline(), resume_at_); }
+    void expire();
 
     // The rest serves the requester and the responder.
     [[nodiscard]] Engine& engine() const { return adapter.engine(core.load(std::memory_order_relaxed)); }
@@ -59,6 +66,8 @@ public:
     void complete(rm::Cq& cq, const abi::Cqe& entry, bool solicited);
     void flush(rm::WorkQueue& queue, rm::Cq& cq, u32 opcode);
     void report(const Fault& fault) const { client->report(number, fault); }
+    // The status that a fault has in store for a request of this kind, or for a receive.
+    [[nodiscard]] abi::WcStatus injected_status(std::optional<wire::Kind> kind) const;
     void schedule();
     // After a send request failed: the error state for RC, and SQE for the others.
     void stop_sending();
@@ -69,9 +78,13 @@ public:
     wire::Envelope envelope;
     Requester requester{*this};
     Responder responder{*this};
+    RateControl rate_control;
+    // Whether the switch sent its last frame to the uplink.
+    bool uses_uplink = false;
 
     // The engine's.
     QueueLink<QueuePair> run_link;
+    QueueLink<QueuePair> hold_link;
     QueueLink<QueuePair> answer_link;
     // Holds the QP's entry while that is out of the timers, so that arming allocates nothing.
     Timers::node_type spare_timer;
@@ -79,12 +92,22 @@ public:
 
 private:
     [[nodiscard]] Fault admit(const wire::Packet& packet) const;
+    bool serve(Outbox& outbox, u32 budget);
     bool serve_send_queue(Outbox& outbox, u32 budget);
     bool look_for_posts();
     void flush_all();
     void raise(abi::Event event) const { client->events().raise(event, handle); }
 
+    // Congestion, in congestion.cpp.
+    void on_congestion_mark(bool on_response);
+    void on_cnp();
+    bool serve_at_rate(Outbox& outbox, u32 budget);
+
     Gid local_gid_;
+    // When a QP that is ahead of its rate may go on.
+    Time resume_at_ = never;
+    Time next_cnp_at_ = Time::min();
+    bool owes_cnp_ = false;
     u8 mtu_shift_ = std::countr_zero(wire::largest_path_mtu);
     // Events that are still to be raised, once each.
     bool awaiting_first_packet_ = false;

@@ -30,9 +30,18 @@ void Requester::abandon() {
     start_at(sent_);
 }
 
+void Requester::start_afresh(Psn psn) {
+    start_at(psn);
+    window_ = tunables::largest_window;
+    window_credit_ = stale_packets_ = 0;
+    round_trip_ = jitter_ = {};
+}
+
 void Requester::start_at(Psn psn) {
     unacked_ = next_ = sent_ = end_ = psn;
-    awaiting_response_ = retries_ = rnr_retries_ = probes_ = 0;
+    awaiting_response_ = long_reads_ = retries_ = rnr_retries_ = probes_ = probe_packets_due_ = 0;
+    injected_ = PVRDMA_WC_SUCCESS;
+    answer_asked_ = true;
     one_packet_ = went_back_ = false;
     timeout_at_ = probe_at_ = rnr_until_ = timed_since_ = never;
 }
@@ -52,17 +61,24 @@ Fault Requester::load(Flight::Copy& copy, u32 index) const {
 
 void Requester::advance_to(Psn psn) {
     if (psn == unacked_) return;
+    if (window_ != tunables::largest_window) grow_window(static_cast<u32>(psn - unacked_));
     unacked_ = psn;
     if (next_ <= psn) seek(psn);
-    retries_ = rnr_retries_ = probes_ = 0;
+    retries_ = rnr_retries_ = probe_packets_due_ = 0;
     one_packet_ = went_back_ = false;
     rnr_until_ = never;
-    if (timed_since_ != never && psn > timed_) {
-        const Duration sample = qp_.engine().now() - std::exchange(timed_since_, never);
-        round_trip_ = round_trip_.count() == 0 ? sample : (7 * round_trip_ + sample) / 8;
-    }
+    if (timed_since_ != never && psn > timed_) note_round_trip(qp_.engine().now() - std::exchange(timed_since_, never));
     restart_timers();
     retire_finished();
+}
+
+// Progress alone does not end the probes' back-off. On a path that has become slow, every flight would then be
+// probed before it could be timed.
+void Requester::note_round_trip(Duration sample) {
+    probes_ = 0;
+    if (round_trip_.count() == 0) round_trip_ = std::max(sample, Duration{1});
+    jitter_ += (std::chrono::abs(sample - round_trip_) - jitter_) / 4;
+    round_trip_ += (sample - round_trip_) / 8;
 }
 
 void Requester::retire_finished() {
@@ -70,6 +86,7 @@ void Requester::retire_finished() {
     while (flight_ && sq.head != cursor_ && record(sq.head).end() <= unacked_) {
         const StartedRequest done = record(sq.head);
         if (done.awaits_response()) --awaiting_response_;
+        if (done.is_long_read()) --long_reads_;
         qp_.engine().publisher.retire(sq);
         if (!done.signaled) continue;
         abi::Cqe entry = qp_.new_completion(done.wr_id, completion_opcode(done.opcode));
@@ -101,14 +118,43 @@ void Requester::go_back(bool one_packet_first) {
     seek(unacked_);
     one_packet_ = one_packet_first;
     went_back_ = true;
+    probe_packets_due_ = 0;
     // An ACK could answer either copy of the timed packet.
     timed_since_ = never;
     qp_.schedule();
 }
 
+void Requester::grow_window(u32 arrived) {
+    stale_packets_ -= std::min(stale_packets_, arrived);
+    const u32 price = std::min(window_, tunables::packets_to_grow_window);
+    window_credit_ += arrived;
+    window_ = std::min(window_ + window_credit_ / price, tunables::largest_window);
+    window_credit_ %= price;
+}
+
+// The rate alone would take many round trips to fall as far as an incast needs, and all the while the queue overflows.
+void Requester::heed_congestion() {
+    const auto in_flight = static_cast<u32>(next_ - unacked_);
+    if (stale_packets_ != 0 || in_flight == 0) return;
+    stale_packets_ = in_flight;
+    window_ = std::max(std::min(window_, in_flight) / 2, tunables::smallest_congested_window);
+}
+
+// The peer has shown a gap.
+void Requester::repair_loss() {
+    if (window_ > tunables::smallest_window) window_ = std::max(window_ / 2, tunables::smallest_window);
+    go_back(false);
+    // The peer lacks this packet, so an answer can only be to the copy that follows.
+    timed_ = unacked_;
+    timed_since_ = qp_.engine().now();
+    if (probe_at_ == never) return;
+    probe_at_ = qp_.engine().now() + probe_wait();
+    qp_.engine().arm(qp_);
+}
+
 void Requester::note_sent() {
     if (next_ > sent_) {
-        if (timed_since_ == never && !went_back_) {
+        if (timed_since_ == never) {
             timed_ = sent_;
             timed_since_ = qp_.engine().now();
         }
@@ -128,22 +174,24 @@ void Requester::restart_timers() {
 
 Duration Requester::probe_wait() const {
     const Duration round_trip = round_trip_.count() != 0 ? round_trip_ : tunables::assumed_round_trip;
-    const Duration first =
-        std::clamp(tunables::probe_round_trips * round_trip, tunables::shortest_probe, tunables::longest_probe);
+    const Duration first = std::clamp(tunables::probe_round_trips * (round_trip + jitter_), tunables::shortest_probe,
+                                      tunables::longest_probe);
     return std::min(first * (1U << probes_), tunables::longest_probe);
 }
 
-void Requester::expire() {
+bool Requester::expire() {
     const Time now = qp_.engine().now();
-    if (deadline() > now) return;
+    if (deadline() > now) return false;
+    const bool timed_out = rnr_until_ == never && timeout_at_ <= now;
     if (rnr_until_ != never) {
         rnr_until_ = never;
         restart_timers();
-    } else if (timeout_at_ <= now) {
+    } else if (timed_out) {
         if (retries_++ >= qp_.attributes.retry_count) {
-            return fail_oldest(
+            fail_oldest(
                 PVRDMA_WC_RETRY_EXC_ERR,
                 {Cause::retry_exceeded, {qp_.attributes.dest_qpn, unacked_.value(), qp_.attributes.retry_count}});
+            return true;
         }
         restart_timers();
     } else {
@@ -151,8 +199,15 @@ void Requester::expire() {
         constexpr u8 most_doublings = 20;
         probes_ = std::min<u8>(probes_ + 1, most_doublings);
         probe_at_ = now + probe_wait();
+        if (awaiting_response_ == 0 && next_ - unacked_ > 1) {
+            probe_packets_due_ = 2;
+            timed_since_ = never;
+            qp_.schedule();
+            return false;
+        }
     }
     go_back(true);
+    return timed_out;
 }
 
 }  // namespace pvroce::roce

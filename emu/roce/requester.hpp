@@ -21,6 +21,7 @@ struct StartedRequest {
     bool signaled;
 
     [[nodiscard]] Psn end() const { return first + packets; }
+    [[nodiscard]] bool is_long_read() const { return opcode == PVRDMA_WR_RDMA_READ && packets > tunables::read_piece; }
     [[nodiscard]] bool awaits_response() const {
         return opcode == PVRDMA_WR_RDMA_READ || opcode == PVRDMA_WR_ATOMIC_CMP_AND_SWP ||
                opcode == PVRDMA_WR_ATOMIC_FETCH_AND_ADD;
@@ -46,22 +47,32 @@ public:
 
     // Forgets all that is in flight. The send queue's head is where work resumes.
     void abandon();
-    void start_at(Psn psn);
+    // Also forgets what it has learnt of the path.
+    void start_afresh(Psn psn);
 
     // Sends up to `budget` packets, and returns whether it got anywhere.
     bool transmit(Outbox& outbox, u32 budget);
     void receive(const wire::Packet& packet);
-    void expire();
+    // Returns whether it has spent a retry.
+    bool expire();
+    void heed_congestion();
 
     [[nodiscard]] Time deadline() const { return rnr_until_ != never ? rnr_until_ : std::min(timeout_at_, probe_at_); }
     [[nodiscard]] bool in_flight() const { return flight_ != nullptr; }
     [[nodiscard]] bool has_unstarted() const;
+    [[nodiscard]] bool has_unsent() const { return next_ != end_ || has_unstarted(); }
     [[nodiscard]] Psn next_unused() const { return end_; }
 
 private:
     // Sending, in requester_send.cpp.
+    bool send_probe(Outbox& outbox);
+    bool send_burst(Outbox& outbox, u32 budget);
     bool send_packets(Outbox& outbox, u32 budget, bool one_by_one);
     bool start_next();
+    [[nodiscard]] bool has_most_reads_out() const;
+    [[nodiscard]] Psn end_of_packet(const StartedRequest& started) const;
+    [[nodiscard]] bool wants_ack() const;
+    [[nodiscard]] bool window_is_open() const;
     Fault check(const rm::SendRequest& request) const;
     Fault run_locally(const rm::SendRequest& request) const;
     Fault send_packet(Outbox& outbox, const StartedRequest& started, const rm::SendRequest& request);
@@ -80,12 +91,16 @@ private:
     [[nodiscard]] StartedRequest& record(u32 index) const {
         return flight_->requests[(index - flight_->base) % tunables::requests_in_flight];
     }
+    void start_at(Psn psn);
     Fault load(Flight::Copy& copy, u32 index) const;
     void advance_to(Psn psn);
     void retire_finished();
     void fail_oldest(abi::WcStatus status, const Fault& fault);
     void seek(Psn psn);
     void go_back(bool one_packet_first);
+    void grow_window(u32 arrived);
+    void repair_loss();
+    void note_round_trip(Duration sample);
     void note_sent();
     void restart_timers();
     [[nodiscard]] Duration probe_wait() const;
@@ -101,13 +116,25 @@ private:
     Psn next_;
     Psn sent_;
     Psn end_;
+    u32 window_ = tunables::largest_window;
+    // Packets that have arrived since the window last changed.
+    u32 window_credit_ = 0;
+    // Packets that were out when congestion last shrank the window. Their marks are old news.
+    u32 stale_packets_ = 0;
+    // What a fault has in store for the next request to start.
+    abi::WcStatus injected_ = PVRDMA_WC_SUCCESS;
     u8 awaiting_response_ = 0;
+    u8 long_reads_ = 0;
     u8 retries_ = 0;
     u8 rnr_retries_ = 0;
     u8 probes_ = 0;
+    // Of the two that make a probe.
+    u8 probe_packets_due_ = 0;
     // Each holds until the next progress: only one packet may be out, and a gap has already been acted on.
     bool one_packet_ = false;
     bool went_back_ = false;
+    // Whether the newest packet will draw an answer. If not, one more may go, however full the window is.
+    bool answer_asked_ = true;
     Time timeout_at_ = never;
     Time probe_at_ = never;
     Time rnr_until_ = never;
@@ -115,6 +142,7 @@ private:
     Psn timed_;
     Time timed_since_ = never;
     Duration round_trip_{0};
+    Duration jitter_{0};
 };
 
 }  // namespace pvroce::roce

@@ -25,7 +25,7 @@ void Requester::receive(const wire::Packet& packet) {
     } else {
         on_response(packet);
     }
-    if (next_ != end_ || has_unstarted() || qp_.state() == abi::QpState::sqd) qp_.schedule();
+    if (has_unsent() || qp_.state() == abi::QpState::sqd) qp_.schedule();
 }
 
 // Returns false if a READ or an atomic before `psn` still lacks responses, which are then asked for again.
@@ -38,7 +38,7 @@ bool Requester::acknowledge_before(Psn psn) {
     }
     advance_to(reached);
     if (!flight_) return false;
-    if (reached != psn && !went_back_) go_back(false);
+    if (reached != psn && !went_back_) repair_loss();
     return reached == psn;
 }
 
@@ -55,7 +55,7 @@ void Requester::on_acknowledge(const wire::Headers& headers) {
     const u32 peer = qp_.attributes.dest_qpn;
     switch (headers.syndrome) {
     case syndrome::sequence_error:
-        if (rnr_until_ == never) go_back(false);
+        if (rnr_until_ == never) repair_loss();
         break;
     case syndrome::invalid_request:
         return fail_oldest(PVRDMA_WC_REM_INV_REQ_ERR, {Cause::remote_invalid_request, {peer}});

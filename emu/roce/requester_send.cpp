@@ -23,6 +23,17 @@ Operation data_operation(u32 opcode, bool first, bool last) {
     return static_cast<Operation>(raw(write ? Operation::write_first : Operation::send_first) + position);
 }
 
+wire::Kind kind_of(u32 opcode) {
+    switch (opcode) {
+    case PVRDMA_WR_RDMA_WRITE:
+    case PVRDMA_WR_RDMA_WRITE_WITH_IMM: return wire::Kind::write;
+    case PVRDMA_WR_RDMA_READ: return wire::Kind::read;
+    case PVRDMA_WR_ATOMIC_CMP_AND_SWP:
+    case PVRDMA_WR_ATOMIC_FETCH_AND_ADD: return wire::Kind::atomic;
+    default: return is_local(opcode) ? wire::Kind::invalid : wire::Kind::send;
+    }
+}
+
 abi::WcStatus local_status(Cause cause, u32 opcode) {
     switch (cause) {
     case Cause::bad_length: return PVRDMA_WC_LOC_LEN_ERR;
@@ -38,6 +49,22 @@ abi::WcStatus local_status(Cause cause, u32 opcode) {
 
 bool Requester::transmit(Outbox& outbox, u32 budget) {
     if (rnr_until_ != never) return false;
+    return probe_packets_due_ != 0 ? send_probe(outbox) : send_burst(outbox, budget);
+}
+
+// A probe is the oldest packet and the newest. If any between them are missing, the newest draws a NAK. If the path
+// is only slow, nothing else is sent twice.
+bool Requester::send_probe(Outbox& outbox) {
+    const Psn resume = next_;
+    seek(probe_packets_due_ == 2 ? unacked_ : resume.previous());
+    send_burst(outbox, 1);
+    if (!flight_) return true;
+    --probe_packets_due_;
+    seek(resume);
+    return true;
+}
+
+bool Requester::send_burst(Outbox& outbox, u32 budget) {
     const u32 mark = outbox.size();
     const Psn start = next_;
     bool progress = send_packets(outbox, budget, false);
@@ -59,9 +86,10 @@ bool Requester::transmit(Outbox& outbox, u32 budget) {
 bool Requester::send_packets(Outbox& outbox, u32 budget, bool one_by_one) {
     mem::Copier& copier = qp_.engine().copier;
     bool progress = false;
-    for (; budget != 0 && next_ - unacked_ < (one_packet_ ? 1 : tunables::window); --budget, progress = true) {
+    for (; budget != 0 && window_is_open(); --budget, progress = true) {
         if (cursor_ == started_ && !start_next()) break;
         const StartedRequest& started = record(cursor_);
+        if (long_reads_ != 0 && started.awaits_response() && has_most_reads_out()) break;
         if (started.packets != 0) {
             const u32 mark = outbox.size();
             Fault fault = load(flight_->sending, cursor_);
@@ -73,12 +101,46 @@ bool Requester::send_packets(Outbox& outbox, u32 budget, bool one_by_one) {
                 break;
             }
             if (next_ < sent_) qp_.traffic().retransmissions += 1;
-            next_ = started.awaits_response() ? started.end() : next_ + 1;
+            next_ = end_of_packet(started);
             if (copier.idle()) outbox.seal();
         }
         if (next_ == started.end()) ++cursor_;
     }
     return progress;
+}
+
+// Each piece of a long READ takes one of the responder's places.
+bool Requester::has_most_reads_out() const {
+    u64 count = 0;
+    for (u32 index = qp_.sq.head; index != started_ && record(index).first < next_; ++index) {
+        const StartedRequest& started = record(index);
+        const auto from = static_cast<u32>(std::max(unacked_, started.first) - started.first);
+        const auto to = static_cast<u32>(std::min(next_, started.end()) - started.first);
+        if (started.awaits_response() && to > from)
+            count += divide_up(to, tunables::read_piece) - from / tunables::read_piece;
+    }
+    return count >= std::max<u8>(qp_.attributes.max_rd_atomic, 1);
+}
+
+// The PSN after those that the next packet takes.
+Psn Requester::end_of_packet(const StartedRequest& started) const {
+    if (!started.awaits_response()) return next_ + 1;
+    const u32 piece = static_cast<u32>(next_ - started.first) / tunables::read_piece;
+    return started.first + std::min((piece + 1) * tunables::read_piece, started.packets);
+}
+
+bool Requester::window_is_open() const {
+    const auto in_flight = static_cast<u32>(next_ - unacked_);
+    if (one_packet_) return in_flight == 0;
+    return in_flight < window_ || !answer_asked_ || probe_packets_due_ != 0;
+}
+
+// A paced QP sends so seldom that silence would be taken for a loss.
+bool Requester::wants_ack() const {
+    const u32 interval = std::max(std::bit_floor(window_) / tunables::acks_per_window, 1U);
+    const bool fills_window = static_cast<u32>(next_ - unacked_) + 1 >= window_;
+    return one_packet_ || fills_window || probe_packets_due_ != 0 || ((next_.value() + 1) & (interval - 1)) == 0 ||
+           qp_.rate_control.is_limited();
 }
 
 bool Requester::start_next() {
@@ -107,7 +169,12 @@ bool Requester::start_next() {
         }
         // An earlier request may have to be sent again from the memory that this one would invalidate.
         if (opcode == PVRDMA_WR_LOCAL_INV && sq.head != started_) return false;
-        if (is_local(opcode)) fault = run_locally(request);
+        if (injected_ == PVRDMA_WC_SUCCESS) injected_ = qp_.injected_status(kind_of(opcode));
+        if (injected_ != PVRDMA_WC_SUCCESS) {
+            fault = {Cause::injected};
+        } else if (is_local(opcode)) {
+            fault = run_locally(request);
+        }
     }
     if (fault) {
         refuse(started_, fault, opcode);
@@ -117,6 +184,7 @@ bool Requester::start_next() {
     const bool is_atomic = started.awaits_response() && opcode != PVRDMA_WR_RDMA_READ;
     if (!is_local(opcode)) started.packets = is_atomic ? 1 : qp_.packets_for(length);
     if (started.awaits_response()) ++awaiting_response_;
+    if (started.is_long_read()) ++long_reads_;
     end_ += started.packets;
     flight_->sending.index = started_;
     record(started_++) = started;
@@ -159,6 +227,7 @@ Fault Requester::send_packet(Outbox& outbox, const StartedRequest& started, cons
 
     if (started.awaits_response()) {
         Operation operation = Operation::read_request;
+        headers.length = std::min(headers.length, static_cast<u32>(end_of_packet(started) - next_) * qp_.mtu());
         if (started.opcode != PVRDMA_WR_RDMA_READ) {
             const bool is_swap = started.opcode == PVRDMA_WR_ATOMIC_CMP_AND_SWP;
             operation = is_swap ? Operation::compare_swap : Operation::fetch_add;
@@ -167,7 +236,7 @@ Fault Requester::send_packet(Outbox& outbox, const StartedRequest& started, cons
             headers.compare = is_swap ? wqe.wr.atomic.compare_add : 0;
         }
         headers.opcode = wire::opcode(wire::Service::rc, operation);
-        headers.ack_request = true;
+        headers.ack_request = answer_asked_ = true;
         outbox.add(qp_, qp_.envelope, headers, 0);
         return {};
     }
@@ -178,8 +247,7 @@ Fault Requester::send_packet(Outbox& outbox, const StartedRequest& started, cons
         started.opcode == PVRDMA_WR_SEND_WITH_INV ? wqe.ex.invalidate_rkey : swap_bytes(wqe.ex.imm_data);
     headers.solicited = last && started.opcode != PVRDMA_WR_RDMA_WRITE && request.has(abi::send_flag::solicited);
     if (qp_.is_datagram()) return send_datagram(outbox, headers, request);
-    headers.ack_request =
-        qp_.type == QpType::rc && (last || one_packet_ || (next_.value() + 1) % tunables::ack_interval == 0);
+    headers.ack_request = answer_asked_ = qp_.type == QpType::rc && (last || wants_ack());
     return add_payload(outbox, qp_.envelope, headers, request, offset, std::min(headers.length, qp_.mtu()));
 }
 
@@ -215,7 +283,8 @@ Fault Requester::add_payload(Outbox& outbox, const wire::Envelope& envelope, con
 
 // Completions keep their order, so a bad request waits, and is found bad again when it is the oldest.
 void Requester::refuse(u32 index, const Fault& fault, u32 opcode) {
-    if (index == qp_.sq.head) fail_oldest(local_status(fault.cause, opcode), fault);
+    if (index == qp_.sq.head)
+        fail_oldest(fault.cause == Cause::injected ? injected_ : local_status(fault.cause, opcode), fault);
 }
 
 }  // namespace pvroce::roce

@@ -26,8 +26,11 @@ Fault Responder::take_receive() {
             qp_.client->events().raise(abi::Event::srq_limit_reached, srq->handle);
         }
     }
-    if (fault) fail_receive(PVRDMA_WC_LOC_QP_OP_ERR, fault.cause);
-    return fault;
+    const abi::WcStatus status = fault ? PVRDMA_WC_LOC_QP_OP_ERR : qp_.injected_status(std::nullopt);
+    if (status == PVRDMA_WC_SUCCESS) return {};
+    const Fault reason = fault ? fault : Fault{Cause::injected};
+    fail_receive(status, reason.cause);
+    return reason;
 }
 
 Fault Responder::fill_receive(u32 offset, ConstBytes data) const {

@@ -11,11 +11,18 @@ inline constexpr u32 burst = 32;
 // Packets that one QP sends before the next has its turn.
 inline constexpr u32 quantum = 16;
 
-// Packets that an RC QP may have unacknowledged.
-inline constexpr std::int32_t window = 256;
+// Packets that an RC QP may have unacknowledged. All that follows a loss is sent again, so each loss halves the
+// window, as does congestion. It grows by one for every so many packets that arrive, or once a window if that is less.
+inline constexpr u32 largest_window = 256;
+inline constexpr u32 smallest_window = 16;
+inline constexpr u32 smallest_congested_window = 2;
+inline constexpr u32 packets_to_grow_window = 32;
 
-// A long message asks for an ACK this often, so that the window moves.
-inline constexpr u32 ack_interval = 32;
+// A long message asks for this many ACKs in each window, so that the window moves.
+inline constexpr u32 acks_per_window = 8;
+
+// A longer READ is asked for in pieces of this many packets, so that its responses keep to the window too.
+inline constexpr u32 read_piece = largest_window / 2;
 
 // Requests that a QP may have started and not retired. A power of two.
 inline constexpr u32 requests_in_flight = 256;
@@ -27,5 +34,26 @@ inline constexpr Duration shortest_probe = std::chrono::microseconds{50};
 inline constexpr Duration longest_probe = std::chrono::seconds{1};
 // Until a round trip has been measured.
 inline constexpr Duration assumed_round_trip = std::chrono::microseconds{500};
+
+// DCQCN. Rates are in bytes a nanosecond.
+namespace dcqcn {
+// The port's advertised speed, 100 Gb/s, from which the first cut starts and at which pacing ends.
+inline constexpr double line_rate = 12.5;
+// 1 Mb/s.
+inline constexpr double lowest_rate = 0.000125;
+// A QP sends at most one CNP in this time.
+inline constexpr Duration notification_interval = std::chrono::microseconds{50};
+// The rate rises in steps. A slow QP takes longer ones, because it can hear of congestion only once for each packet.
+inline constexpr Duration shortest_step = std::chrono::microseconds{55};
+inline constexpr double packets_per_step = 4;
+// After a cut, this many steps only win back the old rate. Then the target rises by a share of itself at each step,
+// and after as many again by ever larger shares.
+inline constexpr u32 recovery_steps = 5;
+inline constexpr double rise = 1.0 / 64;
+// The weight of the latest step in the estimate of congestion.
+inline constexpr double gain = 1.0 / 16;
+// A core that wakes late may catch up on this much.
+inline constexpr Duration most_credit = std::chrono::microseconds{100};
+}  // namespace dcqcn
 
 }  // namespace pvroce::roce::tunables

@@ -1,18 +1,11 @@
 #include "emu/vfio/server.hpp"
 
-#include <poll.h>
-
 #include "emu/base/log.hpp"
 
 namespace pvroce::vfio {
 namespace {
 
 constexpr std::chrono::milliseconds event_retry_interval{2};
-
-bool has_hung_up(const Fd& socket) {
-    pollfd state{socket.get(), POLLRDHUP, 0};
-    return poll(&state, 1, 0) != 0;
-}
 
 }  // namespace
 

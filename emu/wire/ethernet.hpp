@@ -77,6 +77,29 @@ constexpr u16 finish_checksum(u32 sum) {
     return static_cast<u16>(~(sum + (sum >> 16)));
 }
 
+// The low two bits of the traffic class.
+namespace ecn {
+inline constexpr u8 capable = 0b10;
+inline constexpr u8 congested = 0b11;
+}  // namespace ecn
+
+inline u8 ecn_of(const u8* ip) { return (ip[0] >> 4 == 4 ? ip[1] : ip[1] >> 4) & ecn::congested; }
+
+inline void set_ipv4_checksum(u8* ip) {
+    store<u16>(ip + 10, 0);
+    store_big<u16>(ip + 10, finish_checksum(sum_words({ip, (ip[0] & 15U) * 4})));
+}
+
+// Marks a RoCE frame as having met congestion, unless its sender would not react. The ICRC leaves those bits out.
+inline bool mark_congestion(Bytes frame) {
+    const LinkHeader link = *read_link_header(frame);
+    u8* const ip = &frame[link.size];
+    if (ecn_of(ip) == 0) return false;
+    ip[1] |= link.ether_type == ether_type_ipv4 ? ecn::congested : ecn::congested << 4;
+    if (link.ether_type == ether_type_ipv4) set_ipv4_checksum(ip);
+    return true;
+}
+
 inline Mac multicast_mac(const Gid& group) {
     const auto& bytes = group.bytes;
     if (group.is_ipv4()) return {{0x01, 0x00, 0x5e, static_cast<u8>(bytes[13] & 0x7f), bytes[14], bytes[15]}};

@@ -55,6 +55,10 @@ inline void write_headers(u8* to, const Headers& headers, u32 padding) {
     } else if (info.has(trait::aeth)) {
         store_big<u32>(to, u32{headers.syndrome} << 24 | (headers.msn & mask_24_bits));
         if (info.has(trait::atomic_ack_eth)) store_big<u64>(to + 4, headers.operand);
+    } else if (info.kind == Kind::cnp) {
+        constexpr u8 becn = 0x40;
+        (to - bth_size)[4] = becn;
+        std::memset(to, 0, cnp_reserved_size);
     }
     if (info.has(trait::immediate | trait::invalidate)) store_big<u32>(to, headers.immediate);
 }

@@ -41,7 +41,10 @@ constexpr u8 opcode(Service service, Operation operation) { return raw(service) 
 constexpr Service service_of(u8 opcode) { return static_cast<Service>(opcode & 0xe0); }
 constexpr Operation operation_of(u8 opcode) { return static_cast<Operation>(opcode & 0x1f); }
 
-enum class Kind : u8 { invalid, send, write, read, atomic, read_response, acknowledge, atomic_acknowledge };
+// A congestion notification packet.
+inline constexpr u8 cnp_opcode = raw(Service::congestion) | 1;
+
+enum class Kind : u8 { invalid, cnp, send, write, read, atomic, read_response, acknowledge, atomic_acknowledge };
 
 namespace trait {
 inline constexpr u16 first = 1U << 0;
@@ -57,6 +60,7 @@ inline constexpr u16 only = first | last;
 }  // namespace trait
 
 inline constexpr u32 bth_size = 12;
+inline constexpr u32 cnp_reserved_size = 16;
 
 struct OpcodeInfo {
     Kind kind = Kind::invalid;
@@ -108,6 +112,7 @@ inline constexpr std::array<OpcodeInfo, 256> opcodes = [] {
     define(Service::rc, send_only_invalidate, Kind::send, only | invalidate);
     define(Service::ud, send_only, Kind::send, only | deth);
     define(Service::ud, send_only_immediate, Kind::send, only | deth | immediate);
+    table[cnp_opcode] = {Kind::cnp, bth_size + cnp_reserved_size, only};
     return table;
 }();
 

@@ -28,13 +28,18 @@ struct Packet {
 // Checks every length and the ICRC. Bytes after the IP packet, such as Ethernet padding, are ignored.
 Cause parse(ConstBytes frame, Packet& packet);
 
-// Finds the destination QP of a frame that is yet to be checked.
-inline std::optional<Qpn> peek_dest_qp(ConstBytes frame) {
+// A frame that is yet to be checked, from its BTH on. Empty if it is too short to have one.
+inline ConstBytes peek_transport(ConstBytes frame) {
     const auto link = read_link_header(frame);
-    if (!link) return std::nullopt;
+    if (!link) return {};
     const u32 bth = link->size + (link->ether_type == ether_type_ipv4 ? ipv4_size : ipv6_size) + udp_size;
-    if (frame.size() < bth + bth_size) return std::nullopt;
-    return Qpn{load_big<u32>(&frame[bth + 4]) & mask_24_bits};
+    return frame.size() < bth + bth_size ? ConstBytes{} : frame.subspan(bth);
+}
+
+inline std::optional<Qpn> peek_dest_qp(ConstBytes frame) {
+    const ConstBytes transport = peek_transport(frame);
+    if (transport.empty()) return std::nullopt;
+    return Qpn{load_big<u32>(&transport[4]) & mask_24_bits};
 }
 
 }  // namespace pvroce::wire

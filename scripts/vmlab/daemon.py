@@ -20,7 +20,7 @@ def wait_until(condition: Callable[[], object], what: str, seconds: float = 20) 
 
 class Daemon:
     def __init__(self, programs: Path, arguments: Sequence[str] = (), folder: Optional[Path] = None,
-                 launcher: Sequence[str] = ()) -> None:
+                 launcher: Sequence[str] = (), wait: bool = True) -> None:
         """`launcher` goes before every command, to run it in another namespace or as another user."""
         self.pvroce = [*launcher, str(programs / "pvroce")]
         self._scratch = tempfile.TemporaryDirectory(prefix="pvroce-")
@@ -31,6 +31,10 @@ class Daemon:
             self.process = subprocess.Popen(
                 [*launcher, str(programs / "pvroced"), *arguments],
                 env=self.environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        if wait:
+            self.await_start()
+
+    def await_start(self) -> None:
         wait_until(lambda: "serving" in self.log() or self.process.poll() is not None, "the daemon to start")
         if self.process.poll() is not None:
             raise RuntimeError(f"pvroced did not start:\n{self.log()}")
@@ -62,6 +66,10 @@ class Daemon:
     def qemu_arguments(self, vm: str, ram: str) -> list[str]:
         return shlex.split(self.tool("qemu-args", vm, "--ram", ram))
 
-    def counters(self, device: str) -> dict[str, Any]:
-        devices: list[dict[str, Any]] = json.loads(self.tool("stat", "--json"))["devices"]
+    def status(self) -> dict[str, Any]:
+        status: dict[str, Any] = json.loads(self.tool("stat", "--json"))
+        return status
+
+    def counters(self, device: str = "pvroce0") -> dict[str, Any]:
+        devices: list[dict[str, Any]] = self.status()["devices"]
         return next(each for each in devices if each["name"] == device)

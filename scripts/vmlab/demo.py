@@ -4,8 +4,9 @@ import sys
 from pathlib import Path
 
 from .daemon import Daemon
-from .guest import PvrdmaGuest, guest_image, kvm_works, run_pair
+from .guest import PvrdmaGuest, guest_image, kvm_works
 from .host import Host, Namespace
+from .pairs import run_pair
 
 BANDWIDTH = ("ib_write_bw --report_gbits", "ib_read_bw --report_gbits", "ib_send_bw --report_gbits")
 

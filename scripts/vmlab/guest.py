@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Self, Sequence
 
 from .daemon import Daemon, wait_until
-from .perftest import recalibrating
 
 SCRIPTS = Path(__file__).resolve().parent.parent
 
@@ -32,9 +31,17 @@ def _option(path: Path) -> str:
 class Job:
     def __init__(self, guest: "Guest", name: str, script: str) -> None:
         self._guest = guest
+        self._name = name
         self._script = script
         self._output = guest.share / f"{name}.out"
         self._status = guest.share / f"{name}.status"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._guest.running() and not self.finished():
+            self._guest.run(f"kill -KILL $(cat /tmp/{self._name}.pid) || true")
 
     def output(self) -> str:
         return self._output.read_text(errors="replace") if self._output.exists() else ""
@@ -55,7 +62,7 @@ class Job:
 
 
 class Guest:
-    def __init__(self, image: Path, devices: Sequence[str]) -> None:
+    def __init__(self, image: Path, devices: Sequence[str], launcher: Sequence[str] = ()) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="pvroce-guest-")
         self.share = Path(self._scratch.name)
         self._numbers = itertools.count()
@@ -63,6 +70,7 @@ class Guest:
         libraries = tree / "usr/lib/x86_64-linux-gnu"
         # The image's QEMU runs through the image's own loader, so it needs nothing of the host's.
         command = [
+            *launcher,
             str(libraries / "ld-linux-x86-64.so.2"), "--library-path", str(libraries),
             str(tree / "usr/bin/qemu-system-x86_64"),
             "-L", str(tree / "usr/share/qemu"), "-L", str(tree / "usr/share/seabios"),
@@ -100,17 +108,18 @@ class Guest:
         if not self.running() or self.process.stdin is None:
             raise RuntimeError(f"QEMU ended:\n{self.console()}")
         name = f"job{next(self._numbers)}"
-        (self.share / f"{name}.sh").write_text(f"set -e\n{script}\n")
+        (self.share / f"{name}.sh").write_text(f"set -e\necho $$ >/tmp/{name}.pid\n{script}\n")
         self.process.stdin.write(f"{name}\n".encode())
         self.process.stdin.flush()
         return Job(self, name, script)
 
     def run(self, script: str, seconds: float = 120) -> str:
-        return self.start(script).wait(seconds)
+        with self.start(script) as job:
+            return job.wait(seconds)
 
-    def serve(self, command: str, seconds: float = 120) -> Job:
+    def serve(self, command: str) -> Job:
         """Returns once the command listens, by TCP or rdma_cm."""
-        job = self.start(f"exec timeout {seconds:.0f} {command}")
+        job = self.start(f"exec {command}")
         self.run("until ss -Hltn | grep -q . || rdma resource show cm_id | grep -q LISTEN; do sleep 0.1; done", 60)
         return job
 
@@ -137,14 +146,3 @@ class PvrdmaGuest(Guest):
             ip address add {self.ipv6}/64 dev eth0 nodad
             await_gid 2
         """)
-
-
-@recalibrating
-def run_pair(server: Guest, serve: str, client: Guest, connect: str, seconds: float = 120) -> tuple[str, str]:
-    """Runs a server and then its client, and gives both outputs."""
-    serving = server.serve(serve, seconds)
-    try:
-        connected = client.run(f"exec timeout {seconds:.0f} {connect}", seconds + 10)
-    except RuntimeError as error:
-        raise RuntimeError(f"{error}\nThe server said:\n{serving.output()}") from None
-    return serving.wait(seconds), connected

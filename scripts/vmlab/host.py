@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Optional, Sequence
 
 from .daemon import Daemon, wait_until
-from .perftest import recalibrating
+from .pairs import run_pair
 
 NOBODY = 65534
 
@@ -17,20 +17,24 @@ NOBODY = 65534
 class Namespace:
     """Its commands run as an ordinary user with no capabilities, unless it is `privileged`."""
 
-    def __init__(self, privileged: bool = False, setup: str = "true") -> None:
-        """`setup` is a shell command that runs first, with network privileges."""
+    def __init__(self, privileged: bool = False, setup: str = "true", beside: Optional["Namespace"] = None) -> None:
+        """`setup` is a shell command that runs first, with network privileges.
+
+        One that is `beside` a privileged namespace has the same owner, so that a veth pair can join them.
+        """
         self.user: Optional[int] = NOBODY if os.geteuid() == 0 and not privileged else None
         become = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"] if self.user else []
         mapping = ["--map-root-user"] if privileged else ["--map-current-user", "--keep-caps"]
+        unshare = [*beside.launcher, "unshare"] if beside else [*become, "unshare", "--user", *mapping]
         self._holder = subprocess.Popen(
-            [*become, "unshare", "--user", "--net", *mapping, "sh", "-c",
+            [*unshare, "--net", "sh", "-c",
              f"PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && {setup} && echo ready && "
              "exec setpriv --ambient-caps=-all cat"],
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd="/")
         if self._holder.stdout is None or self._holder.stdout.readline() != b"ready\n":
             raise RuntimeError("`unshare --user --net` failed: this user needs to be allowed user namespaces")
-        self.launcher = [*become, "nsenter", f"--target={self._holder.pid}", "--user", "--net",
-                         "--preserve-credentials"]
+        self.pid = self._holder.pid
+        self.launcher = [*become, "nsenter", f"--target={self.pid}", "--user", "--net", "--preserve-credentials"]
 
     def __enter__(self) -> "Namespace":
         return self
@@ -38,8 +42,12 @@ class Namespace:
     def __exit__(self, *_: object) -> None:
         self._holder.communicate()
 
+    def run(self, script: str) -> str:
+        return subprocess.run([*self.launcher, "sh", "-ec", f"PATH=$PATH:/usr/sbin:/sbin\n{script}"],
+                              stdout=subprocess.PIPE, text=True, check=True, timeout=60).stdout
+
     def has_tcp_listener(self) -> bool:
-        tables = "".join(Path(f"/proc/{self._holder.pid}/net/{name}").read_text() for name in ("tcp", "tcp6"))
+        tables = "".join(Path(f"/proc/{self.pid}/net/{name}").read_text() for name in ("tcp", "tcp6"))
         return re.search(r":0000 0A ", tables) is not None
 
 
@@ -77,16 +85,19 @@ class Program:
 
 
 class Host:
-    def __init__(self, namespace: Namespace, daemon: Daemon, memory: str = "copy") -> None:
+    def __init__(self, namespace: Namespace, daemon: Daemon, memory: str = "copy", options: Sequence[str] = ()) -> None:
+        """`options` are for `pvroce run`."""
         self.namespace = namespace
         self.daemon = daemon
         self.memory = memory
+        self.options = options
 
     def start(self, script: str) -> Program:
         home = self.daemon.folder.parent
         environment = {"PATH": f"{home}:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": str(home),
                        "PVROCE_RUNTIME_DIR": str(self.daemon.folder)}
-        return Program([*self.daemon.pvroce, "run", f"--memory={self.memory}", "sh", "-c", script], environment, home)
+        command = [*self.daemon.pvroce, "run", f"--memory={self.memory}", *self.options, "sh", "-c", script]
+        return Program(command, environment, home)
 
     def run(self, script: str, seconds: float = 60) -> str:
         with self.start(script) as program:
@@ -96,13 +107,20 @@ class Host:
         wait_until(lambda: server.process.poll() is not None or self.namespace.has_tcp_listener()
                    or self.daemon.counters("pvroce0")["cm_listeners"], "a server to listen")
 
-    @recalibrating
-    def run_pair(self, serve: str, connect: str, seconds: float = 60) -> tuple[str, str]:
-        """Runs a server, and then its client once the server listens by TCP or rdma_cm. Gives both outputs."""
-        with self.start(f"exec {serve}") as server:
+    def serve(self, command: str) -> Program:
+        server = self.start(f"exec {command}")
+        try:
             self.await_listener(server)
-            try:
-                connected = self.run(f"exec {connect}", seconds)
-            except RuntimeError as error:
-                raise RuntimeError(f"{error}\nThe server said:\n{server.output()[-3000:]}") from None
-            return server.wait(seconds), connected
+        except TimeoutError:
+            server.kill()
+            raise
+        return server
+
+    def run_pair(self, serve: str, connect: str, seconds: float = 60) -> tuple[str, str]:
+        return run_pair(self, serve, self, connect, seconds)
+
+    def gid_index(self, address: str) -> int:
+        found = re.search(rf"GID\[ *(\d+)\]:\s+(::ffff:)?{re.escape(address)},", self.run("ibv_devinfo -v"))
+        if found is None:
+            raise RuntimeError(f"the host device has no GID {address}")
+        return int(found[1])

@@ -24,20 +24,7 @@ Frame::Frame(ConstBytes frame) : bytes{copy_of(frame)} {
     payload_size = static_cast<u32>(packet.payload.size());
 }
 
-Node::Node(Rig& rig, u8 number)
-    : device{fmt::format("node{}", number), {{2, 0, 0, 0, 0, number}}, wire::largest_path_mtu},
-      adapter{device, rig, rig.engines},
-      driver{{{device, adapter, rig}, rig.claims, number}, u64{4} << 30},
-      number_{number} {
-    start();
-}
-
-void Node::start() {
-    driver.boot();
-    for (u32 index = 0; const char* const prefix : {"192.0.2.", "2001:db8::", "fe80::"}) {
-        driver.bind(index++, gid(prefix + std::to_string(number_)));
-    }
-}
+Node::Node(Rig& rig, u8 number) : VirtualNode{rig, number, u64{4} << 30} {}
 
 std::vector<abi::Event> Node::events() {
     std::vector<abi::Event> all;
@@ -115,40 +102,27 @@ void Rig::connect(End& one, End& other, const Tweak& tweak) {
     }
 }
 
-void Rig::run_on(u32 /*core*/, const std::function<void()>& work) {
-    work();
-    engine.publisher.publish();
-}
-
-void Rig::receive(ConstBytes frame) {
-    for (const Node* const node : {&a, &b}) {
-        roce::QueuePair* const qp = node->adapter.find(wire::peek_dest_qp(frame).value_or(Qpn{}));
-        if (qp != nullptr && node->device.mac == wire::destination_mac(frame.data())) engine.receive(*qp, frame);
-    }
+void Rig::receive_alone(ConstBytes frame) {
+    receive(frame);
     engine.end_receiving();
 }
 
 void Rig::deliver(ConstBytes frame) {
     engine.begin_turn(now);
-    receive(frame);
+    receive_alone(frame);
     settle();
 }
 
 bool Rig::turn() {
-    engine.begin_turn(now);
-    for (const rm::Client* const client : clients_) client->answer_doorbells(0);
+    begin_turn();
     if (waiting_.empty()) {
-        std::array<u8*, roce::Outbox::capacity> frames{};
-        std::ranges::transform(buffers_, frames.begin(), [](auto& buffer) { return buffer.data(); });
-        outbox_.reset(frames);
-        engine.transmit(outbox_);
-        for (const auto& [draft, sender] : outbox_.frames()) {
+        for (const auto& [draft, sender] : transmit()) {
             waiting_.emplace_back(ConstBytes{draft.frame, draft.size}).sent = now;
             (&sender->adapter == &a.adapter ? a : b).sent.push_back(waiting_.back());
         }
     }
     for (u32 taken = 0; taken < link_burst && !waiting_.empty(); ++taken, waiting_.pop_front()) {
-        if (link(waiting_.front())) receive(waiting_.front().bytes);
+        if (link(waiting_.front())) receive_alone(waiting_.front().bytes);
     }
     engine.end_turn();
     return engine.has_work() || !waiting_.empty();

@@ -5,8 +5,7 @@
 
 #include <deque>
 
-#include "apps/pvroce-bench/guest_driver.hpp"
-#include "emu/roce/engine.hpp"
+#include "apps/pvroce-bench/virtual_core.hpp"
 
 namespace pvroce::test {
 
@@ -39,27 +38,18 @@ struct Frame {
 
 class Rig;
 
-// A guest with GIDs 192.0.2.N, 2001:db8::N and fe80::N at indices 0, 1 and 2.
-class Node {
+class Node : public apps::VirtualNode {
 public:
     Node(Rig& rig, u8 number);
 
     [[nodiscard]] u64 errors(Cause cause) const { return device.counters.errors(cause); }
-    [[nodiscard]] Gid address(u32 index) const { return device.gids.at(index)->gid; }
-    void start();
     abi::QpState state(const DriverQp& qp) { return driver.command(abi::QueryQp{qp.handle}).state; }
     void set_state(const DriverQp& qp, abi::QpState state) { driver.modify(qp, abi::qp_mask::state, {.state = state}); }
     std::vector<abi::Event> events();
     std::vector<u32> notifications();
 
-    rm::Device device;
-    roce::Adapter adapter;
-    apps::GuestDriver driver;
     // Frames that this node has sent, whether or not they arrived.
     std::vector<Frame> sent;
-
-private:
-    u8 number_;
 };
 
 abi::SendWqe request(u32 opcode, u64 wr_id = 0, u32 flags = abi::send_flag::signaled);
@@ -84,7 +74,7 @@ struct End {
     Buffer buffer;
 };
 
-class Rig : public rm::Cores {
+class Rig : public apps::VirtualCore {
 public:
     using Tweak = std::function<void(abi::QpAttributes&)>;
 
@@ -101,31 +91,18 @@ public:
     static Data forge(const End& from, const End& to, wire::Headers headers, ConstBytes payload = {});
     void inject(const End& from, const End& to, Operation operation, wire::Headers headers, ConstBytes payload = {});
 
-    [[nodiscard]] u32 count() const override { return 1; }
-    void run_on(u32 core, const std::function<void()>& work) override;
-    void synchronize() override {}
-    void watch(rm::Client& client) override { clients_.push_back(&client); }
-    void unwatch(rm::Client& client) override { std::erase(clients_, &client); }
-    void wake(u32 /*core*/) override {}
     void report(const rm::Incident& incident) override { explanations.push_back(explain(incident.fault)); }
 
     // Returns whether a frame gets through.
     std::function<bool(const Frame&)> link = [](const Frame&) { return true; };
     // The most frames that the link takes in one turn.
     u32 link_burst = roce::Outbox::capacity;
-    Time now{};
     std::vector<std::string> explanations;
-    rm::GidClaims claims;
-    roce::Engine engine;
-    const std::array<roce::Engine*, 1> engines{&engine};
 
 private:
     bool turn();
-    void receive(ConstBytes frame);
+    void receive_alone(ConstBytes frame);
 
-    std::vector<rm::Client*> clients_;
-    roce::Outbox outbox_;
-    std::vector<std::array<u8, wire::largest_frame>> buffers_{roce::Outbox::capacity};
     std::deque<Frame> waiting_;
 
 public:

@@ -9,6 +9,7 @@ from vmlab import perftest
 from vmlab.daemon import Daemon, wait_until
 from vmlab.guest import PvrdmaGuest, guest_image
 from vmlab.host import Host, Namespace
+from vmlab.pairs import run_pair
 
 HOST, HOST6 = "192.0.2.100", "2001:db8::100"
 
@@ -31,21 +32,14 @@ def joined(programs, test_programs):
         yield host, guest
 
 
-@perftest.recalibrating
 def exchange(joined, server, serve, connect):
     """Gives the client's output. In the commands, {gid} and {server} stand for each side's own values."""
     host, guest = joined
-    host_gid = next(index for index, address in gids(host) if address.endswith(HOST))
-    if server == "host":
-        with host.start("exec " + serve.format(gid=host_gid, server=HOST, server6=HOST6)) as serving:
-            host.await_listener(serving)
-            output = guest.run("timeout 100 " + connect.format(gid=1, server=HOST, server6=HOST6))
-            serving.wait()
-        return output
-    job = guest.serve(serve.format(gid=1, server=guest.ipv4, server6=guest.ipv6))
-    output = host.run(connect.format(gid=host_gid, server=guest.ipv4, server6=guest.ipv6), 100)
-    job.wait()
-    return output
+    gid = {host: host.gid_index(HOST), guest: 1}
+    serving, client = (host, guest) if server == "host" else (guest, host)
+    addresses = {"server": HOST, "server6": HOST6} if server == "host" else {"server": guest.ipv4, "server6": guest.ipv6}
+    return run_pair(serving, serve.format(gid=gid[serving], **addresses),
+                    client, connect.format(gid=gid[client], **addresses))[1]
 
 
 @pytest.mark.parametrize("server", ["host", "guest"])

@@ -6,7 +6,8 @@ import pytest
 
 from vmlab import perftest
 from vmlab.daemon import Daemon, wait_until
-from vmlab.guest import PvrdmaGuest, guest_image, run_pair
+from vmlab.guest import PvrdmaGuest, guest_image
+from vmlab.pairs import run_pair
 
 
 class Lab:

@@ -18,9 +18,10 @@ public:
             : test_{test},
               cm{*test.loop,
                  *test.addresses,
+                 test.owners,
                  [this](const host::Path& path, const wire::Mad& mad) { send(path, mad); },
                  {2ms, 4ms, 200ms}},
-              channel_{cm.open_channel(0, pipe_).value()},
+              channel_{cm.open_channel(0, {}, pipe_).value()},
               watch_{*test.loop, pipe_.get(), [this] { on_event(); }} {}
 
         template <class Command>
@@ -100,8 +101,9 @@ public:
     [[nodiscard]] std::ptrdiff_t times_sent(CmMessage type) const { return std::ranges::count(sent, type); }
 
     std::unique_ptr<EventLoop> loop = EventLoop::create().value();
+    host::MadOwners owners;
     std::unique_ptr<host::Addresses> addresses =
-        host::Addresses::follow(*loop, {a.device, a.adapter, *this}, claims, "lo").value();
+        host::Addresses::follow(*loop, {a.device, a.adapter, *this}, claims, {"lo"}).value();
     std::function<bool(CmMessage)> loses = [](CmMessage) { return false; };
     std::vector<CmMessage> sent;
     bool accepts = true;

@@ -1,0 +1,33 @@
+// The blocks of a pcapng file with one Ethernet interface.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "emu/base/bytes.hpp"
+
+namespace pvroce::apps {
+
+// Times are nanoseconds since 1970.
+class PcapngEncoder {
+public:
+    PcapngEncoder();
+
+    void add_packet(u64 time, ConstBytes frame, std::string_view comment);
+    void add_statistics(u64 time, u64 skipped);
+
+    // What has been encoded. The caller empties it.
+    std::vector<u8> output;
+
+private:
+    void begin_block(u32 type);
+    void add(ConstBytes bytes);
+    void add_words(std::initializer_list<u32> words);
+    void add_option(u16 code, ConstBytes value);
+    void end_block();
+
+    std::size_t block_start_ = 0;
+    bool has_options_ = false;
+};
+
+}  // namespace pvroce::apps

@@ -1,0 +1,62 @@
+#include "apps/pvroce/run_instruments.hpp"
+
+#include <csignal>
+
+#include "emu/abi/runs.hpp"
+#include "emu/base/fail.hpp"
+
+namespace pvroce::apps {
+
+Result<> RunInstruments::begin(const RuntimeDir& folder, const RunOptions& options) {
+    if (!options.fault && !options.capture) return {};
+    if (options.capture == "-")
+        return fail(Cause::bad_usage, "--capture needs a file: standard output is the command's");
+    const abi::Runs outer = abi::Runs::from_environment();
+    if (outer.ids.back() != 0)
+        return fail(Cause::bad_usage, "runs with --fault or --capture nest only {} deep", outer.ids.size());
+
+    PVROCE_LET(daemon, AdminClient::connect(folder));
+    nlohmann::json request{{"command", "begin"}, {"run", true}, {"capture", options.capture.has_value()}};
+    if (options.fault && options.fault != "off") request["fault"] = *options.fault;
+    PVROCE_LET(lease, daemon.ask(request));
+    if (options.capture) {
+        PVROCE_LET(writer, CaptureWriter::open(*options.capture, daemon.attachments.at(0), lease["lanes"]));
+        writer_ = std::move(writer);
+    }
+    daemon_ = std::move(daemon);
+    const std::string runs =
+        fmt::format("{},{},{},{}", lease["run"].get<u32>(), outer.ids[0], outer.ids[1], outer.ids[2]);
+    setenv(abi::Runs::variable, runs.c_str(), 1);
+    return {};
+}
+
+void RunInstruments::start_writing() {
+    if (!writer_) return;
+    (void)std::signal(SIGPIPE, SIG_IGN);
+    writing_ = std::jthread{[this](const std::stop_token& token) {
+        while (!token.stop_requested()) {
+            if (!writer_->pump()) std::this_thread::sleep_for(CaptureWriter::idle_pause);
+        }
+    }};
+}
+
+Result<> RunInstruments::end() {
+    if (!daemon_) return {};
+    // A peer that has gone would keep a disconnection waiting for a minute.
+    const Time deadline = Clock::now() + std::chrono::seconds{2};
+    while (true) {
+        const auto reply = daemon_->ask({{"command", "end"}, {"patient", writer_ && Clock::now() < deadline}});
+        if (!reply || reply->at("ended").get<bool>()) break;
+        std::this_thread::sleep_for(CaptureWriter::idle_pause);
+    }
+    if (!writer_) return {};
+    writing_ = {};
+    PVROCE_TRY(writer_->finish());
+    if (writer_->skipped() != 0) {
+        fmt::print(stderr, "pvroce: {} packets captured, {} skipped because the file could not keep up\n",
+                   writer_->written(), writer_->skipped());
+    }
+    return {};
+}
+
+}  // namespace pvroce::apps

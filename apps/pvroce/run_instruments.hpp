@@ -1,0 +1,27 @@
+// The fault and the capture of one `pvroce run`.
+#pragma once
+
+#include <thread>
+
+#include "apps/pvroce/admin_client.hpp"
+#include "apps/pvroce/capture_writer.hpp"
+#include "apps/pvroce/commands.hpp"
+
+namespace pvroce::apps {
+
+class RunInstruments {
+public:
+    // Puts them in force for the processes that this one starts from now on.
+    Result<> begin(const RuntimeDir& folder, const RunOptions& options);
+    // After the fork, because it starts a thread.
+    void start_writing();
+    // Returns when the capture is complete.
+    Result<> end();
+
+private:
+    std::optional<AdminClient> daemon_;
+    std::optional<CaptureWriter> writer_;
+    std::jthread writing_;
+};
+
+}  // namespace pvroce::apps

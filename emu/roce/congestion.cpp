@@ -1,0 +1,58 @@
+// A QP's part in DCQCN: it answers ECN marks with CNPs, and keeps to the rate that its peer's CNPs leave it.
+#include "emu/roce/engine.hpp"
+
+namespace pvroce::roce {
+
+void QueuePair::on_congestion_mark(bool on_response) {
+    // Responses come only as fast as they are asked for.
+    if (on_response) requester.heed_congestion();
+    const Time now = engine().now();
+    if (now < next_cnp_at_) return;
+    next_cnp_at_ = now + tunables::dcqcn::notification_interval;
+    owes_cnp_ = true;
+    engine().schedule_answer(*this);
+}
+
+void QueuePair::on_cnp() {
+    traffic().cnps_received += 1;
+    requester.heed_congestion();
+    rate_control.cut(engine().now(), mtu());
+}
+
+void QueuePair::answer(Outbox& outbox) {
+    if (std::exchange(owes_cnp_, false)) {
+        wire::Headers headers = new_headers({});
+        headers.opcode = wire::cnp_opcode;
+        outbox.add(*this, envelope, headers, 0);
+        traffic().cnps_sent += 1;
+    }
+    responder.transmit(outbox, 0);
+}
+
+bool QueuePair::serve_at_rate(Outbox& outbox, u32 budget) {
+    if (state() == abi::QpState::error) return serve(outbox, budget);
+    const u32 allowance = rate_control.allowance(engine().now(), mtu());
+    if (allowance == 0) {
+        resume_at_ = rate_control.next_send();
+        engine().arm(*this);
+        return false;
+    }
+    // With room for only one packet, responses would shut requests out.
+    const u32 least = responder.has_output() && requester.has_unsent() ? 2 : 1;
+    const u32 mark = outbox.size();
+    const bool again = serve(outbox, std::min(budget, std::max(allowance, least)));
+    for (const Outbox::Frame& frame : outbox.frames().subspan(mark)) rate_control.charge(frame.draft.size);
+    return again;
+}
+
+void QueuePair::expire() {
+    const Time now = engine().now();
+    if (resume_at_ <= now) {
+        resume_at_ = never;
+        schedule();
+    }
+    // A retry that waited for the rate could be spent without being sent.
+    if (requester.expire()) rate_control.forgive(now);
+}
+
+}  // namespace pvroce::roce

@@ -1,0 +1,160 @@
+#include "pmd/forwarder.hpp"
+
+namespace pvroce::pmd {
+
+Forwarder::Forwarder(Fabric& fabric, u32 id, roce::Engine& engine)
+    : fabric_{fabric}, id_{id}, engine_{engine}, port_{fabric.port.get()}, outbound_(fabric.mailboxes.size()) {
+    for (auto& deliveries : outbound_) deliveries.reserve(roce::Outbox::capacity);
+    for_uplink_.reserve(roce::Outbox::capacity + Port::burst_size);
+}
+
+bool Forwarder::turn() {
+    const Instruments::Set& set = fabric_.instruments.get();
+    instruments_ = set.faults.empty() && set.captures.empty() ? nullptr : &set;
+    engine_.injector = set.faults.empty() ? nullptr : &fabric_.instruments;
+
+    bool worked = has_outbound_ && hand_over();
+    worked |= receive_from_other_cores();
+    if (!has_outbound_ && delayed_.deadline() <= engine_.now()) worked |= release_delayed();
+    if (port_ != nullptr) {
+        if (!has_outbound_) worked |= receive_from_uplink();
+        engine_.set_uplink_full(port_->is_full(id_));
+    }
+    if (!has_outbound_ && replace_buffers() && engine_.has_work()) worked |= transmit();
+    // Others are told of frames only now, when this core has finished reading them.
+    if (has_outbound_) hand_over();
+    if (port_ == nullptr) return worked;
+    if (!for_uplink_.empty()) port_->enqueue(id_, for_uplink_);
+    for_uplink_.clear();
+    return port_->drain(id_, engine_.now()) || worked;
+}
+
+bool Forwarder::must_poll() const {
+    if (port_ == nullptr) return false;
+    const bool listens = id_ < port_->queues && port_->wakeup_fd() < 0 && port_->up;
+    return listens || port_->has_backlog(id_) || engine_.is_holding();
+}
+
+bool Forwarder::has_mail() const {
+    return !fabric_.mailboxes[id_].inbox.empty() || (port_ != nullptr && port_->has_fresh_backlog(id_));
+}
+
+bool Forwarder::receive_from_other_cores() {
+    Ring<Mailbox::Delivery>& inbox = fabric_.mailboxes[id_].inbox;
+    if (inbox.empty()) return false;
+    std::array<Mailbox::Delivery, roce::tunables::burst> burst;
+    const std::span deliveries{burst.data(), inbox.pop(burst)};
+    for (const auto& [buffer, station_id, qpn] : deliveries) {
+        if (const Station* const station = fabric_.roce_switch.find(station_id)) deliver(*station, qpn, buffer);
+    }
+    engine_.end_receiving();
+    for (const Mailbox::Delivery& delivery : deliveries) rte_pktmbuf_free(delivery.buffer);
+    return true;
+}
+
+bool Forwarder::receive_from_uplink() {
+    if (!port_->up.load(std::memory_order_acquire)) return false;
+    bool any = false;
+    for (u32 queue = id_; queue < port_->queues; queue += outbound_.size()) {
+        std::array<rte_mbuf*, Port::burst_size> room;
+        const Burst frames = port_->receive(queue, room);
+        for (rte_mbuf* const buffer : frames) {
+            // Some ports, and some networks, show us our own frames.
+            if (fabric_.roce_switch.find(wire::source_mac(bytes_in(buffer).data())) != nullptr) {
+                port_->counters.count(Cause::foreign_frame);
+            } else if (instruments_ == nullptr || inspect(bytes_in(buffer), nullptr)) {
+                route(buffer, nullptr, nullptr);
+            }
+        }
+        engine_.end_receiving();
+        rte_pktmbuf_free_bulk(frames.data(), frames.size());
+        any = any || !frames.empty();
+    }
+    return any;
+}
+
+bool Forwarder::transmit() {
+    outbox_.reset(frames_);
+    engine_.transmit(outbox_);
+    for (u32 index = 0; const auto& [draft, sender] : outbox_.frames()) {
+        rte_mbuf*& buffer = buffers_[index++];
+        set_size(buffer, draft.size);
+        if (instruments_ == nullptr || inspect(bytes_in(buffer), sender)) route(buffer, &sender->adapter, sender);
+        if (rte_mbuf_refcnt_read(buffer) == 1) continue;
+        rte_pktmbuf_free(std::exchange(buffer, nullptr));
+        buffers_missing_ = true;
+    }
+    engine_.end_receiving();
+    return outbox_.size() != 0;
+}
+
+// Whoever keeps the buffer takes a reference. A frame from the uplink has no origin, and a delayed one no sender.
+void Forwarder::route(rte_mbuf* buffer, const roce::Adapter* origin, roce::QueuePair* sender) {
+    const ConstBytes frame = bytes_in(buffer);
+    if (fabric_.roce_switch.route(origin, frame,
+                                  [&](const Station& station, Qpn qpn) { deliver(station, qpn, buffer); }))
+        return;
+    if (origin != nullptr && port_ != nullptr && !origin->device.isolated) return send_out(buffer, *origin, sender);
+    if (wire::destination_mac(frame.data()).is_group()) return;
+    if (origin != nullptr) {
+        origin->device.counters.count(Cause::no_route);
+    } else {
+        port_->counters.count(Cause::foreign_frame);
+    }
+}
+
+void Forwarder::deliver(const Station& station, Qpn qpn, rte_mbuf* buffer) {
+    roce::QueuePair* const qp = station.adapter->find(qpn);
+    if (qp == nullptr) {
+        if (buffer == nullptr) return;
+        // In a damaged frame, the QP number means nothing.
+        wire::Packet packet;
+        const Cause damage = wire::parse(bytes_in(buffer), packet);
+        return station.adapter->device.counters.count(damage != Cause::none ? damage : Cause::unknown_qp);
+    }
+    const u32 owner = qp->core.load(std::memory_order_acquire);
+    if (owner == id_) return buffer != nullptr ? engine_.receive(*qp, bytes_in(buffer)) : fail_on_purpose(*qp);
+    if (buffer != nullptr) rte_mbuf_refcnt_update(buffer, 1);
+    outbound_[owner].push_back({buffer, station.id, qpn});
+    has_outbound_ = true;
+}
+
+void Forwarder::send_out(rte_mbuf* buffer, const roce::Adapter& origin, roce::QueuePair* sender) {
+    if (sender != nullptr) sender->uses_uplink = true;
+    if (port_->fits(bytes_in(buffer))) {
+        rte_mbuf_refcnt_update(buffer, 1);
+        for_uplink_.push_back(buffer);
+    } else if (sender != nullptr) {
+        sender->report({Cause::frame_too_long, {buffer->data_len, port_->mtu}});
+    } else {
+        origin.device.counters.count(Cause::frame_too_long);
+    }
+}
+
+bool Forwarder::hand_over() {
+    bool moved = false;
+    has_outbound_ = false;
+    for (u32 core = 0; core < outbound_.size(); ++core) {
+        std::vector<Mailbox::Delivery>& waiting = outbound_[core];
+        if (waiting.empty()) continue;
+        const unsigned count = fabric_.mailboxes[core].inbox.push(waiting);
+        fabric_.mailboxes[core].wake();
+        waiting.erase(waiting.begin(), waiting.begin() + count);
+        moved |= count != 0;
+        has_outbound_ |= !waiting.empty();
+    }
+    return moved;
+}
+
+bool Forwarder::replace_buffers() {
+    if (!buffers_missing_) return true;
+    for (u32 index = 0; index < buffers_.size(); ++index) {
+        if (buffers_[index] == nullptr) buffers_[index] = rte_pktmbuf_alloc(fabric_.pool.get());
+        if (buffers_[index] == nullptr) return false;
+        frames_[index] = rte_pktmbuf_mtod(buffers_[index], u8*);
+    }
+    buffers_missing_ = false;
+    return true;
+}
+
+}  // namespace pvroce::pmd

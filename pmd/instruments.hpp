@@ -1,0 +1,70 @@
+// The faults and captures that are in force.
+#pragma once
+
+#include <mutex>
+
+#include "emu/abi/capture.hpp"
+#include "emu/base/mapping.hpp"
+#include "emu/base/published.hpp"
+#include "emu/rm/cores.hpp"
+#include "pmd/fault_rule.hpp"
+
+namespace pvroce::pmd {
+
+struct Capture {
+    // Lane 0 is the control thread's, and each core has the one after its id.
+    void record(u32 lane, ConstBytes frame, u32 notes = 0) const {
+        reinterpret_cast<abi::capture::Lane*>(memory.data())[lane].write(
+            {Clock::now().time_since_epoch().count(), static_cast<u32>(frame.size()), notes}, frame);
+    }
+
+    Mapping memory;
+    // Zero for all traffic.
+    u32 run;
+};
+
+class Instruments final : public rm::Injector {
+public:
+    struct Set {
+        std::vector<std::shared_ptr<FaultRule>> faults;
+        std::vector<std::shared_ptr<Capture>> captures;
+    };
+
+    // For poll cores and the control thread.
+    [[nodiscard]] const Set& get() const { return set_.get(); }
+
+    // For the control thread. No core uses the old set when this returns.
+    void change(rm::Cores& cores, const std::function<void(Set&)>& edit) {
+        Set set = get();
+        edit(set);
+        std::unique_lock lock{mutex_};
+        const auto old = set_.replace(std::move(set));
+        lock.unlock();
+        cores.synchronize();
+    }
+
+    bool refuses(const rm::Party& caller, rm::Call call) override {
+        const std::lock_guard lock{mutex_};
+        return std::ranges::any_of(get().faults, [&](const auto& rule) { return rule->refuses(caller, call); });
+    }
+
+    bool hides_port(const rm::Party& viewer) override {
+        const std::lock_guard lock{mutex_};
+        return std::ranges::any_of(get().faults,
+                                   [&](const auto& rule) { return rule->spec.port_down && rule->covers(viewer); });
+    }
+
+    abi::WcStatus spoils(const rm::Party& owner, std::optional<wire::Kind> kind) override {
+        for (const auto& rule : get().faults) {
+            if (rule->spoils(owner, kind)) return rule->spec.completion;
+        }
+        return PVRDMA_WC_SUCCESS;
+    }
+
+private:
+    // Stands in for RCU on the workers.
+    std::mutex mutex_;
+    Published<Set> set_;
+};
+
+}  // namespace pvroce::pmd

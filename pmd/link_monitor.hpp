@@ -1,0 +1,36 @@
+// Follows the uplink's state, and joins it to the bridge. For the control thread.
+#pragma once
+
+#include "emu/base/event_loop.hpp"
+#include "pmd/bridge.hpp"
+#include "pmd/uplink.hpp"
+
+namespace pvroce::pmd {
+
+class LinkMonitor {
+public:
+    // `uplink` may be null. `on_check` follows each look at it, and so is called often.
+    LinkMonitor(EventLoop& loop, Bridge& bridge, Uplink* uplink, Task on_check);
+
+    void check();
+    // Gives a device the link's state, and the largest path MTU up to `largest` that fits it.
+    void apply(rm::Device& device, u32 largest) const;
+
+private:
+    class BridgePort final : public Bridge::Port {
+    public:
+        BridgePort(EventLoop& loop, Bridge& bridge, Uplink& uplink);
+        bool send(ConstBytes frame) override { return uplink_.send_other_frame(frame); }
+
+    private:
+        Uplink& uplink_;
+        EventLoop::Watch watch_;
+    };
+
+    Uplink* uplink_;
+    Task on_check_;
+    std::optional<BridgePort> port_;
+    EventLoop::Timer timer_;
+};
+
+}  // namespace pvroce::pmd

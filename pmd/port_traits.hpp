@@ -1,0 +1,31 @@
+// What DPDK's drivers really carry, where that is not what they report.
+#pragma once
+
+#include <rte_ethdev.h>
+
+#include <functional>
+#include <string>
+
+#include "emu/base/types.hpp"
+
+namespace pvroce::pmd {
+
+struct PortTraits {
+    static PortTraits of(const rte_eth_dev_info& info, u32 cores);
+
+    u32 mtu;
+    // Some drivers refuse to be told an MTU that they carry all the same.
+    bool takes_mtu = true;
+    u32 buffer_size;
+    u32 queues = 1;
+    // The kernel interface underneath, whose MTU and carrier count too.
+    std::string interface;
+    // It finds its neighbour only when it is started.
+    bool reconnects_by_restart = false;
+};
+
+// memif unmaps its rings on DPDK's interrupt thread when its neighbour leaves, whoever is reading them. While this is
+// set, that thread calls it before any munmap().
+void set_unmap_guard(std::function<void()> guard);
+
+}  // namespace pvroce::pmd
