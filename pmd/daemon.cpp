@@ -119,6 +119,7 @@ public:
 private:
     Result<> open_devices() {
         Uplink* const uplink = services_.plane->uplink();
+        if (uplink != nullptr && !options_.tap.empty()) uplink->tap_mac = host_.device().mac;
         monitor_.check();
         if (uplink != nullptr && (!options_.vms.empty() || !options_.tap.empty())) PVROCE_TRY(uplink->listen_to_all());
         for (const VmSpec& spec : options_.vms) {

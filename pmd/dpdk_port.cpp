@@ -3,6 +3,7 @@
 
 #include "emu/base/fd.hpp"
 #include "pmd/interface.hpp"
+#include "pmd/packet_socket.hpp"
 #include "pmd/port.hpp"
 #include "pmd/port_traits.hpp"
 
@@ -35,6 +36,11 @@ public:
 
     Result<> start() {
         PVROCE_TRY(make_buffers(traits_.buffer_size));
+        if (const auto interface = Interface::find(traits_.interface)) {
+            mac = interface->mac;
+            // Whoever else has the port keeps the kernel quiet just as well.
+            if (auto sink = occupy_roce_port()) sink_ = std::move(*sink);
+        }
         int status = configure();
         if (status != 0 && traits_.takes_mtu && traits_.mtu > RTE_ETHER_MTU) {
             traits_.mtu = RTE_ETHER_MTU;
@@ -185,6 +191,7 @@ private:
     const rte_eth_dev_info info_;
     PortTraits traits_;
     Ring<rte_mbuf*> diverted_{diverted_size};
+    Fd sink_;
     Fd arrivals_;
     std::atomic<bool> announced_{false};
     Time last_start_ = Clock::now();

@@ -68,7 +68,8 @@ void FaultRule::judge(Bytes frame, Verdict& verdict) {
         if (verdict.due != arrival) notes |= note::delayed;
         if (dice.happens(spec.duplicate)) notes |= note::duplicated;
         if (dice.happens(spec.ecn) && wire::mark_congestion(frame)) notes |= note::marked;
-        if (dice.happens(spec.corrupt)) {
+        // Two faults with one seed would flip the same bit back.
+        if (dice.happens(spec.corrupt) && (verdict.notes & note::corrupted) == 0) {
             // From the PSN on, so that the ICRC covers the bit and the right QP counts the error.
             constexpr std::size_t psn_offset = 8;
             frame.last(transport.size())[psn_offset + dice.next() % (transport.size() - psn_offset)] ^=

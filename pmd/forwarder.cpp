@@ -59,8 +59,10 @@ bool Forwarder::receive_from_uplink() {
         std::array<rte_mbuf*, Port::burst_size> room;
         const Burst frames = port_->receive(queue, room);
         for (rte_mbuf* const buffer : frames) {
+            u8* const start = bytes_in(buffer).data();
+            if (port_->tap_mac && wire::destination_mac(start) == port_->mac) store(start, *port_->tap_mac);
             // Some ports, and some networks, show us our own frames.
-            if (fabric_.roce_switch.find(wire::source_mac(bytes_in(buffer).data())) != nullptr) {
+            if (fabric_.roce_switch.find(wire::source_mac(start)) != nullptr) {
                 port_->counters.count(Cause::foreign_frame);
             } else if (instruments_ == nullptr || inspect(bytes_in(buffer), nullptr)) {
                 route(buffer, nullptr, nullptr);

@@ -43,8 +43,11 @@ public:
     std::string name;
     std::string driver;
     u32 queues = 1;
-    // Of the kernel interface, under --netdev.
+    // Of the kernel interface underneath, if there is one.
     std::optional<Mac> mac;
+    // The kernel answers ARP for a tap's addresses on that interface too, so frames for `mac` are meant for this one.
+    // It is set before the link is first up.
+    std::optional<Mac> tap_mac;
     // What the poll cores go by.
     std::atomic<bool> up{false};
     std::atomic<u32> mtu{0};

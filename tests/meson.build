@@ -11,14 +11,14 @@ executable(
   'unit/abi/ring_test.cpp',
   'unit/base/base_test.cpp',
   'unit/host/connection_manager_test.cpp',
-  'unit/pmd/vm_spec_test.cpp',
+  'unit/pmd/fault_test.cpp', 'unit/pmd/vlan_test.cpp', 'unit/pmd/vm_spec_test.cpp',
   'unit/pvrdma/commands_test.cpp', 'unit/pvrdma/life_cycle_test.cpp', 'unit/pvrdma/rings_test.cpp',
   'unit/rm/keys_test.cpp', 'unit/rm/qp_state_test.cpp', 'unit/rm/table_test.cpp',
-  'unit/roce/datagram_test.cpp', 'unit/roce/recovery_test.cpp', 'unit/roce/transfer_test.cpp',
+  'unit/roce/congestion_test.cpp', 'unit/roce/datagram_test.cpp', 'unit/roce/recovery_test.cpp', 'unit/roce/transfer_test.cpp',
   'unit/wire/captures_test.cpp',
   cpp_args: '-DPVROCE_CAPTURES="@0@"'.format(meson.current_source_dir() / 'data/captures'),
   dependencies: rig,
-  override_options: unoptimised + ['unity_size=8'],
+  override_options: unoptimised + ['unity_size=9'],
 )
 
 executable('simulator', 'sim/main.cpp', 'sim/stream.cpp', dependencies: bench, override_options: 'optimization=1')
@@ -31,7 +31,7 @@ subdir('plugins')
 executable(
   'host-tests',
   'host/cm_test.cpp', 'host/events_test.cpp', 'host/loader_test.cpp', 'host/memory_test.cpp', 'host/scenarios.cpp',
-  'host/verbs_test.cpp',
+  'host/verbs_test.cpp', 'host/wire_scenarios.cpp',
   dependencies: [dependency('gtest_main', include_type: 'system'), dependency('librdmacm'), ibverbs, threads],
   include_directories: root,
   build_rpath: '$ORIGIN/plugins',

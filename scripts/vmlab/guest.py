@@ -146,3 +146,27 @@ class PvrdmaGuest(Guest):
             ip address add {self.ipv6}/64 dev eth0 nodad
             await_gid 2
         """)
+
+
+class HostedGuest(Guest):
+    """Can also run the host's programs and an installed pvroce, as `hosted COMMAND`. It cannot change either."""
+
+    def __init__(self, image: Path, prefix: Path, devices: Sequence[str], launcher: Sequence[str] = ()) -> None:
+        shares = [f"local,path={_option(path)},mount_tag={tag},security_model=none,readonly=on,multidevs=remap"
+                  for tag, path in (("usr", Path("/usr")), ("opt", prefix))]
+        # DPDK needs more than the emulator's default CPU has.
+        cpu = [] if kvm_works() else ["-cpu", "Westmere"]
+        super().__init__(image, [*cpu, *devices, "-virtfs", shares[0], "-virtfs", shares[1]], launcher)
+
+    def mount_host(self) -> None:
+        self.run("""
+            mkdir -p /host/usr /host/opt /host/proc /host/sys /host/dev /host/tmp /host/run /host/share /host/var
+            for name in usr opt; do
+                mount -t 9p -o trans=virtio,version=9p2000.L,msize=262144,cache=loose,ro $name /host/$name
+            done
+            for name in proc sys dev tmp run share; do mount --rbind /$name /host/$name; done
+            for name in bin sbin lib lib64; do ln -s usr/$name /host/$name; done
+            ln -s /run /host/var/run
+            printf '#!/bin/sh\\nPATH=/opt/bin:$PATH exec chroot /host "$@"\\n' >/usr/bin/hosted
+            chmod +x /usr/bin/hosted
+        """)

@@ -227,7 +227,7 @@ TEST_F(Recovery, ASilentPeerGetsAllOfItsTimeAndNoMore) {
     post_write(0, 8);
     pass(3 * ack_timeout - 1ns);
     EXPECT_EQ(client.statuses(), Statuses{});
-    EXPECT_LT(a.sent.size(), 20U);
+    EXPECT_LT(std::ranges::count(psns(a.sent), first_psn), 19);
     pass(1ns);
     EXPECT_EQ(client.statuses(), (Statuses{PVRDMA_WC_RETRY_EXC_ERR, flushed}));
     EXPECT_EQ(client.state(), abi::QpState::error);
