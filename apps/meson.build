@@ -3,11 +3,19 @@ executable('pvroced', 'pvroced/main.cpp', dependencies: pmd, override_options: u
 executable(
   'pvroce',
   'pvroce/admin_client.cpp', 'pvroce/main.cpp', 'pvroce/on_demand.cpp', 'pvroce/qemu_args.cpp', 'pvroce/run.cpp',
-  'pvroce/stat.cpp', 'pvroce/capture.cpp', 'pvroce/run_instruments.cpp',
+  'pvroce/stat.cpp', 'pvroce/capture.cpp', 'pvroce/run_instruments.cpp', 'pvroce/vm.cpp',
   cpp_args: '-DPVROCE_LIBRARY_FROM_BIN="@0@"'.format(library_from_bin),
   # This part has to keep up with a poll core.
   link_with: static_library('capture', 'pvroce/capture_writer.cpp', 'pvroce/pcapng.cpp', dependencies: base),
   dependencies: [base, fmt, threads],
+  override_options: unoptimised,
+  install: true,
+)
+
+executable(
+  'pvroce-9p',
+  'pvroce-9p/jail.cpp', 'pvroce-9p/listener.cpp', 'pvroce-9p/main.cpp', 'pvroce-9p/messages.cpp', 'pvroce-9p/mount.cpp',
+  dependencies: [base, fmt, threads, ibverbs, rdmacm],
   override_options: unoptimised,
   install: true,
 )

@@ -17,7 +17,7 @@ data_path_library = static_library(
   'data_path',
   'wire/builder.cpp', 'wire/icrc.cpp', 'wire/offloads.cpp', 'wire/packet.cpp',
   'mem/copier.cpp', 'mem/process_memory.cpp',
-  'rm/key_table.cpp', 'rm/publisher.cpp',
+  'rm/key_table.cpp', 'rm/publisher.cpp', 'rm/ring_scan.cpp',
   'roce/adapter.cpp', 'roce/congestion.cpp', 'roce/engine.cpp', 'roce/queue_pair.cpp', 'roce/rate_control.cpp',
   'roce/requester.cpp', 'roce/requester_receive.cpp', 'roce/requester_send.cpp',
   'roce/responder_queue.cpp', 'roce/responder_receive.cpp', 'roce/responder_reply.cpp',

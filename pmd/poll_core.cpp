@@ -94,7 +94,7 @@ void PollCore::run(IdlePolicy policy) {
         } else if (forwarder_.is_held_up()) {
             // The core that holds us up may be waiting for this CPU.
             std::this_thread::yield();
-        } else if (!engine_.has_work() && policy.should_sleep(engine_.now(), last_work)) {
+        } else if (!engine_.has_work() && !is_mid_scan_ && policy.should_sleep(engine_.now(), last_work)) {
             sleep(engine_.now() - last_work);
         }
     }
@@ -116,12 +116,19 @@ bool PollCore::turn() {
     call->work();
     engine_.publisher.publish();
     call->done.release();
+    // The call may have given the core its first ring to scan.
+    is_mid_scan_ = true;
     return worked;
 }
 
 bool PollCore::answer_doorbells() {
     bool any = false;
-    for (const rm::Client* const client : clients_) {
+    scans_ = is_mid_scan_ = false;
+    for (rm::Client* const client : clients_) {
+        if (rm::RingScan& scan = client->scan(id_); !scan.empty()) {
+            scans_ = true;
+            is_mid_scan_ |= scan.step(engine_.now());
+        }
         if (!client->doorbells(id_).rung()) continue;
         client->answer_doorbells(id_);
         any = true;
@@ -143,7 +150,7 @@ void PollCore::sleep(Duration idle_for) {
     show_asleep(true);
     std::atomic_thread_fence(std::memory_order_seq_cst);
     if (!is_wanted()) {
-        const Time next_look = forwarder_.must_poll() ? engine_.now() + nap_after(idle_for) : never;
+        const Time next_look = scans_ || forwarder_.must_poll() ? engine_.now() + nap_after(idle_for) : never;
         const Time deadline = std::min({engine_.deadline(), forwarder_.deadline(), next_look});
         rte_rcu_qsbr_thread_offline(fabric_.rcu, id_);
         wait_for_wakeup(epoll_, deadline);

@@ -44,6 +44,9 @@ private:
     roce::Engine engine_;
     Forwarder forwarder_;
     std::vector<rm::Client*> clients_;
+    // Of the last turn: whether any client's rings are scanned, and whether a pass over them is unfinished.
+    bool scans_ = false;
+    bool is_mid_scan_ = false;
     Ring<Call*> calls_{64};
     Fd epoll_;
     std::atomic<bool> stopping_{false};

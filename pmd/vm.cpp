@@ -14,7 +14,7 @@ Result<std::unique_ptr<Vm>> Vm::create(Services& services, const VmSpec& spec) {
 
 Vm::Vm(Services& services, const VmSpec& spec, UnixListener vfio, UnixListener net)
     : claims_{services.claims},
-      largest_mtu_{spec.path_mtu},
+      spec_{spec},
       device_{*services.plane, spec.name, spec.mac, spec.path_mtu},
       incidents_{services.incidents,
                  [name = spec.name](const std::string& line) { log::warning("{}: {}", name, line); }},
@@ -22,12 +22,12 @@ Vm::Vm(Services& services, const VmSpec& spec, UnixListener vfio, UnixListener n
       server_{*services.loop,
               *services.workers,
               std::move(vfio),
-              {device_.hardware(), claims_, incidents_.id(), spec.vlan}} {
+              {device_.hardware(), claims_, incidents_.id(), spec.vlan, spec.quota, spec.mapped_doorbells}} {
     claims_.reserve(device(), spec.addresses);
 }
 
 void Vm::follow_link(const LinkMonitor& monitor) {
-    monitor.apply(device(), largest_mtu_);
+    monitor.apply(device(), spec_.path_mtu);
     const bool up = device().port_is_up();
     if (std::exchange(port_was_up_, up) != up) server_.function().device().events().raise(abi::port_event(up), 1);
 }

@@ -30,6 +30,7 @@ public:
     // The server is idle.
     ~Vm();
 
+    [[nodiscard]] const VmSpec& spec() const { return spec_; }
     rm::Device& device() { return device_.device(); }
     vfio::Server& server() { return server_; }
     // Tells the guest if its port has gone down or come up.
@@ -39,7 +40,7 @@ private:
     Vm(Services& services, const VmSpec& spec, UnixListener vfio, UnixListener net);
 
     rm::GidClaims& claims_;
-    u32 largest_mtu_;
+    VmSpec spec_;
     bool port_was_up_ = true;
     SoftDevice device_;
     rm::IncidentRouter::Subscription incidents_;

@@ -35,6 +35,23 @@ Result<> set_mtu(VmSpec& spec, std::string_view value) {
     return {};
 }
 
+Result<> set_count(u32& table_size, std::string_view key, std::string_view value, u32 largest_table) {
+    // Handle 0, and the guest kernel's own for QP 1.
+    constexpr u32 reserved = 2;
+    const u32 count = parse_number<u32>(value).value_or(0);
+    if (count == 0 || count > largest_table - reserved)
+        return bad_value(key, value, fmt::format("a number from 1 to {}", largest_table - reserved));
+    table_size = count + reserved;
+    return {};
+}
+
+Result<> set_memory(VmSpec& spec, std::string_view value) {
+    const u32 shift = value.ends_with('G') ? 30 : value.ends_with('M') ? 20 : 0;
+    spec.quota.memory = shift != 0 ? u64{parse_number<u16>(value.substr(0, value.size() - 1)).value_or(0)} << shift : 0;
+    if (spec.quota.memory == 0) return bad_value("max-memory", value, "a size such as 64M or 2G");
+    return {};
+}
+
 Result<> apply(VmSpec& spec, std::string_view key, std::string_view value) {
     if (key == "mac") {
         const auto mac = Mac::parse(value);
@@ -54,12 +71,23 @@ Result<> apply(VmSpec& spec, std::string_view key, std::string_view value) {
             spec.addresses.push_back(*prefix);
         }
     } else if (key == "doorbell") {
-        if (value != "trapped") return bad_value(key, value, "trapped, the only mode that is supported");
+        if (value != "trapped" && value != "mapped") return bad_value(key, value, "trapped or mapped");
+        spec.mapped_doorbells = value == "mapped";
+    } else if (key == "max-qps") {
+        return set_count(spec.quota.qps, key, value, abi::limits::qps);
+    } else if (key == "max-cqs") {
+        return set_count(spec.quota.cqs, key, value, abi::limits::cqs);
+    } else if (key == "max-mrs") {
+        return set_count(spec.quota.mrs, key, value, abi::limits::mrs);
+    } else if (key == "max-memory") {
+        return set_memory(spec, value);
     } else if (key == "backend") {
         if (value != "soft") return bad_value(key, value, "soft, the only back end that is supported");
     } else {
         return fail(Cause::bad_argument,
-                    "the VM key '{}' is unknown: use mac, mtu, vlan, addresses, doorbell or backend", key);
+                    "the VM key '{}' is unknown: use mac, mtu, vlan, addresses, doorbell, backend, max-qps, max-cqs, "
+                    "max-mrs or max-memory",
+                    key);
     }
     return {};
 }

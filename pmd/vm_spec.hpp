@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "emu/base/error.hpp"
+#include "emu/rm/quota.hpp"
 #include "emu/wire/ethernet.hpp"
 
 namespace pvroce::pmd {
@@ -14,6 +15,8 @@ struct VmSpec {
     u32 path_mtu = wire::largest_path_mtu;
     u16 vlan = wire::no_vlan;
     std::vector<Prefix> addresses;
+    bool mapped_doorbells = false;
+    rm::Quota quota;
 
     static Result<VmSpec> parse(std::string_view text);
 };

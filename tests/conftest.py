@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from support.mode import FULL
 from vmlab.daemon import Daemon
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -22,8 +23,7 @@ def test_programs():
 
 @pytest.fixture(scope="session")
 def full():
-    """Whether to run every iteration and every cell of a matrix."""
-    return os.environ.get("PVROCE_TEST_MODE") == "full"
+    return FULL
 
 
 @pytest.fixture

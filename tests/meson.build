@@ -25,6 +25,8 @@ executable('simulator', 'sim/main.cpp', 'sim/stream.cpp', dependencies: bench, o
 
 executable('verbs-check', 'programs/verbs_check.cpp', dependencies: ibverbs, include_directories: root, override_options: 'optimization=1')
 
+executable('verbs-edges', 'programs/verbs_edges.cpp', dependencies: ibverbs, include_directories: root, override_options: unoptimised)
+
 subdir('plugins')
 
 # These use the preloaded library, so pytest runs them under `pvroce run`.
@@ -32,7 +34,7 @@ executable(
   'host-tests',
   'host/cm_test.cpp', 'host/events_test.cpp', 'host/loader_test.cpp', 'host/memory_test.cpp', 'host/scenarios.cpp',
   'host/verbs_test.cpp', 'host/wire_scenarios.cpp',
-  dependencies: [dependency('gtest_main', include_type: 'system'), dependency('librdmacm'), ibverbs, threads],
+  dependencies: [dependency('gtest_main', include_type: 'system'), rdmacm, ibverbs, threads],
   include_directories: root,
   build_rpath: '$ORIGIN/plugins',
   override_options: unoptimised,

@@ -18,6 +18,10 @@ inline int complain(std::string_view program, std::string_view message, int stat
     return status;
 }
 
+inline int complain(std::string_view program, const Error& error) {
+    return complain(program, error.message, error.cause == Cause::bad_usage ? exit_usage : exit_failure);
+}
+
 // Removes and gives what stands before `--`.
 inline std::vector<std::string> take_eal_options(std::vector<std::string>& arguments) {
     const auto dashes = std::ranges::find(arguments, "--");

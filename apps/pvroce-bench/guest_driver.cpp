@@ -19,6 +19,7 @@ std::vector<GuestAddress> list_of(Pages pages) {
 
 GuestDriver::GuestDriver(const pvrdma::GuestSetup& setup, u64 region_size)
     : device{setup, *this},
+      mapped_doorbells_{setup.mapped_doorbells},
       region_size_{region_size},
       file_{or_throw(make_sealed_memfd("guest-ram", 2 * region_size))},
       ram_{or_throw(Mapping::shared(file_.get(), 0, 2 * region_size))} {
@@ -104,7 +105,8 @@ Buffer GuestDriver::make_buffer(u64 size, u32 access, u64 page_offset, bool scat
 
 DriverCq GuestDriver::make_cq(u32 depth) {
     const Pages pages = allocate(page_size + depth * sizeof(abi::Cqe));
-    const u32 handle = command(abi::CreateCq{directory_of(pages), 0, depth, pages.count}).handle;
+    const u32 handle =
+        command(abi::CreateCq{directory_of(pages), mapped_doorbells_ ? 1U : 0U, depth, pages.count}).handle;
     return {handle, pages, ring_in(pages, abi::guest_layout.recv, 1, depth, sizeof(abi::Cqe))};
 }
 

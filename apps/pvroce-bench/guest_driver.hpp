@@ -77,6 +77,9 @@ public:
     void write(abi::Register target, u32 value) { device.write_register(raw(target), value); }
     u32 read(abi::Register source) { return device.read_register(raw(source)); }
 
+    // Gives the ERR register.
+    int submit(const abi::Request& request, abi::Response& response);
+
     // Gives the reply, or the ERR register.
     template <class Body>
     tl::expected<typename Body::Reply, int> try_command(const Body& body) {
@@ -127,7 +130,6 @@ private:
     void interrupt(abi::Vector vector) override { ++interrupts[raw(vector)]; }
     void retry_soon() override { ++retries_asked; }
 
-    int submit(const abi::Request& request, abi::Response& response);
     abi::RingPages make_event_ring(abi::DriverRing& ring, u32 stride);
     [[nodiscard]] abi::DriverRing ring_in(Pages pages, abi::IndexOffsets offsets, u32 first_page, u32 depth,
                                           u32 stride) const;
@@ -136,9 +138,11 @@ private:
         ring.publish_tail();
         // A real guest's exit orders the two writes.
         std::atomic_thread_fence(std::memory_order_seq_cst);
-        device.write_doorbell(offset, value);
+        if (!mapped_doorbells_) device.write_doorbell(offset, value);
     }
 
+    // It then acts as a program does, not as the kernel.
+    bool mapped_doorbells_;
     u64 region_size_;
     Fd file_;
     Mapping ram_;

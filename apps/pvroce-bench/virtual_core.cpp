@@ -9,7 +9,8 @@ void VirtualCore::run_on(u32 /*core*/, const std::function<void()>& work) {
 
 void VirtualCore::begin_turn() {
     engine.begin_turn(now);
-    for (const rm::Client* const client : clients_) {
+    for (rm::Client* const client : clients_) {
+        while (client->scan(0).step(now)) continue;
         if (client->doorbells(0).rung()) client->answer_doorbells(0);
     }
 }
@@ -30,10 +31,10 @@ void VirtualCore::receive(ConstBytes frame) {
         engine.receive(*qp, frame);
 }
 
-VirtualNode::VirtualNode(VirtualCore& core, u8 number, u64 ram)
+VirtualNode::VirtualNode(VirtualCore& core, u8 number, u64 ram, bool mapped_doorbells)
     : device{fmt::format("node{}", number), {{2, 0, 0, 0, 0, number}}, wire::largest_path_mtu},
       adapter{device, core, core.engines},
-      driver{{{device, adapter, core}, core.claims, number}, ram},
+      driver{{{device, adapter, core}, core.claims, number, wire::no_vlan, {}, mapped_doorbells}, ram},
       number_{number} {
     core.adapters[number] = &adapter;
     start();

@@ -40,7 +40,7 @@ private:
 // A guest with GIDs 192.0.2.N, 2001:db8::N and fe80::N at indices 0, 1 and 2.
 class VirtualNode {
 public:
-    VirtualNode(VirtualCore& core, u8 number, u64 ram);
+    VirtualNode(VirtualCore& core, u8 number, u64 ram, bool mapped_doorbells = false);
 
     // Boots the driver, as after a reset.
     void start();

@@ -52,4 +52,13 @@ Result<nlohmann::json> AdminClient::ask(const nlohmann::json& request) {
     return fail(is_misuse ? Cause::bad_usage : Cause::bad_command, "{}", reply["error"].get<std::string>());
 }
 
+Result<nlohmann::json> ask_for_vms(const RuntimeDir& folder) {
+    PVROCE_LET(status, ask_daemon(folder, {{"command", "stat"}}));
+    nlohmann::json vms = nlohmann::json::object();
+    for (const auto& device : status["devices"]) {
+        if (device["kind"] == "vm") vms[device["name"].get<std::string>()] = device;
+    }
+    return vms;
+}
+
 }  // namespace pvroce::apps

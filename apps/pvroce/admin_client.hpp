@@ -29,4 +29,7 @@ inline Result<nlohmann::json> ask_daemon(const RuntimeDir& folder, const nlohman
     return daemon.ask(request);
 }
 
+// Each VM's counters, by its name.
+Result<nlohmann::json> ask_for_vms(const RuntimeDir& folder);
+
 }  // namespace pvroce::apps

@@ -27,6 +27,9 @@ struct CaptureOptions {
 Result<int> run_command(const RuntimeDir& folder, const RunOptions& options);
 Result<int> capture(const RuntimeDir& folder, const CaptureOptions& options);
 Result<int> print_qemu_args(const RuntimeDir& folder, const QemuArgsOptions& options);
+Result<int> add_vm(const RuntimeDir& folder, const std::string& spec);
+Result<int> remove_vm(const RuntimeDir& folder, const std::string& name);
+Result<int> list_vms(const RuntimeDir& folder);
 Result<int> print_statistics(const RuntimeDir& folder, bool as_json);
 
 }  // namespace pvroce::apps

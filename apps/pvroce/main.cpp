@@ -62,6 +62,14 @@ int dispatch(std::vector<std::string> arguments) {
         "Verbs:    completion=STATUS, fail=CALL, qp-error, port-down\n"
         "Limits:   device=NAME, qp=N, opcode=NAME, nth=N, after=TIME, for=TIME");
 
+    CLI::App* const vm = app.add_subcommand("vm", "Change the VMs of a running daemon")->require_subcommand(1);
+    CLI::App* const add = vm->add_subcommand("add", "Serve one more VM, as pvroced --vm does");
+    add->add_option("VM", spec)->type_name("NAME[,key=value...]")->required();
+    CLI::App* const remove =
+        vm->add_subcommand("remove", "Stop serving a VM. A guest that is using it loses its device");
+    remove->add_option("NAME", spec)->required();
+    vm->add_subcommand("list", "List the VMs");
+
     bool as_json = false;
     app.add_subcommand("stat", "Print each device's counters")->add_flag("--json", as_json, "As JSON");
 
@@ -73,11 +81,11 @@ int dispatch(std::vector<std::string> arguments) {
         if (capture_command->parsed()) return capture(folder, capturing);
         if (fault->parsed())
             return ask_daemon(folder, {{"command", "fault"}, {"spec", spec}}).map([](const auto&) { return 0; });
+        if (add->parsed()) return add_vm(folder, spec);
+        if (vm->parsed()) return remove->parsed() ? remove_vm(folder, spec) : list_vms(folder);
         return qemu_args->parsed() ? print_qemu_args(folder, qemu) : print_statistics(folder, as_json);
     });
-    if (outcome) return *outcome;
-    return complain(program, outcome.error().message,
-                    outcome.error().cause == Cause::bad_usage ? exit_usage : exit_failure);
+    return outcome ? *outcome : complain(program, outcome.error());
 }
 
 }  // namespace

@@ -32,11 +32,10 @@ Result<std::string> ram_size(const std::string& text) {
 }
 
 Result<std::string> find_mac(const RuntimeDir& folder, const std::string& vm) {
-    PVROCE_LET(status, ask_daemon(folder, {{"command", "stat"}}));
-    for (const auto& device : status["devices"]) {
-        if (device["kind"] == "vm" && device["name"] == vm) return device["mac"].get<std::string>();
-    }
-    return fail(Cause::bad_argument, "the daemon has no VM '{0}': start it with --vm {0}", vm);
+    PVROCE_LET(vms, ask_for_vms(folder));
+    if (vms.contains(vm)) return vms[vm]["mac"].get<std::string>();
+    return fail(Cause::bad_argument, "the daemon has no VM '{0}': start it with --vm {0}, or run `pvroce vm add {0}`",
+                vm);
 }
 
 }  // namespace

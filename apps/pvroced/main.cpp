@@ -25,7 +25,8 @@ int serve(std::vector<std::string> arguments) {
                                                    {"info", log::Level::info},
                                                    {"warning", log::Level::warning},
                                                    {"error", log::Level::error}};
-    app.add_option("--vm", vms, "Serve a VM. Keys: mac, mtu, vlan, addresses")
+    app.add_option("--vm", vms,
+                   "Serve a VM. Keys: mac, mtu, vlan, addresses, doorbell, max-qps, max-cqs, max-mrs, max-memory")
         ->type_name("NAME[,key=value...]")
         ->allow_extra_args(false);
     app.add_option("--tap", options.tap, "Make this interface, by which host programs and VMs reach each other")

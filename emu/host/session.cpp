@@ -54,9 +54,7 @@ Result<std::unique_ptr<Session>> Session::open(const SessionSetup& setup, Exchan
 Session::Session(const SessionSetup& setup, Parts parts)
     : setup_{setup},
       parts_{std::move(parts)},
-      client_{
-          setup.hardware,
-          {setup.id, *this, parts_.arena->doorbells(), numbers_of(parts_.wakeups), limits::client_memory, setup.runs}},
+      client_{setup.hardware, {setup.id, *this, parts_.arena->doorbells(), numbers_of(parts_.wakeups), {}, setup.runs}},
       verbs_{client_, parts_.arena->conventions()} {}
 
 Result<> Session::execute(Exchange& exchange) {

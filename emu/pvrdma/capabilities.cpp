@@ -8,7 +8,7 @@ namespace pvroce::pvrdma {
 
 namespace limits = abi::limits;
 
-abi::Capabilities capabilities(const rm::Device& device) {
+abi::Capabilities capabilities(const rm::Device& device, const rm::Quota& quota) {
     constexpr u8 swap_and_add = 0b11;
     constexpr u8 fast_registration_and_invalidation = 0b111;
     abi::Capabilities all{};
@@ -21,9 +21,9 @@ abi::Capabilities capabilities(const rm::Device& device) {
     all.vendor_part_id = abi::pci_device;
     all.hardware_version = 1;
     all.flags = IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_RC_RNR_NAK_GEN;
-    all.max_qp = limits::qps;
-    all.max_cq = limits::cqs;
-    all.max_mr = limits::mrs;
+    all.max_qp = quota.qps;
+    all.max_cq = quota.cqs;
+    all.max_mr = quota.mrs;
     all.max_pd = limits::pds;
     all.max_srq = limits::srqs;
     all.max_uar = limits::contexts;
@@ -32,7 +32,7 @@ abi::Capabilities capabilities(const rm::Device& device) {
     all.max_sge = all.max_sge_rd = all.max_srq_sge = limits::sges;
     all.max_cqe = limits::cq_depth;
     all.max_qp_rd_atom = all.max_qp_init_rd_atom = limits::outstanding_reads;
-    all.max_res_rd_atom = limits::outstanding_reads * limits::qps;
+    all.max_res_rd_atom = limits::outstanding_reads * quota.qps;
     all.gid_table_length = limits::gids;
     all.max_pkeys = 1;
     // 134 ms, which lets a poll core be descheduled for a while.

@@ -4,11 +4,12 @@
 #include "emu/abi/device.hpp"
 #include "emu/abi/verbs.hpp"
 #include "emu/rm/device.hpp"
+#include "emu/rm/quota.hpp"
 
 namespace pvroce::pvrdma {
 
 // A guest's view. The host door adds its extensions.
-abi::Capabilities capabilities(const rm::Device& device);
+abi::Capabilities capabilities(const rm::Device& device, const rm::Quota& quota = {});
 abi::PortAttributes port_attributes(const rm::Device& device, const abi::Runs& viewer);
 
 }  // namespace pvroce::pvrdma

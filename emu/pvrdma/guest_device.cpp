@@ -96,7 +96,8 @@ Result<> GuestDevice::load_shared_region(GuestAddress address) {
                     region.driver_version, abi::device_version);
     }
     PVROCE_TRY(events_.attach(ram_, region));
-    (void)ram_.write(address + offsetof(abi::SharedRegion, capabilities), bytes_of(capabilities(device())));
+    (void)ram_.write(address + offsetof(abi::SharedRegion, capabilities),
+                     bytes_of(capabilities(device(), setup_.quota)));
     shared_region_ = region;
     return {};
 }

@@ -8,13 +8,13 @@ GuestSession::GuestSession(const GuestSetup& setup, const mem::SharedRam& ram, r
     : setup_{setup},
       ram_{ram},
       doorbells_{setup.hardware.cores.count()},
-      client_{setup.hardware, {setup.id, events, &doorbells_[0], {}, setup.memory_limit}},
+      client_{setup.hardware, {setup.id, events, &doorbells_[0], {}, setup.quota}},
       verbs_{
           client_,
           {abi::guest_layout, false,
            [&ram](GuestAddress directory, u32 pages) { return mem::RingMemory::from_directory(ram, directory, pages); },
            [this](u32 handle, u8*) -> abi::SharedWord& { return qp_status_[handle]; },
-           [this](u32 handle, u8*) -> abi::SharedWord& { return cq_arms_[handle]; }}} {}
+           [this](u32 handle, u8*) -> abi::SharedWord& { return cq_arms_[handle]; }, setup.mapped_doorbells}} {}
 
 GuestSession::~GuestSession() {
     const auto old = setup_.hardware.device.gids.replace({});

@@ -12,7 +12,8 @@ struct GuestSetup {
     // Names the guest in incidents.
     u64 id;
     u16 vlan = wire::no_vlan;
-    u64 memory_limit = abi::limits::client_memory;
+    rm::Quota quota;
+    bool mapped_doorbells = false;
 };
 
 class GuestSession {

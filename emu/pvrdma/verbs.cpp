@@ -99,6 +99,7 @@ Result<std::unique_ptr<rm::Cq>> Verbs::lay_cq(const abi::CreateCq& command) cons
 Result<abi::CreateCq::Reply> Verbs::run(const abi::CreateCq& command, u32 channel) {
     PVROCE_LET(cq, lay_cq(command));
     cq->channel = channel;
+    if (conventions_.mapped_doorbells && command.context != 0) cq->unread = rm::Cq::Unread{};
     PVROCE_LET(handle, client_.add_cq(std::move(cq), conventions_.arm_word));
     return abi::CreateCq::Reply{handle, command.depth};
 }

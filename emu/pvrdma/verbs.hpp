@@ -14,6 +14,8 @@ struct QueueConventions {
     std::function<Result<mem::RingMemory>(GuestAddress, u32 pages)> find_memory;
     rm::SignalWord status_word;
     rm::SignalWord arm_word;
+    // Whether the doorbells of every context but the kernel's are plain memory.
+    bool mapped_doorbells = false;
 };
 
 // Whether the driver waits for the response.

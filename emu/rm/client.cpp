@@ -34,7 +34,11 @@ u32 next_serial() {
 }  // namespace
 
 Client::Client(Hardware hardware, ClientSetup setup)
-    : hardware_{hardware}, setup_{std::move(setup)}, budget_{setup_.memory_limit}, serial_{next_serial()} {
+    : hardware_{hardware},
+      setup_{std::move(setup)},
+      budget_{setup_.quota.memory},
+      serial_{next_serial()},
+      scans_(hardware.cores.count()) {
     hardware_.cores.watch(*this);
     ++device().counters.clients;
 }

@@ -6,7 +6,9 @@
 #include "emu/rm/device.hpp"
 #include "emu/rm/handles.hpp"
 #include "emu/rm/qp.hpp"
+#include "emu/rm/quota.hpp"
 #include "emu/rm/region.hpp"
+#include "emu/rm/ring_scan.hpp"
 
 namespace pvroce::rm {
 
@@ -25,7 +27,7 @@ struct ClientSetup {
     abi::Doorbells* doorbells;
     // Eventfds by which the client wakes each core, when it rings from another process.
     std::vector<int> wake_fds;
-    u64 memory_limit = abi::limits::client_memory;
+    Quota quota;
     abi::Runs runs;
     // For the daemon's QP 1, whose frames belong to the runs that they speak for. Poll cores call it.
     std::function<abi::Runs(ConstBytes frame, bool outgoing)> runs_of_frame;
@@ -53,6 +55,7 @@ public:
 
     // For poll cores.
     void answer_doorbells(u32 core) const;
+    [[nodiscard]] RingScan& scan(u32 core) { return scans_[core]; }
     void report(Qpn qpn, const Fault& fault) const;
     [[nodiscard]] Party party(Qpn qpn) const { return {&device(), qpn, setup_.runs}; }
     [[nodiscard]] Party party(Qpn qpn, ConstBytes frame, bool outgoing) const {
@@ -96,14 +99,15 @@ private:
     ClientSetup setup_;
     Budget budget_;
     u32 serial_;
+    std::vector<RingScan> scans_;
 
 public:
     Handles<Pd> pds{"PD", abi::limits::pds};
-    Handles<Region> mrs{"MR", abi::limits::mrs};
+    Handles<Region> mrs{"MR", setup_.quota.mrs};
     Handles<Region> windows{"memory window", abi::limits::windows + 1};
-    Handles<Cq> cqs{"CQ", abi::limits::cqs};
+    Handles<Cq> cqs{"CQ", setup_.quota.cqs};
     Handles<Srq> srqs{"SRQ", abi::limits::srqs};
-    Handles<Qp> qps{"QP", abi::limits::qps};
+    Handles<Qp> qps{"QP", setup_.quota.qps};
 
 private:
     [[nodiscard]] Result<> permit(Call call, Qpn qpn = {}) const;

@@ -44,9 +44,11 @@ void Client::merge(Group& from, const std::shared_ptr<Group>& into) {
         // All leave before any arrives, or two cores would share a CQ for a moment.
         hardware_.cores.run_on(from.core, [&] {
             for (Qp* const qp : from.qps) qp->leave();
+            for (Qp* const qp : from.qps) scan(from.core).remove(*qp);
             for (Qp* const qp : from.qps) qp->set_core(into->core);
         });
         hardware_.cores.run_on(into->core, [&] {
+            for (Qp* const qp : from.qps) scan(into->core).add(*qp);
             for (Qp* const qp : from.qps) qp->wake();
         });
     }
@@ -67,6 +69,7 @@ Result<const Qp*> Client::add_qp(QpSetup setup, const SignalWord& status_word) {
         setup.charge = std::move(charge);
         return hardware_.backend.create_qp(std::move(setup));
     }));
+    if (RingScan::covers(*qp)) hardware_.cores.run_on(qp->core, [&] { scan(qp->core).add(*qp); });
     qp->group->qps.insert(qp);
     for (SharedQueue* const queue : shared_queues(*qp)) ++queue->users;
     ++qp->pd->users;
@@ -110,7 +113,10 @@ Result<> Client::destroy_qp(u32 handle) {
     // Programs such as mckey destroy a QP straight after posting, as a card has sent by then. Give the core a turn.
     hardware_.cores.run_on(found->core, [] {});
     const std::unique_ptr<Qp> qp = withdraw(*found);
-    hardware_.cores.run_on(qp->core, [&qp] { qp->leave(); });
+    hardware_.cores.run_on(qp->core, [&] {
+        qp->leave();
+        scan(qp->core).remove(*qp);
+    });
     hardware_.cores.synchronize();
     qp->show(abi::qp_status::exists, false);
     qp->group->qps.erase(qp.get());

@@ -64,6 +64,7 @@ public:
     const Qpn number;
     std::atomic<u32> core{0};
     abi::QpAttributes attributes{};
+    u32 scan_position = 0;
     // Only the control path uses these.
     std::vector<Gid> multicast_groups;
 

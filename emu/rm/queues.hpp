@@ -46,6 +46,18 @@ struct Cq : SharedQueue {
     // The arms that the unpublished entries satisfy; 0 when there are none.
     u32 staged = 0;
     bool failed = false;
+
+    // What a RingScan keeps for a CQ whose doorbell is mapped.
+    struct Unread {
+        // When to look whether the entries before `awaited` have been read.
+        Time due = never;
+        Duration patience{0};
+        u32 awaited = 0;
+        // The entries before this have been read, or notified.
+        u32 announced = 0;
+        u32 head_when_announced = 0;
+    };
+    std::optional<Unread> unread;
 };
 
 struct Srq : SharedQueue {

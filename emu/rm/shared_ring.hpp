@@ -27,6 +27,12 @@ public:
 
     // For rings that the client fills.
     Fault refresh_tail() { return refresh(*producer_, tail, head + depth_); }
+    [[nodiscard]] bool has_news(bool if_impossible) const {
+        if (depth_ == 0) return false;
+        const auto count =
+            abi::count_from_index(producer_->load(std::memory_order_relaxed), tail, head + depth_, depth_);
+        return count ? *count != tail : if_impossible;
+    }
     void publish_head() const { consumer_->store(abi::shown_index(head, depth_), std::memory_order_release); }
 
     // For rings that the device fills.

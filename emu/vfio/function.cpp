@@ -59,14 +59,6 @@ Result<Payload> device_info(const Message& message) {
                                  VFIO_PCI_NUM_REGIONS, VFIO_PCI_NUM_IRQS});
 }
 
-Result<Payload> region_info(const Message& message) {
-    PVROCE_LET(asked, body_of<vfio_region_info>(message));
-    if (asked.index >= VFIO_PCI_NUM_REGIONS) return bad_message("there is no region {}", asked.index);
-    const u64 size = region_size(asked.index);
-    const u32 flags = size != 0 ? VFIO_REGION_INFO_FLAG_READ | VFIO_REGION_INFO_FLAG_WRITE : 0;
-    return payload_of(vfio_region_info{sizeof asked, flags, asked.index, 0, size, 0});
-}
-
 Result<Payload> irq_info(const Message& message) {
     PVROCE_LET(asked, body_of<vfio_irq_info>(message));
     if (asked.index >= VFIO_PCI_NUM_IRQS) return bad_message("there is no interrupt type {}", asked.index);
@@ -76,7 +68,7 @@ Result<Payload> irq_info(const Message& message) {
 }  // namespace
 
 Function::Function(const pvrdma::GuestSetup& setup, std::function<void()> retry_soon)
-    : retry_soon_{std::move(retry_soon)}, device_{setup, *this} {}
+    : retry_soon_{std::move(retry_soon)}, mapped_doorbells_{setup.mapped_doorbells}, device_{setup, *this} {}
 
 bool Function::is_slow(const Message& message) {
     const Command command = message.header.command;
@@ -88,6 +80,7 @@ bool Function::is_slow(const Message& message) {
 }
 
 Result<Payload> Function::handle(Message& message) {
+    reply_fd_ = -1;
     Result<Payload> reply = dispatch(message);
     if (!reply) device_.refuse(reply.error());
     return reply;
@@ -143,6 +136,32 @@ Result<Payload> Function::negotiate(const Message& message) {
     Payload reply = payload_of(Version{0, std::min<u16>(version.minor, 1)});
     reply.insert(reply.end(), text.c_str(), text.c_str() + text.size() + 1);
     negotiated_ = true;
+    return reply;
+}
+
+Result<Payload> Function::region_info(const Message& message) {
+    PVROCE_LET(asked, body_of<vfio_region_info>(message));
+    if (asked.index >= VFIO_PCI_NUM_REGIONS) return bad_message("there is no region {}", asked.index);
+    const u64 size = region_size(asked.index);
+    const u32 flags = size != 0 ? VFIO_REGION_INFO_FLAG_READ | VFIO_REGION_INFO_FLAG_WRITE : 0;
+    vfio_region_info region{sizeof asked, flags, asked.index, 0, size, 0};
+    if (!mapped_doorbells_ || asked.index != raw(Bar::doorbells)) return payload_of(region);
+
+    if (!doorbell_file_) {
+        PVROCE_LET(file, make_sealed_memfd("pvroce-doorbells", size));
+        doorbell_file_ = std::move(file);
+    }
+    reply_fd_ = doorbell_file_.get();
+    region.argsz += sizeof(SparseMap);
+    region.flags |= VFIO_REGION_INFO_FLAG_MMAP;
+    // The client asks again with more room. QEMU refuses a short reply that claims a capability.
+    if (asked.argsz < region.argsz) return payload_of(region);
+    region.flags |= VFIO_REGION_INFO_FLAG_CAPS;
+    region.cap_offset = sizeof region;
+    // The first page is the guest kernel's, and stays trapped.
+    const SparseMap pages{{VFIO_REGION_INFO_CAP_SPARSE_MMAP, 1, 0}, 1, 0, {page_size, size - page_size}};
+    Payload reply = payload_of(region);
+    reply.insert(reply.end(), bytes_of(pages).begin(), bytes_of(pages).end());
     return reply;
 }
 
@@ -255,6 +274,7 @@ void Function::disconnect() {
     device_.reset();
     unmap_all();
     config_ = {};
+    doorbell_file_ = {};
     negotiated_ = told_of_posted_writes_ = false;
     const std::lock_guard lock{vectors_mutex_};
     vectors_ = {};

@@ -20,6 +20,8 @@ public:
     // Forgets the client, its RAM and its interrupts. It waits for the poll cores.
     void disconnect();
 
+    // The descriptor that goes with the reply to the last message, or -1.
+    [[nodiscard]] int reply_fd() const { return reply_fd_; }
     pvrdma::GuestDevice& device() { return device_; }
 
 private:
@@ -28,6 +30,7 @@ private:
 
     Result<Payload> dispatch(Message& message);
     Result<Payload> negotiate(const Message& message);
+    Result<Payload> region_info(const Message& message);
     Result<Payload> map(const Message& message);
     Result<Payload> unmap(const Message& message);
     Result<Payload> set_irqs(Message& message);
@@ -38,6 +41,10 @@ private:
     std::function<void()> retry_soon_;
     std::mutex vectors_mutex_;
     std::array<Fd, abi::vector_count> vectors_;
+    const bool mapped_doorbells_;
+    // The device never reads it: the cores watch the rings instead.
+    Fd doorbell_file_;
+    int reply_fd_ = -1;
     bool negotiated_ = false;
     bool told_of_posted_writes_ = false;
     ConfigSpace config_;

@@ -99,6 +99,15 @@ struct Message {
     std::vector<Fd> fds;
 };
 
+// The capability that lists the parts of a region that the client may map.
+struct SparseMap {
+    vfio_info_cap_header header;
+    u32 areas;
+    u32 reserved;
+    vfio_region_sparse_mmap_area area;
+};
+static_assert(sizeof(SparseMap) == 32);
+
 using Payload = std::vector<u8>;
 
 }  // namespace pvroce::vfio

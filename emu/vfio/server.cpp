@@ -87,7 +87,8 @@ void Server::finish(const Result<Payload>& outcome) {
     header.error = outcome ? 0 : static_cast<u32>(outcome.error().code);
     store(reply.data(), header);
     // A client whose socket is full of unread replies has stopped working.
-    if (!send_message(socket_.get(), reply)) hang_up();
+    const int fd = function_.reply_fd();
+    if (!send_message(socket_.get(), reply, {&fd, fd >= 0 ? 1U : 0U})) hang_up();
 }
 
 void Server::hang_up() {

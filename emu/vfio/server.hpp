@@ -13,6 +13,7 @@ public:
 
     // Takes no more clients, and drops the present one. The server may be destroyed once it is idle.
     void close();
+    [[nodiscard]] bool closing() const { return closing_; }
     [[nodiscard]] bool idle() const { return !busy_ && !socket_; }
     [[nodiscard]] bool connected() const { return static_cast<bool>(socket_); }
     Function& function() { return function_; }

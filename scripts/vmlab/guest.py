@@ -117,6 +117,11 @@ class Guest:
         with self.start(script) as job:
             return job.wait(seconds)
 
+    def reboot(self) -> None:
+        """At once, with no device shut down."""
+        job = self.start("rm /share/booted; echo b >/proc/sysrq-trigger")
+        wait_until(lambda: job.finished() or not (self.share / "booted").exists(), "the guest to go down")
+
     def serve(self, command: str) -> Job:
         """Returns once the command listens, by TCP or rdma_cm."""
         job = self.start(f"exec {command}")
@@ -127,8 +132,8 @@ class Guest:
 class PvrdmaGuest(Guest):
     """Guest `number` has 192.0.2.number and 2001:db8::number, at GID indices 1 and 2."""
 
-    def __init__(self, image: Path, daemon: Daemon, name: str, number: int) -> None:
-        super().__init__(image, daemon.qemu_arguments(name, "768M"))
+    def __init__(self, image: Path, daemon: Daemon, name: str, number: int, devices: Sequence[str] = ()) -> None:
+        super().__init__(image, [*daemon.qemu_arguments(name, "768M"), *devices])
         self.name = name
         self.ipv4 = f"192.0.2.{number}"
         self.ipv6 = f"2001:db8::{number}"

@@ -1,7 +1,6 @@
 """The simulator, the incast, and in a full run the proof that the simulator finds bugs."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -9,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from support.mode import FULL
+
 ROOT = Path(__file__).resolve().parents[2]
-FULL = os.environ.get("PVROCE_TEST_MODE") == "full"
 CI_SEEDS = 2000
 # A file, a piece of it, what stands there instead, and what the simulator says.
 BUGS = {

@@ -1,9 +1,11 @@
 """Stock guests with the unmodified vmw_pvrdma driver, and Debian's own tools."""
 
+import itertools
 import shutil
 
 import pytest
 
+from support.mode import FULL
 from vmlab import perftest
 from vmlab.daemon import Daemon, wait_until
 from vmlab.guest import PvrdmaGuest, guest_image
@@ -14,15 +16,15 @@ class Lab:
     def __init__(self, daemon, test_programs):
         self.daemon = daemon
         self.image = guest_image()
-        self.checker = test_programs / "verbs-check"
+        self.checkers = [test_programs / "verbs-check", test_programs / "verbs-edges"]
         self.a = PvrdmaGuest(self.image, daemon, "a", 1)
         self.b = PvrdmaGuest(self.image, daemon, "b", 2)
 
     def prepare(self, *guests):
         for job in [guest.bring_up() for guest in guests]:
             job.wait()
-        for guest in guests:
-            shutil.copy(self.checker, guest.share)
+        for guest, checker in itertools.product(guests, self.checkers):
+            shutil.copy(checker, guest.share)
 
     def pair(self, command, address=None):
         """b serves, and a is its client."""
@@ -89,6 +91,50 @@ def test_every_byte_of_every_opcode(lab, types, gid_index):
     for output in lab.pair(f"verbs-check {types} {gid_index} 18600"):
         assert "rc: 48 operations, every byte right" in output
         assert ("ud: 12 operations, every byte right" in output) == ("ud" in types)
+
+
+def test_errors_flushes_and_srq_events(lab):
+    assert "are right" in lab.a.run("verbs-edges 1")
+
+
+def test_the_gid_table_follows_addresses_under_traffic(lab):
+    command = "rping -v -V -S 65000 -C 100000000 -a 192.0.2.2"
+    with lab.b.serve(f"{command} -s >/dev/null"), lab.a.start(f"exec {command} -c >/dev/null") as pinging:
+        for number in range(1, 4):
+            lab.a.run(f"ip address add 198.51.100.{number}/24 dev eth0")
+            lab.a.run(f"until ibv_devinfo -v | grep -q 'GID\\[  3\\].*198.51.100.{number},'; do sleep 0.1; done")
+            assert "are right" in lab.a.run("verbs-edges 3")
+            lab.a.run(f"ip address del 198.51.100.{number}/24 dev eth0")
+            lab.a.run("while ibv_devinfo -v | grep -q 198.51.100; do sleep 0.1; done")
+        before = lab.daemon.counters("a")["rx_bytes"]
+        wait_until(lambda: lab.daemon.counters("a")["rx_bytes"] > before + (1 << 20), "rping to go on")
+        assert not pinging.finished()
+
+
+@pytest.mark.parametrize("upset", ["reload", "reboot"] + ["remove"] * FULL)
+def test_one_guests_life_cycle_leaves_the_other_alone(lab, upset):
+    busy = "ib_write_bw -F -x 1 -n 100000000 -t 2 -p 18701"
+    local = "sh -c 'while [ ! -e /tmp/stop ]; do verbs-edges 1 || exit; sleep 1; done; rm /tmp/stop'"
+    with lab.a.start(local) as bystander:
+        if upset == "reload":
+            lab.b.run("modprobe -r vmw_pvrdma; ip address flush dev eth0 scope global")
+        else:
+            before = lab.daemon.counters("b")["rx_bytes"]
+            lab.b.serve(busy)
+            lab.b.start(f"exec {busy} {lab.b.ipv4}")
+            wait_until(lambda: lab.daemon.counters("b")["rx_bytes"] > before + (1 << 20), "the transfer", 60)
+        if upset == "reboot":
+            lab.b.reboot()
+        elif upset == "remove":
+            lab.daemon.tool("vm", "remove", "b")
+            lab.b.kill()
+            lab.daemon.tool("vm", "add", "b")
+            lab.b = PvrdmaGuest(lab.image, lab.daemon, "b", 2)
+        wait_until(lambda: not any(lab.daemon.counters("b")[kind] for kind in ("qps", "cqs", "mrs")), "a clean device")
+        lab.prepare(lab.b)
+        lab.a.run("touch /tmp/stop")
+        assert "are right" in bystander.wait()
+    assert "every byte right" in lab.pair("verbs-check rc 1 18600")[0]
 
 
 def test_a_commands_error_reaches_the_guest(lab):

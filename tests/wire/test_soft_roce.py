@@ -2,19 +2,18 @@
 
 import contextlib
 import itertools
-import os
 import re
 import shutil
 
 import pytest
 
+from support.mode import FULL
 from vmlab import perftest
 from vmlab.daemon import Daemon, wait_until
 from vmlab.guest import Guest, PvrdmaGuest, guest_image
 from vmlab.host import Host, Namespace
 from vmlab.pairs import run_pair
 
-FULL = os.environ.get("PVROCE_TEST_MODE") == "full"
 # Ours, and Soft-RoCE's.
 NETWORKS = {"ipv4": ("192.0.2.1", "192.0.2.2"), "ipv6": ("2001:db8::1", "2001:db8::2"),
             "vlan": ("198.51.100.1", "198.51.100.2")}

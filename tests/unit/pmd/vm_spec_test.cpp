@@ -25,8 +25,10 @@ TEST(VmSpec, TakesAPathMtuOrAnInterfacesMtu) {
 }
 
 TEST(VmSpec, RefusesBadNamesAndValues) {
-    for (const char* const text : {"", "../x", "a b", "a\n", "-a", "pvroce0", "a,", "a,mac", "a,mac=01:00:00:00:00:01",
-                                   "a,mtu=100", "a,mtu=9000x", "a,vlan=4095", "a,addresses=", "a,colour=red"}) {
+    for (const char* const text :
+         {"", "../x", "a b", "a\n", "-a", "pvroce0", "a,", "a,mac", "a,mac=01:00:00:00:00:01", "a,mtu=100",
+          "a,mtu=9000x", "a,vlan=4095", "a,addresses=", "a,colour=red", "a,doorbell=polled", "a,max-qps=0",
+          "a,max-cqs=32769", "a,max-memory=64", "a,max-memory=M"}) {
         EXPECT_FALSE(pmd::VmSpec::parse(text)) << text;
     }
 }

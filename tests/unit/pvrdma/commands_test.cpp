@@ -155,7 +155,7 @@ TEST_F(Commands, PageListsAreChargedToTheClient) {
     constexpr u64 allowance = u64{16} << 20;
     rm::Device device{"small", {}, wire::largest_path_mtu};
     roce::Adapter adapter{device, *this, engines};
-    const pvrdma::GuestSetup setup{{device, adapter, *this}, claims, 0, wire::no_vlan, allowance};
+    const pvrdma::GuestSetup setup{{device, adapter, *this}, claims, 0, wire::no_vlan, {.memory = allowance}};
     pvrdma::GuestSession session{setup, driver.device.ram(), driver.device.events()};
     abi::Response response{};
     ASSERT_TRUE(session.execute(abi::Request::of(abi::CreatePd{}), response));

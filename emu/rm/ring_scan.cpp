@@ -1,0 +1,68 @@
+#include "emu/rm/ring_scan.hpp"
+
+namespace pvroce::rm {
+namespace {
+
+// So that a guest with very many QPs does not lengthen the turns of the others.
+constexpr std::size_t qps_per_step = 128;
+constexpr Duration least_patience = std::chrono::microseconds{8};
+constexpr Duration most_patience = std::chrono::milliseconds{1};
+
+bool has_posts(const Qp& qp) {
+    // An impossible index is news once, for the QP to fail.
+    const bool flushes = qp.shows(abi::qp_status::flushing);
+    return (!qp.shows(abi::qp_status::attended) && qp.sq.has_news(!flushes)) || (flushes && qp.rq.has_news(false));
+}
+
+// An arm is overwritten by the next empty poll, so the device cannot know who sleeps. It notifies whenever entries
+// have lain unread for a while. That while grows for a program that polls, and shrinks for one that does not.
+void notify_if_unread(Cq& cq, Time now) {
+    if (!cq.unread || cq.ring.head == cq.ring.tail) return;
+    Cq::Unread& unread = *cq.unread;
+    if (unread.due == never) {
+        unread.due = now + std::max(unread.patience, least_patience);
+        unread.awaited = cq.ring.tail;
+    }
+    if (now < unread.due) return;
+    unread.due = never;
+    (void)cq.ring.refresh_head();
+    const auto is_past = [](u32 count, u32 other) { return static_cast<std::int32_t>(count - other) > 0; };
+    const bool is_new = is_past(unread.awaited, unread.announced);
+    if (!is_past(unread.awaited, cq.ring.head)) {
+        if (is_new) unread.announced = unread.awaited;
+        unread.patience = std::clamp(2 * unread.patience, least_patience, most_patience);
+    } else if (is_new || cq.ring.head != unread.head_when_announced) {
+        // A program that has read only some of the entries may have gone back to sleep.
+        unread.announced = cq.ring.tail;
+        unread.head_when_announced = cq.ring.head;
+        unread.patience /= 4;
+        cq.events->notify_cq(cq.handle, cq.channel);
+    }
+}
+
+}  // namespace
+
+void RingScan::add(Qp& qp) {
+    if (!covers(qp)) return;
+    qp.scan_position = static_cast<u32>(qps_.size());
+    qps_.push_back(&qp);
+}
+
+void RingScan::remove(Qp& qp) {
+    if (!covers(qp)) return;
+    (qps_[qp.scan_position] = qps_.back())->scan_position = qp.scan_position;
+    qps_.pop_back();
+}
+
+bool RingScan::step(Time now) {
+    if (next_ >= qps_.size()) next_ = 0;
+    for (const std::size_t end = std::min(next_ + qps_per_step, qps_.size()); next_ < end; ++next_) {
+        Qp& qp = *qps_[next_];
+        if (has_posts(qp)) qp.wake();
+        notify_if_unread(*qp.send_cq, now);
+        notify_if_unread(*qp.recv_cq, now);
+    }
+    return next_ < qps_.size();
+}
+
+}  // namespace pvroce::rm

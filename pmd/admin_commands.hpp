@@ -1,0 +1,33 @@
+// What `pvroce` can ask of the daemon.
+#pragma once
+
+#include "emu/host/server.hpp"
+#include "pmd/admin_server.hpp"
+#include "pmd/instrument_desk.hpp"
+#include "pmd/vm_set.hpp"
+
+namespace pvroce::pmd {
+
+class AdminCommands {
+public:
+    AdminCommands(Services& services, rm::Device& host, host::Server& door, VmSet& vms, InstrumentDesk& desk)
+        : services_{services}, host_{host}, door_{door}, vms_{vms}, desk_{desk} {}
+
+    Result<nlohmann::json> answer(const nlohmann::json& request, AdminServer::Caller& caller);
+
+private:
+    [[nodiscard]] nlohmann::json statistics() const;
+    [[nodiscard]] Result<FaultSpec> parse_fault(const std::string& text, bool for_run) const;
+    Result<> set_fault(const std::string& text);
+    Result<nlohmann::json> begin_lease(const nlohmann::json& request, AdminServer::Caller& caller);
+    nlohmann::json end_lease(bool patient, AdminServer::Caller& caller) const;
+
+    Services& services_;
+    rm::Device& host_;
+    host::Server& door_;
+    VmSet& vms_;
+    InstrumentDesk& desk_;
+    std::shared_ptr<InstrumentDesk::Fault> fault_;
+};
+
+}  // namespace pvroce::pmd
