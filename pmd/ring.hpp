@@ -36,8 +36,12 @@ public:
                                               nullptr);
     }
 
-    [[nodiscard]] unsigned size() const { return rte_ring_count(ring_.get()); }
-    [[nodiscard]] bool empty() const { return rte_ring_empty(ring_.get()) != 0; }
+    // rte_ring_count() reads the indices with plain loads, which is a data race.
+    [[nodiscard]] unsigned size() const {
+        const unsigned taken = __atomic_load_n(&ring_->cons.tail, __ATOMIC_ACQUIRE);
+        return __atomic_load_n(&ring_->prod.tail, __ATOMIC_RELAXED) - taken;
+    }
+    [[nodiscard]] bool empty() const { return size() == 0; }
 
 private:
     struct Free {

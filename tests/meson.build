@@ -13,12 +13,12 @@ executable(
   'unit/host/connection_manager_test.cpp',
   'unit/pmd/fault_test.cpp', 'unit/pmd/vlan_test.cpp', 'unit/pmd/vm_spec_test.cpp',
   'unit/pvrdma/commands_test.cpp', 'unit/pvrdma/life_cycle_test.cpp', 'unit/pvrdma/rings_test.cpp',
-  'unit/rm/keys_test.cpp', 'unit/rm/qp_state_test.cpp', 'unit/rm/table_test.cpp',
+  'unit/rm/keys_test.cpp', 'unit/rm/qp_state_test.cpp', 'unit/rm/ring_scan_test.cpp', 'unit/rm/table_test.cpp',
   'unit/roce/congestion_test.cpp', 'unit/roce/datagram_test.cpp', 'unit/roce/recovery_test.cpp', 'unit/roce/transfer_test.cpp',
   'unit/wire/captures_test.cpp',
   cpp_args: '-DPVROCE_CAPTURES="@0@"'.format(meson.current_source_dir() / 'data/captures'),
   dependencies: rig,
-  override_options: unoptimised + ['unity_size=9'],
+  override_options: unoptimised + ['unity_size=10'],
 )
 
 executable('simulator', 'sim/main.cpp', 'sim/stream.cpp', dependencies: bench, override_options: 'optimization=1')
@@ -27,6 +27,7 @@ executable('verbs-check', 'programs/verbs_check.cpp', dependencies: ibverbs, inc
 
 executable('verbs-edges', 'programs/verbs_edges.cpp', dependencies: ibverbs, include_directories: root, override_options: unoptimised)
 
+subdir('fuzz')
 subdir('plugins')
 
 # These use the preloaded library, so pytest runs them under `pvroce run`.

@@ -1,0 +1,65 @@
+// Two guests with connected QPs of each kind, and all that a guest or the wire can do to them.
+#pragma once
+
+#include "apps/pvroce-bench/virtual_network.hpp"
+#include "tests/fuzz/script.hpp"
+
+namespace pvroce::fuzz {
+
+enum class GuestAction : u8 {
+    pass,
+    send,
+    receive,
+    index,
+    poke,
+    lose,
+    command,
+    write_register,
+    doorbell,
+    unmap,
+    frame,
+    count
+};
+
+class Guest : public apps::VirtualNode {
+public:
+    // The address of an MR of three pages, which lies between two that the device must never touch.
+    static constexpr u64 start = 0x10000;
+    static constexpr u32 size = 3 * page_size;
+    static constexpr u64 ram_size = 1 << 20;
+
+    Guest(apps::VirtualCore& core, u8 number, bool mapped_doorbells);
+    [[nodiscard]] bool guards_are_intact() const;
+
+    apps::DriverCq cq;
+    apps::DriverSrq srq;
+    // RC, RC on the SRQ, UD, and QP 1.
+    std::vector<apps::DriverQp> qps;
+    apps::Pages guarded{};
+    GuestAddress directory{};
+    Key key{};
+    Key dma_key{};
+    Key fast_key{};
+};
+
+class Guests : public apps::VirtualNetwork {
+public:
+    explicit Guests(bool mapped_doorbells = false);
+
+    // The operand's low bit chooses the guest, and the next two the QP.
+    void act(GuestAction action, const Step& step);
+    // Receives, and then every kind of request.
+    [[nodiscard]] Script valid_work() const;
+    // Runs on a perfect link, and gives a step for each frame.
+    Script record_frames();
+    // Throws if a reset leaves any object.
+    void finish();
+
+    Guest a;
+    Guest b;
+
+private:
+    void deliver(Data frame, bool reseal);
+};
+
+}  // namespace pvroce::fuzz

@@ -1,0 +1,33 @@
+// The host device with one address and no interface, and its connection manager.
+#pragma once
+
+#include "apps/pvroce-bench/virtual_network.hpp"
+#include "emu/host/connection_manager.hpp"
+#include "tests/fuzz/script.hpp"
+
+namespace pvroce::fuzz {
+
+struct HostSide : apps::VirtualNetwork {
+    HostSide() {
+        adapters[1] = &adapter;
+        (void)device.gids.replace({{address}});
+    }
+
+    static inline const Gid address = Gid::from_ipv4(std::array<u8, 4>{192, 0, 2, 1}.data());
+
+    InlineLoop events;
+    rm::Device device{"host", {{2, 0, 0, 0, 0, 1}}, wire::largest_path_mtu};
+    roce::Adapter adapter{device, *this, engines};
+    rm::Hardware hardware{device, adapter, *this};
+    std::unique_ptr<host::Addresses> addresses =
+        host::Addresses::follow(*events.loop, hardware, claims, {"none"}).value();
+    host::MadOwners owners;
+    std::deque<std::pair<host::Path, wire::Mad>> sent;
+    host::ConnectionManager cm{*events.loop,
+                               *addresses,
+                               owners,
+                               [this](const host::Path& path, const wire::Mad& mad) { sent.emplace_back(path, mad); },
+                               {{}, {}, {}, {}}};
+};
+
+}  // namespace pvroce::fuzz
