@@ -134,6 +134,20 @@ def test_a_client_can_die_at_any_point_and_come_back_with_other_ram(daemon, clie
                 again.send(vfio.WRITE, struct.pack("<QIII", 0x10, vfio.REGISTERS, 4, 0))
 
 
+def test_a_vfio_reset_clears_the_device_as_the_register_does(daemon, client):
+    client.share_ram()
+    for reset in (lambda: client.call(vfio.RESET), lambda: client.write(vfio.REGISTERS, 0x0c, 2)):
+        client.boot()
+        assert client.create_pd() == 1
+        client.create_dma_mr()
+        reset()
+        client.ram[3 * 4096:4 * 4096] = b"\xca" * 4096
+        with pytest.raises(Refused, match="ENODEV"):
+            client.create_pd()
+        assert client.ram[3 * 4096:4 * 4096] == b"\xca" * 4096
+        assert [daemon.counters("a")[kind] for kind in ("clients", "mrs")] == [0, 0]
+
+
 def test_a_second_client_is_turned_away(daemon, client):
     with Client(daemon, negotiate=False) as second:
         assert second.is_hung_up()

@@ -24,7 +24,7 @@ Frame::Frame(ConstBytes frame) : bytes{copy_of(frame)} {
     payload_size = static_cast<u32>(packet.payload.size());
 }
 
-Node::Node(Rig& rig, u8 number) : VirtualNode{rig, number, u64{4} << 30} {}
+Node::Node(Rig& rig, u8 number, bool mapped_doorbells) : VirtualNode{rig, number, u64{4} << 30, mapped_doorbells} {}
 
 std::vector<abi::Event> Node::events() {
     std::vector<abi::Event> all;

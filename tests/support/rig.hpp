@@ -40,7 +40,7 @@ class Rig;
 
 class Node : public apps::VirtualNode {
 public:
-    Node(Rig& rig, u8 number);
+    Node(Rig& rig, u8 number, bool mapped_doorbells = false);
 
     [[nodiscard]] u64 errors(Cause cause) const { return device.counters.errors(cause); }
     abi::QpState state(const DriverQp& qp) { return driver.command(abi::QueryQp{qp.handle}).state; }

@@ -92,3 +92,6 @@ class Client:
 
     def create_pd(self):
         return self.command(2)
+
+    def create_dma_mr(self):
+        return self.command(4, struct.pack("<QQQIIII", 0, 0, 0, 1, 1, 1, 0))
