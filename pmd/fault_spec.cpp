@@ -88,7 +88,7 @@ using Setter = std::string (*)(FaultSpec&, Value);
 template <class Field, class Parsed>
 std::string assign(Field& field, const std::optional<Parsed>& parsed, std::string expected) {
     if (!parsed) return expected;
-    field = *parsed;
+    field = Parsed{*parsed};
     return {};
 }
 

@@ -56,7 +56,8 @@ def main(programs: Path) -> None:
     with Daemon(programs) as daemon, contextlib.ExitStack() as stack:
         pairs = {"Soft-RoCE": soft_roce_pair(stack, daemon.folder.parent / "link"),
                  "trapped": pvrdma_pair(stack, daemon, "trapped", 1), "mapped": pvrdma_pair(stack, daemon, "mapped", 3)}
-        print(f"\n{f'Between guests, best of {REPEATS}':<30}", *(f"{name:>10}" for name in pairs), "  mapped / Soft-RoCE")
+        print(f"\n{f'Between guests, best of {REPEATS}':<30}", *(f"{name:>10}" for name in pairs),
+              "  mapped / Soft-RoCE")
         for label, command, column, more_is_better in MEASURES:
             rounds = [[measure(pair, command, column) for pair in pairs.values()] for _ in range(REPEATS)]
             best = [max(samples) if more_is_better else min(samples) for samples in zip(*rounds)]

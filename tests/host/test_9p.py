@@ -20,7 +20,8 @@ def jailed_diod(programs, folder):
     """Gives a function that sends a request, and gives the reply's body or None."""
     ours, theirs = socket.socketpair()
     keeper = subprocess.Popen(["bash", "-c", f'exec "$@" 3<&{theirs.fileno()} 4<&0 0<&-', "-", programs / "pvroce-9p",
-                               "--keep-jail", folder, "rw"], stdin=ours, stdout=subprocess.PIPE, pass_fds=[theirs.fileno()])
+                               "--keep-jail", folder, "rw"], stdin=ours, stdout=subprocess.PIPE,
+                              pass_fds=[theirs.fileno()])
     with keeper, ours, theirs:
         assert keeper.stdout.read() == b"ready"
 
@@ -40,11 +41,14 @@ def test_no_walk_leads_out_of_the_folder(programs, tmp_path):
     (folder / "absolute").symlink_to(tmp_path)
     (folder / "relative").symlink_to("../secret")
     with jailed_diod(programs, folder) as ask:
-        assert ask(ATTACH, struct.pack("<II", 0, 2**32 - 1) + text("") + text("/") + struct.pack("<I", os.geteuid() or 1000))
+        user = struct.pack("<I", os.geteuid() or 1000)
+        assert ask(ATTACH, struct.pack("<II", 0, 2**32 - 1) + text("") + text("/") + user)
 
         def read(number, *names):
             ask(WALK, struct.pack("<IIH", 0, number, len(names)) + b"".join(map(text, names)))
-            return ask(OPEN, struct.pack("<II", number, 0)) and ask(READ, struct.pack("<IQI", number, 0, 100))[4:]
+            # A walk that fails part of the way leaves a folder, which opens but cannot be read.
+            data = ask(OPEN, struct.pack("<II", number, 0)) and ask(READ, struct.pack("<IQI", number, 0, 100))
+            return data and data[4:]
 
         assert read(1, "..", "public") == b"public"
         ways_out = [("..", "secret"), ("../secret",), ("absolute", "secret"), ("relative",), ("..", "etc", "passwd"),

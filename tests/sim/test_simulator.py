@@ -48,7 +48,8 @@ def test_no_seed_gives_a_wrong_byte_a_wrong_completion_or_a_hang(test_programs):
 
 def test_a_seed_runs_alike_alone_and_after_others(test_programs):
     def totals(first, count):
-        return [int(number) for number in re.findall(r"\d+", simulate(test_programs / "simulator", first, count).stdout)]
+        output = simulate(test_programs / "simulator", first, count).stdout
+        return [int(number) for number in re.findall(r"\d+", output)]
 
     assert totals(0, 30) == [sum(column) for column in zip(*(totals(first, 10) for first in (0, 10, 20)))]
 

@@ -37,7 +37,7 @@ def exchange(joined, server, serve, connect):
     host, guest = joined
     gid = {host: host.gid_index(HOST), guest: 1}
     serving, client = (host, guest) if server == "host" else (guest, host)
-    addresses = {"server": HOST, "server6": HOST6} if server == "host" else {"server": guest.ipv4, "server6": guest.ipv6}
+    addresses = dict(zip(("server", "server6"), (HOST, HOST6) if server == "host" else (guest.ipv4, guest.ipv6)))
     return run_pair(serving, serve.format(gid=gid[serving], **addresses),
                     client, connect.format(gid=gid[client], **addresses))[1]
 

@@ -72,7 +72,8 @@ def test_the_port_follows_the_link_its_mtu_and_its_return(hosts):
         wait_until(lambda: "IBV_EVENT_PORT_ERR" in watcher.output(), "the port to go down")
         assert "PORT_DOWN" in left.run("ibv_devinfo")
         join(left.namespace, right.namespace)
-        wait_until(lambda: "IBV_EVENT_PORT_ACTIVE" in watcher.output() and right.daemon.counters()["port_up"], "the port")
+        wait_until(lambda: "IBV_EVENT_PORT_ACTIVE" in watcher.output() and right.daemon.counters()["port_up"],
+                   "the port")
     for number, host in enumerate(hosts, 1):
         host.namespace.run("ip link set wire mtu 2200")
         give_address(host.namespace, number)
@@ -87,7 +88,8 @@ def test_frames_that_no_longer_fit_are_dropped_and_explained(hosts):
     with right.serve(endless), left.start(f"exec {endless} 192.0.2.2"):
         wait_until(lambda: left.daemon.counters()["tx_bytes"] > 1 << 20, "the transfer")
         left.namespace.run("ip link set wire mtu 1000")
-        wait_until(lambda: "a frame of 1082 bytes was dropped: the uplink's MTU is 1000" in left.daemon.log(), "the log")
+        wait_until(lambda: "a frame of 1082 bytes was dropped: the uplink's MTU is 1000" in left.daemon.log(),
+                   "the log")
     assert left.daemon.counters()["errors"]["frame_too_long"] > 0
 
 
@@ -109,9 +111,11 @@ def test_offloaded_tcp_is_finished_before_it_is_forwarded(programs, spaces, tmp_
     (tmp_path / "data").write_bytes(data)
     with Daemon(programs, ["--netdev", "wire", "--tap", "roce0"], launcher=left.launcher) as daemon:
         give_address(left, 1, "roce0")
-        listener = (f"import socket, sys; server = socket.create_server(('{address}', 18600), family={10 if ':' in address else 2}); "
+        listener = (f"import socket, sys; server = socket.create_server(('{address}', 18600), "
+                    f"family={10 if ':' in address else 2}); "
                     "server.settimeout(30); sys.stdout.buffer.write(server.accept()[0].makefile('rb').read())")
-        with subprocess.Popen([*left.launcher, "timeout", "60", sys.executable, "-c", listener], stdout=subprocess.PIPE) as server:
+        with subprocess.Popen([*left.launcher, "timeout", "60", sys.executable, "-c", listener],
+                              stdout=subprocess.PIPE) as server:
             wait_until(left.has_tcp_listener, "the server")
             right.run(f"bash -c 'cat {tmp_path}/data >/dev/tcp/{address}/18600'")
             assert server.stdout.read() == data
