@@ -22,6 +22,7 @@ tbb = dependency('tbb', include_type: 'system')
 dpdk = dependency('libdpdk', include_type: 'system')
 netlink = dependency('libnl-route-3.0', include_type: 'system')
 rdmacm = dependency('librdmacm', include_type: 'system')
+ibumad = dependency('libibumad', include_type: 'system')
 ibverbs = dependency('libibverbs', include_type: 'system')
 
 # For command lines, JSON and tests, which compile several times as fast this way and are never what anyone waits for.

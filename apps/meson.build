@@ -23,7 +23,7 @@ executable(
 # The tests drive the device with this too.
 bench_library = static_library(
   'bench',
-  'pvroce-bench/floor.cpp', 'pvroce-bench/guest_driver.cpp', 'pvroce-bench/workload.cpp',
+  'pvroce-bench/direct_writes.cpp', 'pvroce-bench/floor.cpp', 'pvroce-bench/guest_driver.cpp', 'pvroce-bench/workload.cpp',
   'pvroce-bench/incast.cpp', 'pvroce-bench/virtual_core.cpp', 'pvroce-bench/virtual_network.cpp',
   dependencies: emu,
 )

@@ -27,11 +27,20 @@ data_path_library = static_library(
 
 device_library = static_library(
   'device',
-  'mem/page_list.cpp', 'mem/ring_memory.cpp', 'mem/shared_ram.cpp',
+  'wire/neighbours.cpp', 'mem/flat_view.cpp', 'mem/page_list.cpp', 'mem/ring_memory.cpp', 'mem/shared_ram.cpp',
   'rm/client.cpp', 'rm/client_qps.cpp', 'rm/gid_claims.cpp', 'rm/qp_state.cpp',
   'pvrdma/capabilities.cpp', 'pvrdma/guest_device.cpp', 'pvrdma/guest_events.cpp', 'pvrdma/guest_session.cpp',
   'pvrdma/verbs.cpp',
   dependencies: [base, fmt],
+)
+
+offload_library = static_library(
+  'offload',
+  'offload/address_handles.cpp', 'offload/attendant.cpp', 'offload/backend.cpp', 'offload/card.cpp',
+  'offload/card_qp.cpp', 'offload/card_qp_send.cpp', 'offload/card_watch.cpp', 'offload/domain.cpp',
+  'offload/gsi_qp.cpp', 'offload/mad_agent.cpp', 'offload/mad_relay.cpp', 'offload/managed_addresses.cpp',
+  'offload/poller.cpp', 'offload/queue_pair.cpp', 'offload/queues.cpp',
+  dependencies: [base, fmt, ibverbs, ibumad, netlink],
 )
 
 vfio_library = static_library(
@@ -51,6 +60,6 @@ host_library = static_library(
 )
 
 emu = declare_dependency(
-  link_with: [host_library, vfio_library, device_library, data_path_library, service_library],
+  link_with: [host_library, vfio_library, offload_library, device_library, data_path_library, service_library],
   dependencies: [base, fmt, isal, threads],
 )

@@ -48,6 +48,9 @@ json AdminCommands::statistics() const {
         devices.back().update({{"kind", "vm"},
                                {"connected", vm->server().connected()},
                                {"doorbell", vm->spec().mapped_doorbells ? "mapped" : "trapped"}});
+        const std::string& card = vm->spec().offload.card;
+        devices.back()["backend"] = card.empty() ? "soft" : "verbs:" + card;
+        if (vm->offloaded() != nullptr) devices.back()["offload"] = describe(*vm->offloaded());
     }
     Uplink* const uplink = services_.plane->uplink();
     return {{"pid", getpid()},
@@ -59,6 +62,8 @@ json AdminCommands::statistics() const {
 
 Result<FaultSpec> AdminCommands::parse_fault(const std::string& text, bool for_run) const {
     PVROCE_LET(spec, FaultSpec::parse(text));
+    if (const Vm* const vm = vms_.find(spec.device); vm != nullptr && vm->offloaded() != nullptr)
+        return fail(Cause::unsupported, "{} is offloaded, and faults need backend=soft", spec.device);
     if (spec.device.empty() || spec.device == host_.name || (!for_run && vms_.find(spec.device) != nullptr))
         return std::move(spec);
     std::string names = host_.name;

@@ -117,7 +117,7 @@ private:
 
     Services& services_;
     const DaemonOptions& options_;
-    SoftDevice host_;
+    ServedDevice host_;
     std::unique_ptr<Tap> tap_;
     std::unique_ptr<host::Server> door_;
     LinkMonitor monitor_;

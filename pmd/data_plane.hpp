@@ -35,26 +35,4 @@ public:
     virtual std::vector<rm::Incident> take_incidents() = 0;
 };
 
-// A device with the software back end, plugged into the switch.
-class SoftDevice {
-public:
-    SoftDevice(DataPlane& plane, std::string name, Mac mac, u32 path_mtu, bool isolated = false)
-        : plane_{plane}, device_{std::move(name), mac, path_mtu}, adapter_{device_, plane, plane.engines()} {
-        device_.isolated = isolated;
-        device_.injector = &plane.instruments();
-        plane_.plug(adapter_);
-    }
-    SoftDevice(const SoftDevice&) = delete;
-    SoftDevice& operator=(const SoftDevice&) = delete;
-    ~SoftDevice() { plane_.unplug(adapter_); }
-
-    rm::Hardware hardware() { return {device_, adapter_, plane_}; }
-    rm::Device& device() { return device_; }
-
-private:
-    DataPlane& plane_;
-    rm::Device device_;
-    roce::Adapter adapter_;
-};
-
 }  // namespace pvroce::pmd

@@ -10,7 +10,7 @@ data_plane_library = static_library(
 daemon_library = static_library(
   'daemon',
   'admin_server.cpp', 'arena.cpp', 'bridge.cpp', 'daemon.cpp', 'qemu_netdev.cpp', 'statistics.cpp', 'tap.cpp',
-  'vm.cpp', 'vm_set.cpp', 'vm_spec.cpp', 'admin_commands.cpp',
+  'served_device.cpp', 'vm.cpp', 'vm_set.cpp', 'vm_spec.cpp', 'admin_commands.cpp',
   'fault_spec.cpp', 'instrument_desk.cpp', 'link_monitor.cpp', 'vlan_learner.cpp',
   dependencies: [emu, tbb],
   override_options: 'optimization=1',

@@ -7,24 +7,21 @@ namespace pvroce::pmd {
 namespace {
 
 // Edge-triggered, so that a wake-up costs no read.
-void add_wakeup(const Fd& epoll, int fd) {
-    epoll_event event{EPOLLIN | EPOLLET, {}};
+void add_wakeup(const Fd& epoll, int fd, rm::Poller* poller = nullptr) {
+    epoll_event event{EPOLLIN | EPOLLET, {poller}};
     epoll_ctl(epoll.get(), EPOLL_CTL_ADD, fd, &event);
 }
 
-void wait_for_wakeup(const Fd& epoll, Time deadline) {
-    std::array<epoll_event, 16> events{};
-    if (deadline == never) {
-        epoll_wait(epoll.get(), events.data(), events.size(), -1);
-        return;
-    }
+int wait_for_events(const Fd& epoll, std::span<epoll_event> events, Time deadline) {
+    const auto most = static_cast<int>(events.size());
+    if (deadline == never) return epoll_wait(epoll.get(), events.data(), most, -1);
     const Duration wait = std::max(deadline - Clock::now(), Duration{0});
     const timespec timeout{wait.count() / std::nano::den, wait.count() % std::nano::den};
+    const int count = epoll_pwait2(epoll.get(), events.data(), most, &timeout, nullptr);
+    if (count >= 0 || errno == EINTR) return count;
     // Kernels before 5.11, and some sandboxes, offer only milliseconds.
-    if (epoll_pwait2(epoll.get(), events.data(), events.size(), &timeout, nullptr) < 0 && errno != EINTR) {
-        epoll_wait(epoll.get(), events.data(), events.size(),
-                   static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(wait).count()));
-    }
+    return epoll_wait(epoll.get(), events.data(), most,
+                      static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(wait).count()));
 }
 
 // For what cannot wake a core. The wait that it adds stays a small share of the silence before it.
@@ -75,11 +72,20 @@ void PollCore::call(const std::function<void()>& work) {
 void PollCore::watch(rm::Client& client) {
     clients_.push_back(&client);
     if (!client.wake_fds().empty()) add_wakeup(epoll_, client.wake_fds()[id_]);
+    if (rm::Poller* const poller = client.backend().poller(); poller != nullptr && poller->core == id_) {
+        poller->serve(&client);
+        pollers_.push_back(poller);
+        add_wakeup(epoll_, poller->wakeup_fd(), poller);
+    }
 }
 
 void PollCore::unwatch(rm::Client& client) {
     std::erase(clients_, &client);
     if (!client.wake_fds().empty()) epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, client.wake_fds()[id_], nullptr);
+    if (rm::Poller* const poller = client.backend().poller(); std::erase(pollers_, poller) != 0) {
+        poller->serve(nullptr);
+        epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, poller->wakeup_fd(), nullptr);
+    }
 }
 
 void PollCore::run(IdlePolicy policy) {
@@ -111,6 +117,7 @@ bool PollCore::turn() {
     bool worked = answer_doorbells();
     worked |= forwarder_.turn();
     engine_.end_turn();
+    if (!pollers_.empty()) worked |= run_pollers();
 
     if (call == nullptr) return worked;
     call->work();
@@ -136,12 +143,32 @@ bool PollCore::answer_doorbells() {
     return any;
 }
 
+bool PollCore::run_pollers() {
+    constexpr std::chrono::microseconds look_interval{50};
+    if (engine_.now() >= next_look_) {
+        wait_for_wakeup(engine_.now());
+        next_look_ = Clock::now() + look_interval;
+    }
+    bool any = false;
+    for (rm::Poller* const poller : pollers_) any |= poller->poll(engine_.now());
+    return any;
+}
+
+void PollCore::wait_for_wakeup(Time deadline) {
+    std::array<epoll_event, 16> events{};
+    const int count = wait_for_events(epoll_, events, deadline);
+    for (const epoll_event& event : std::span{events}.first(std::max(count, 0))) {
+        if (event.data.ptr != nullptr) static_cast<rm::Poller*>(event.data.ptr)->notice();
+    }
+}
+
 bool PollCore::is_wanted() const {
     return stopping_ || !calls_.empty() || forwarder_.has_mail() ||
            std::ranges::any_of(clients_, [this](const rm::Client* client) { return client->doorbells(id_).rung(); });
 }
 
 void PollCore::sleep(Duration idle_for) {
+    if (!std::ranges::all_of(pollers_, &rm::Poller::rest)) return;
     const auto show_asleep = [this](bool asleep) {
         mailbox_.asleep.store(asleep);
         for (const rm::Client* const client : clients_) client->doorbells(id_).set_asleep(asleep);
@@ -153,7 +180,7 @@ void PollCore::sleep(Duration idle_for) {
         const Time next_look = scans_ || forwarder_.must_poll() ? engine_.now() + nap_after(idle_for) : never;
         const Time deadline = std::min({engine_.deadline(), forwarder_.deadline(), next_look});
         rte_rcu_qsbr_thread_offline(fabric_.rcu, id_);
-        wait_for_wakeup(epoll_, deadline);
+        wait_for_wakeup(deadline);
         rte_rcu_qsbr_thread_online(fabric_.rcu, id_);
     }
     show_asleep(false);

@@ -35,6 +35,8 @@ private:
     void run(IdlePolicy policy);
     bool turn();
     bool answer_doorbells();
+    bool run_pollers();
+    void wait_for_wakeup(Time deadline);
     [[nodiscard]] bool is_wanted() const;
     void sleep(Duration idle_for);
 
@@ -44,6 +46,9 @@ private:
     roce::Engine engine_;
     Forwarder forwarder_;
     std::vector<rm::Client*> clients_;
+    std::vector<rm::Poller*> pollers_;
+    // When a core that stays awake next looks whether a poller's descriptor is ready.
+    Time next_look_;
     // Of the last turn: whether any client's rings are scanned, and whether a pass over them is unfinished.
     bool scans_ = false;
     bool is_mid_scan_ = false;

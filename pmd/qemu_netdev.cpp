@@ -1,5 +1,7 @@
 #include "pmd/qemu_netdev.hpp"
 
+#include "emu/wire/neighbours.hpp"
+
 namespace pvroce::pmd {
 namespace {
 
@@ -10,10 +12,12 @@ constexpr std::size_t buffer_limit = std::size_t{1} << 20;
 
 }  // namespace
 
-QemuNetdev::QemuNetdev(EventLoop& loop, UnixListener listener, Bridge& bridge, rm::Device& device, rm::Cores& cores)
+QemuNetdev::QemuNetdev(EventLoop& loop, UnixListener listener, Bridge& bridge, rm::Device& device, rm::Cores& cores,
+                       std::vector<Prefix> proxied)
     : Port{bridge, device.counters, device.mac},
       loop_{loop},
       vlans_{device, cores},
+      proxied_{std::move(proxied)},
       listener_{std::move(listener)},
       watch_{loop, listener_.fd(), [this] { accept(); }} {}
 
@@ -41,10 +45,19 @@ std::optional<std::size_t> QemuNetdev::take_frames(ConstBytes input) {
         if (input.size() - used - prefix_size < size) break;
         const ConstBytes frame = input.subspan(used + prefix_size, size);
         vlans_.learn(frame);
-        received(frame);
+        if (proxied_.empty() || !answer_for_card(frame)) received(frame);
         used += prefix_size + size;
     }
     return used;
+}
+
+bool QemuNetdev::answer_for_card(ConstBytes frame) {
+    constexpr Mac stand_in{{0x06, 0, 0, 0, 0x47, 0x91}};
+    const std::vector<u8> answer = wire::answer_neighbour(frame, stand_in, [this](const Gid& target) {
+        return std::ranges::any_of(proxied_, [&target](const Prefix& prefix) { return prefix.holds(target); });
+    });
+    if (!answer.empty() && !send(answer)) counters().count(Cause::companion_overflow);
+    return !answer.empty();
 }
 
 bool QemuNetdev::send(ConstBytes frame) {

@@ -10,16 +10,20 @@ namespace pvroce::pmd {
 
 class QemuNetdev final : public Bridge::Port {
 public:
-    QemuNetdev(EventLoop& loop, UnixListener listener, Bridge& bridge, rm::Device& device, rm::Cores& cores);
+    // The guest is told that each address in `proxied` is a neighbour. A card finds the real ones for itself.
+    QemuNetdev(EventLoop& loop, UnixListener listener, Bridge& bridge, rm::Device& device, rm::Cores& cores,
+               std::vector<Prefix> proxied);
 
     bool send(ConstBytes frame) override;
 
 private:
     void accept();
+    bool answer_for_card(ConstBytes frame);
     std::optional<std::size_t> take_frames(ConstBytes input);
 
     EventLoop& loop_;
     VlanLearner vlans_;
+    std::vector<Prefix> proxied_;
     UnixListener listener_;
     EventLoop::Watch watch_;
     std::optional<BufferedSocket> socket_;

@@ -32,6 +32,18 @@ nlohmann::json describe(Uplink& uplink) {
             {"errors", errors_in(uplink.counters)}};
 }
 
+nlohmann::json describe(const offload::Backend& backend) {
+    const offload::Counters& counters = backend.counters();
+    return {{"card_present", backend.has_card()},
+            {"mad_relay", backend.relays_mads()},
+            {"posted_sends", counters.posted_sends.value()},
+            {"posted_receives", counters.posted_receives.value()},
+            {"mads_sent", counters.mads_sent.load()},
+            {"mads_received", counters.mads_received.load()},
+            {"mads_dropped", counters.mads_dropped.load()},
+            {"mads_for_no_vm", backend.unrouted_mads()}};
+}
+
 nlohmann::json describe(const rm::Device& device) {
     using rm::Traffic;
     const rm::Counters& counters = device.counters;

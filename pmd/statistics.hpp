@@ -3,12 +3,13 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "emu/rm/device.hpp"
+#include "emu/offload/backend.hpp"
 #include "pmd/uplink.hpp"
 
 namespace pvroce::pmd {
 
 nlohmann::json describe(const rm::Device& device);
+nlohmann::json describe(const offload::Backend& backend);
 nlohmann::json describe(Uplink& uplink);
 
 }  // namespace pvroce::pmd

@@ -4,9 +4,9 @@
 #include "emu/base/runtime_dir.hpp"
 #include "emu/rm/incident_router.hpp"
 #include "emu/vfio/server.hpp"
-#include "pmd/data_plane.hpp"
 #include "pmd/link_monitor.hpp"
 #include "pmd/qemu_netdev.hpp"
+#include "pmd/served_device.hpp"
 #include "pmd/vm_spec.hpp"
 
 namespace pvroce::pmd {
@@ -31,18 +31,20 @@ public:
     ~Vm();
 
     [[nodiscard]] const VmSpec& spec() const { return spec_; }
-    rm::Device& device() { return device_.device(); }
+    rm::Device& device() { return device_->device(); }
+    [[nodiscard]] const offload::Backend* offloaded() const { return device_->offloaded(); }
     vfio::Server& server() { return server_; }
     // Tells the guest if its port has gone down or come up.
     void follow_link(const LinkMonitor& monitor);
 
 private:
-    Vm(Services& services, const VmSpec& spec, UnixListener vfio, UnixListener net);
+    Vm(Services& services, const VmSpec& spec, std::unique_ptr<ServedDevice> served, UnixListener vfio,
+       UnixListener net);
 
     rm::GidClaims& claims_;
     VmSpec spec_;
     bool port_was_up_ = true;
-    SoftDevice device_;
+    std::unique_ptr<ServedDevice> device_;
     rm::IncidentRouter::Subscription incidents_;
     QemuNetdev netdev_;
     vfio::Server server_;

@@ -52,6 +52,22 @@ Result<> set_memory(VmSpec& spec, std::string_view value) {
     return {};
 }
 
+Result<> add_prefixes(std::vector<Prefix>& prefixes, std::string_view key, std::string_view value) {
+    for (const std::string_view part : split(value, '+')) {
+        const auto prefix = Prefix::parse(part);
+        if (!prefix) return bad_value(key, value, "addresses or prefixes joined by +, such as 192.0.2.1+2001:db8::/64");
+        prefixes.push_back(*prefix);
+    }
+    return {};
+}
+
+Result<> set_backend(VmSpec& spec, std::string_view value) {
+    constexpr std::string_view verbs = "verbs:";
+    spec.offload.card = value.starts_with(verbs) ? value.substr(verbs.size()) : "";
+    if (value != "soft" && spec.offload.card.empty()) return bad_value("backend", value, "soft or verbs:DEVICE");
+    return {};
+}
+
 Result<> apply(VmSpec& spec, std::string_view key, std::string_view value) {
     if (key == "mac") {
         const auto mac = Mac::parse(value);
@@ -64,12 +80,9 @@ Result<> apply(VmSpec& spec, std::string_view key, std::string_view value) {
         spec.vlan = parse_number<u16>(value).value_or(0);
         if (spec.vlan < 1 || spec.vlan > 4094) return bad_value(key, value, "a number from 1 to 4094");
     } else if (key == "addresses") {
-        for (const std::string_view part : split(value, '+')) {
-            const auto prefix = Prefix::parse(part);
-            if (!prefix)
-                return bad_value(key, value, "addresses or prefixes joined by +, such as 192.0.2.1+2001:db8::/64");
-            spec.addresses.push_back(*prefix);
-        }
+        return add_prefixes(spec.addresses, key, value);
+    } else if (key == "manage-addresses") {
+        return add_prefixes(spec.offload.managed, key, value);
     } else if (key == "doorbell") {
         if (value != "trapped" && value != "mapped") return bad_value(key, value, "trapped or mapped");
         spec.mapped_doorbells = value == "mapped";
@@ -82,11 +95,11 @@ Result<> apply(VmSpec& spec, std::string_view key, std::string_view value) {
     } else if (key == "max-memory") {
         return set_memory(spec, value);
     } else if (key == "backend") {
-        if (value != "soft") return bad_value(key, value, "soft, the only back end that is supported");
+        return set_backend(spec, value);
     } else {
         return fail(Cause::bad_argument,
-                    "the VM key '{}' is unknown: use mac, mtu, vlan, addresses, doorbell, backend, max-qps, max-cqs, "
-                    "max-mrs or max-memory",
+                    "the VM key '{}' is unknown: use mac, mtu, vlan, addresses, doorbell, backend, manage-addresses, "
+                    "max-qps, max-cqs, max-mrs or max-memory",
                     key);
     }
     return {};
@@ -108,6 +121,12 @@ Result<VmSpec> VmSpec::parse(std::string_view text) {
         const std::size_t equals = std::min(part.find('='), part.size());
         PVROCE_TRY(apply(spec, part.substr(0, equals), part.substr(std::min(equals + 1, part.size()))));
     }
+    if (spec.offload.card.empty() && !spec.offload.managed.empty())
+        return fail(Cause::bad_argument, "manage-addresses= is for a card: add backend=verbs:DEVICE");
+    if (!spec.offload.card.empty() && spec.vlan != wire::no_vlan)
+        return fail(
+            Cause::bad_argument,
+            "a card tags its own frames: drop vlan=, and put the guest's address on a VLAN interface of the host");
     return spec;
 }
 

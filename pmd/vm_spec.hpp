@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "emu/base/error.hpp"
+#include "emu/offload/backend.hpp"
 #include "emu/rm/quota.hpp"
 #include "emu/wire/ethernet.hpp"
 
@@ -17,6 +18,7 @@ struct VmSpec {
     std::vector<Prefix> addresses;
     bool mapped_doorbells = false;
     rm::Quota quota;
+    offload::Options offload;
 
     static Result<VmSpec> parse(std::string_view text);
 };

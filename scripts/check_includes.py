@@ -16,10 +16,11 @@ MAY_USE: dict[str, set[str]] = {
     "emu/mem": {"emu/base"},
     "emu/rm": FOUNDATION,
     "emu/roce": UP_TO_RM,
+    "emu/offload": UP_TO_RM,
     "emu/pvrdma": UP_TO_RM,
     "emu/vfio": UP_TO_PVRDMA,
     "emu/host": UP_TO_PVRDMA,
-    "pmd": UP_TO_PVRDMA | {"emu/roce", "emu/vfio", "emu/host"},
+    "pmd": UP_TO_PVRDMA | {"emu/roce", "emu/offload", "emu/vfio", "emu/host"},
     "client": {"emu/base", "emu/abi"},
 }
 

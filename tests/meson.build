@@ -11,6 +11,7 @@ executable(
   'unit/abi/ring_test.cpp',
   'unit/base/base_test.cpp',
   'unit/host/connection_manager_test.cpp',
+  'unit/offload/card_test.cpp',
   'unit/pmd/fault_test.cpp', 'unit/pmd/vlan_test.cpp', 'unit/pmd/vm_spec_test.cpp',
   'unit/pvrdma/commands_test.cpp', 'unit/pvrdma/life_cycle_test.cpp', 'unit/pvrdma/rings_test.cpp',
   'unit/rm/keys_test.cpp', 'unit/rm/qp_state_test.cpp', 'unit/rm/ring_scan_test.cpp', 'unit/rm/table_test.cpp',
@@ -19,6 +20,13 @@ executable(
   cpp_args: '-DPVROCE_CAPTURES="@0@"'.format(meson.current_source_dir() / 'data/captures'),
   dependencies: rig,
   override_options: unoptimised + ['unity_size=10'],
+)
+
+executable(
+  'backend-tests',
+  'unit/main.cpp', 'backend/card_test.cpp', 'backend/conformance_test.cpp', 'backend/rping_test.cpp', 'backend/station.cpp',
+  dependencies: rig,
+  override_options: unoptimised,
 )
 
 executable('simulator', 'sim/main.cpp', 'sim/stream.cpp', dependencies: bench, override_options: 'optimization=1')

@@ -3,12 +3,6 @@
 namespace pvroce::apps {
 namespace {
 
-template <class T>
-T or_throw(Result<T> result) {
-    if (!result) throw std::runtime_error{result.error().message};
-    if constexpr (!std::is_void_v<T>) return std::move(*result);
-}
-
 std::vector<GuestAddress> list_of(Pages pages) {
     std::vector<GuestAddress> list(pages.count);
     for (u32 i = 0; i < pages.count; ++i) list[i] = pages.start + i * page_size;
@@ -148,19 +142,22 @@ void GuestDriver::modify(const DriverQp& qp, u32 mask, const abi::QpAttributes& 
 }
 
 void GuestDriver::bring_up(const DriverQp& qp, abi::QpAttributes attributes) {
-    namespace bit = abi::qp_mask;
-    const auto step = [&](abi::QpState state, u32 mask) {
+    for (const auto& [state, mask] : steps_to_rts(qp.type)) {
         attributes.state = state;
-        modify(qp, bit::state | mask, attributes);
-    };
-    const bool is_rc = qp.type == abi::QpType::rc;
-    step(abi::QpState::init,
-         bit::pkey_index | (qp.type != abi::QpType::gsi ? bit::port : 0) | (is_rc ? bit::access : bit::qkey));
-    step(abi::QpState::rtr, is_rc ? bit::address | bit::path_mtu | bit::dest_qpn | bit::rq_psn |
-                                        bit::max_dest_rd_atomic | bit::min_rnr_timer
-                                  : 0);
-    step(abi::QpState::rts,
-         bit::sq_psn | (is_rc ? bit::timeout | bit::retry_count | bit::rnr_retry | bit::max_rd_atomic : 0));
+        modify(qp, mask, attributes);
+    }
+}
+
+std::array<std::pair<abi::QpState, u32>, 3> steps_to_rts(abi::QpType type) {
+    namespace bit = abi::qp_mask;
+    constexpr u32 peer =
+        bit::address | bit::path_mtu | bit::dest_qpn | bit::rq_psn | bit::max_dest_rd_atomic | bit::min_rnr_timer;
+    constexpr u32 retries = bit::timeout | bit::retry_count | bit::rnr_retry | bit::max_rd_atomic;
+    const bool is_rc = type == abi::QpType::rc;
+    const u32 port = type != abi::QpType::gsi ? bit::port : 0;
+    return {{{abi::QpState::init, bit::state | bit::pkey_index | port | (is_rc ? bit::access : bit::qkey)},
+             {abi::QpState::rtr, bit::state | (is_rc ? peer : 0)},
+             {abi::QpState::rts, bit::state | bit::sq_psn | (is_rc ? retries : 0)}}};
 }
 
 abi::QpAttributes attributes_towards(const Mac& mac, const Gid& gid, Qpn qpn) {

@@ -8,6 +8,12 @@ namespace pvroce::apps {
 
 inline constexpr u32 all_access = abi::access::local_write | abi::access::remote;
 
+template <class T>
+T or_throw(Result<T> result) {
+    if (!result) throw std::runtime_error{result.error().message};
+    if constexpr (!std::is_void_v<T>) return std::move(*result);
+}
+
 struct Pages {
     GuestAddress start;
     u32 count;
@@ -151,6 +157,9 @@ private:
     GuestAddress command_slot_{};
     GuestAddress response_slot_{};
 };
+
+// Each state after RESET, with the attributes that it needs.
+std::array<std::pair<abi::QpState, u32>, 3> steps_to_rts(abi::QpType type);
 
 // Attributes that connect to a peer, with generous timeouts.
 abi::QpAttributes attributes_towards(const Mac& mac, const Gid& gid, Qpn qpn);

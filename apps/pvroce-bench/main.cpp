@@ -1,6 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "apps/common/command_line.hpp"
+#include "apps/pvroce-bench/direct_writes.hpp"
 #include "apps/pvroce-bench/floor.hpp"
 #include "apps/pvroce-bench/incast.hpp"
 #include "apps/pvroce-bench/workload.hpp"
@@ -36,9 +37,47 @@ double run_with_fault(pmd::DataPlane& plane, const Plan& plan, Workload& workloa
     return rate;
 }
 
+Duration run_length(const Plan& plan) {
+    return std::chrono::duration_cast<Duration>(std::chrono::duration<double>{plan.seconds});
+}
+
+double checked_rate(pmd::DataPlane& plane, const Plan& plan, WorkloadOptions options) {
+    constexpr u64 most_checked_memory = u64{256} << 20;
+    options.checked = true;
+    while (options.depth > 1 && u64{options.qps} * options.depth * options.size > most_checked_memory)
+        options.depth /= 2;
+    Workload workload{plane, options};
+    return run_with_fault(plane, plan, workload, run_length(plan));
+}
+
+void print_offload(pmd::DataPlane& plane, const Plan& plan) {
+    WorkloadOptions options = plan.workload;
+    options.size = plan.sizes.front();
+    DirectWrites direct{options};
+    Workload offloaded{plane, options};
+    double best = 0;
+    double best_direct = 0;
+    for (u32 i = 0; i < plan.repeats; ++i) {
+        best_direct = std::max(best_direct, direct.run(run_length(plan)));
+        best = std::max(best, offloaded.run(run_length(plan)));
+    }
+    const double gigabits_each = options.size * 8e-9;
+    const double checked = checked_rate(plane, plan, options);
+    const nlohmann::json row{{"card", options.card},
+                             {"size", options.size},
+                             {"gigabits_per_second", best * gigabits_each},
+                             {"direct_gigabits_per_second", best_direct * gigabits_each},
+                             {"share_of_direct", best / best_direct},
+                             {"checked_messages_per_second", checked}};
+    if (plan.as_json) return fmt::print("{}\n", nlohmann::json{{"offload", row}}.dump(2));
+    fmt::print("WRITEs of {} bytes on {}: {:.3f} Gb/s offloaded, {:.3f} Gb/s direct, {:.0f}%; {:.3f} Gb/s checked\n",
+               options.size, options.card, best * gigabits_each, best_direct * gigabits_each, 100 * best / best_direct,
+               checked * gigabits_each);
+}
+
 // The contenders take turns, and the best of each is compared, because the machine's speed drifts.
 nlohmann::json measure(pmd::DataPlane& plane, const Plan& plan, const std::string& verb, u32 size) {
-    const auto duration = std::chrono::duration_cast<Duration>(std::chrono::duration<double>{plan.seconds});
+    const Duration duration = run_length(plan);
     WorkloadOptions options = plan.workload;
     options.verb = verbs_by_name().at(verb);
     options.size = size;
@@ -55,11 +94,7 @@ nlohmann::json measure(pmd::DataPlane& plane, const Plan& plan, const std::strin
                 best_with_fault = std::max(best_with_fault, run_with_fault(plane, plan, workload, duration));
         }
     }
-    constexpr u64 most_checked_memory = u64{256} << 20;
-    options.checked = true;
-    while (options.depth > 1 && u64{options.qps} * options.depth * size > most_checked_memory) options.depth /= 2;
-    Workload checked_workload{plane, options};
-    const double checked = run_with_fault(plane, plan, checked_workload, duration);
+    const double checked = checked_rate(plane, plan, options);
     const double gigabits_each = size * 8e-9;
     nlohmann::json row{{"verb", verb},
                        {"size", size},
@@ -104,6 +139,10 @@ void print_incast(u32 senders, const std::vector<double>& speeds, bool as_json) 
 Result<> run_plan(const Plan& plan, const std::vector<std::string>& eal_options) {
     PVROCE_LET(cores, pmd::start_eal(eal_options));
     PVROCE_LET(plane, pmd::DataPlane::start(cores, pmd::Idle::automatic));
+    if (!plan.workload.card.empty()) {
+        print_offload(*plane, plan);
+        return {};
+    }
     if (!plan.as_json) {
         fmt::print("{:<6}{:>9}{:>10}{:>10}{:>12}{:>12}{:>10}{:>14}{}\n", "verb", "bytes", "Gb/s", "M/s", "floor Gb/s",
                    "floor M/s", "of floor", "checked M/s", plan.fault ? " kept with fault" : "");
@@ -147,6 +186,10 @@ int benchmark(std::vector<std::string> arguments) {
     app.add_option("--incast", senders, "Instead, simulate this many senders and one receiver")
         ->check(CLI::Range(1, 250));
     app.add_option("--link", speeds, "The incast's link, in Gb/s")->check(CLI::Range(0.1, 100.0))->delimiter(',');
+    app.add_option("--offload", workload.card,
+                   "Instead, compare WRITEs of the first size through this card with direct ones")
+        ->type_name("DEVICE")
+        ->excludes("--verb", "--qps", "--idle-qps", "--memory", "--fault", "--incast");
     app.add_flag("--json", plan.as_json, "Print JSON");
     if (const auto status = parse(app, arguments)) return *status;
 

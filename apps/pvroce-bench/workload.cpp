@@ -25,27 +25,28 @@ void each_word(Bytes message, Visit visit) {
 void require_success(const abi::Cqe& entry) {
     if (entry.status != PVRDMA_WC_SUCCESS) {
         throw std::runtime_error{
-            fmt::format("a request failed with status {}: {}", entry.status, causes.at(entry.vendor_err).name)};
+            fmt::format("a request failed with status {} and vendor error {}", entry.status, entry.vendor_err)};
     }
 }
 
 }  // namespace
 
-Workload::End::End(pmd::DataPlane& plane, rm::GidClaims& claims, u8 number, u64 ram)
-    : gid{Gid::from_ipv4(std::array<u8, 4>{192, 0, 2, number}.data())},
-      device{plane, fmt::format("bench{}", number), {{2, 0, 0, 0, 0, number}}, wire::largest_path_mtu},
-      driver{{device.hardware(), claims, 0}, ram} {
+Workload::End::End(pmd::DataPlane& plane, const WorkloadOptions& options, u8 number, u64 ram)
+    : gid{options.card.empty() ? Gid::from_ipv4(std::array<u8, 4>{192, 0, 2, number}.data()) : options.card_address},
+      device{or_throw(pmd::ServedDevice::open(plane, fmt::format("bench{}", number), {{2, 0, 0, 0, 0, number}},
+                                              wire::largest_path_mtu, {options.card}))},
+      driver{{device->hardware(), claims, 0}, ram} {
     driver.boot();
     driver.bind(0, gid);
 }
 
 Workload::Workload(pmd::DataPlane& plane, const WorkloadOptions& options)
     : options_{options},
-      signal_interval_{options.checked ? 1 : std::clamp(options.depth / 4, 1U, 16U)},
+      signal_interval_{options.signal_interval()},
       memory_{options.checked ? u64{options.qps} * options.depth * options.size
                               : std::max<u64>(options.memory, options.size)},
-      requester_{plane, claims_, 1, ram_for(options, memory_)},
-      responder_{plane, claims_, 2, ram_for(options, memory_)} {
+      requester_{plane, options, 1, ram_for(options, memory_)},
+      responder_{plane, options, 2, ram_for(options, memory_)} {
     const bool reads = options.verb == Verb::read;
     source_ = (reads ? responder_ : requester_).driver.make_buffer(memory_);
     destination_ = (reads ? requester_ : responder_).driver.make_buffer(memory_);
@@ -63,7 +64,7 @@ Workload::Lane Workload::connect(u32 depth) {
     const Lane lane{requester_.driver.make_qp(send_cq_, send_cq_, {.depth = depth}),
                     responder_.driver.make_qp(recv_cq_, recv_cq_, {.depth = depth})};
     const auto bring_up = [this](End& end, const DriverQp& qp, End& peer, const DriverQp& peer_qp) {
-        abi::QpAttributes attributes = attributes_towards(peer.device.device().mac, peer.gid, peer_qp.number);
+        abi::QpAttributes attributes = attributes_towards(peer.device->device().mac, peer.gid, peer_qp.number);
         attributes.path_mtu = abi::mtu_code(options_.mtu);
         end.driver.bring_up(qp, attributes);
     };
@@ -87,6 +88,7 @@ double Workload::run(Duration duration) {
         const u64 reaped = reap();
         messages += reaped;
         if (reaped != 0) progress = now;
+        if (reaped == 0 && !options_.card.empty()) leave_cpu_to_card();
         if (now - progress > longest_stall) throw std::runtime_error{"the transfer stalled"};
     }
     return static_cast<double>(messages) / std::chrono::duration<double>{now - start}.count();

@@ -1,8 +1,10 @@
 // A stream of messages between two devices of one daemon.
 #pragma once
 
+#include <thread>
+
 #include "apps/pvroce-bench/guest_driver.hpp"
-#include "pmd/data_plane.hpp"
+#include "pmd/served_device.hpp"
 
 namespace pvroce::apps {
 
@@ -20,7 +22,16 @@ struct WorkloadOptions {
     u64 memory = 0;
     // Each message gets a payload and a place of its own, and is compared when it completes.
     bool checked = false;
+    // If a card is named, both ends are offloaded to it, and have this address of its.
+    std::string card;
+    Gid card_address;
+
+    // Requests for each completion.
+    [[nodiscard]] u32 signal_interval() const { return checked ? 1 : std::clamp(depth / 4, 1U, 16U); }
 };
+
+// After an empty poll. A card made of software needs the CPU that a spinning driver would take.
+inline void leave_cpu_to_card() { std::this_thread::sleep_for(std::chrono::microseconds{200}); }
 
 class Workload {
 public:
@@ -34,10 +45,11 @@ public:
 
 private:
     struct End {
-        End(pmd::DataPlane& plane, rm::GidClaims& claims, u8 number, u64 ram);
+        End(pmd::DataPlane& plane, const WorkloadOptions& options, u8 number, u64 ram);
 
         Gid gid;
-        pmd::SoftDevice device;
+        rm::GidClaims claims;
+        std::unique_ptr<pmd::ServedDevice> device;
         GuestDriver driver;
     };
 
@@ -56,10 +68,8 @@ private:
     [[nodiscard]] u64 checked_offset(u32 lane_index, u32 message) const;
 
     WorkloadOptions options_;
-    // Requests for each completion.
     u32 signal_interval_;
     u64 memory_;
-    rm::GidClaims claims_;
     End requester_;
     End responder_;
     Buffer source_{};

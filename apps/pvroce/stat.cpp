@@ -23,6 +23,10 @@ void print_table(const nlohmann::json& status) {
         for (const char* const column : columns)
             fmt::print("{:>{}}", device.contains(column) ? device[column].dump() : "-", width);
         fmt::print("\n");
+        if (device.contains("offload")) {
+            for (const auto& count : device["offload"].items())
+                fmt::print("  {}: {}\n", count.key(), count.value().dump());
+        }
         for (const auto& error : device["errors"].items()) fmt::print("  {}: {}\n", error.key(), error.value().dump());
     }
     for (const auto& fault : status["faults"])

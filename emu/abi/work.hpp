@@ -62,6 +62,21 @@ constexpr bool supports(QpType type, u32 opcode) {
     }
 }
 
+constexpr bool is_local(u32 opcode) {
+    return opcode == PVRDMA_WR_LOCAL_INV || opcode == PVRDMA_WR_FAST_REG_MR || opcode == PVRDMA_WR_BIND_MW;
+}
+
+inline AddressAttributes attributes_of(const AddressVector& vector) {
+    AddressAttributes address{};
+    address.dgid = load<Gid>(vector.dgid);
+    address.dmac = load<Mac>(vector.dmac);
+    address.flow_label = vector.sl_tclass_flowlabel & 0xfffff;
+    address.traffic_class = static_cast<u8>(vector.sl_tclass_flowlabel >> 20);
+    address.service_level = static_cast<u8>(vector.sl_tclass_flowlabel >> 28);
+    address.hop_limit = vector.hop_limit;
+    return address;
+}
+
 constexpr u32 send_stride(u32 sges, u32 inline_bytes) {
     return std::bit_ceil(u32{sizeof(SendWqe)} + std::max(sges * u32{sizeof(Sge)}, inline_bytes));
 }

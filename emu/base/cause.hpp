@@ -76,6 +76,10 @@ namespace pvroce {
     X(uplink_overflow, ENOBUFS, "") \
     X(link_down, ENETDOWN, "") \
     X(neighbour_pending, EINPROGRESS, "") \
+    X(card_error, EIO, "the card failed a request with status {0} and vendor error {1:#x}") \
+    X(card_gone, ENODEV, "") \
+    X(locked_memory, ENOMEM, "") \
+    X(gid_not_on_card, EADDRNOTAVAIL, "") \
     X(bad_usage, EINVAL, "") \
     X(injected, ENOMEM, "it failed on purpose, as --fault or `pvroce fault` asked")
 // clang-format on

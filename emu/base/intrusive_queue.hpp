@@ -14,6 +14,7 @@ template <class T, QueueLink<T> T::* Link>
 class IntrusiveQueue {
 public:
     [[nodiscard]] bool empty() const { return first_ == nullptr; }
+    [[nodiscard]] const T* last() const { return last_; }
 
     // Does nothing to a member.
     void push(T& object) {

@@ -40,6 +40,8 @@ public:
     }
 
     [[nodiscard]] const ProcessMemory* process() const { return process_; }
+    // The RAM, if positions are physical addresses in it.
+    [[nodiscard]] const SharedRam* whole_ram() const { return pages_.empty() ? ram_ : nullptr; }
     [[nodiscard]] u64 footprint() const {
         return pages_.size() * sizeof(GuestAddress) + parts_.size() * sizeof(MappedPart);
     }

@@ -24,7 +24,10 @@ Result<SharedRam::OldMap> SharedRam::map(GuestAddress start, u64 size, int fd, u
     const Bytes bytes{mapping.data(), size};
     const auto smaller =
         std::ranges::find_if(entries, [size](const Entry& entry) { return entry.bytes.size() < size; });
-    entries.insert(smaller, {raw(start), bytes, std::make_shared<RamRegion>(RamRegion{start, std::move(mapping)})});
+    struct statfs system{};
+    const bool is_huge = fstatfs(fd, &system) == 0 && system.f_type == HUGETLBFS_MAGIC;
+    entries.insert(smaller,
+                   {raw(start), bytes, std::make_shared<RamRegion>(RamRegion{start, std::move(mapping), is_huge})});
     return entries_.replace(std::move(entries));
 }
 

@@ -11,6 +11,7 @@ namespace pvroce::mem {
 struct RamRegion {
     GuestAddress start;
     Mapping mapping;
+    bool has_huge_pages;
 };
 
 // One thread at a time changes it. Poll cores read it without a lock.
@@ -40,6 +41,7 @@ public:
     }
 
     [[nodiscard]] std::shared_ptr<const RamRegion> region_at(GuestAddress address) const;
+    [[nodiscard]] const std::vector<Entry>& entries() const { return entries_.get(); }
     [[nodiscard]] bool empty() const { return entries_.get().empty(); }
     [[nodiscard]] bool read(GuestAddress address, Bytes to) const;
     [[nodiscard]] bool write(GuestAddress address, ConstBytes from) const;

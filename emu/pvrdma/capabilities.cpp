@@ -25,7 +25,7 @@ abi::Capabilities capabilities(const rm::Device& device, const rm::Quota& quota)
     all.max_cq = quota.cqs;
     all.max_mr = quota.mrs;
     all.max_pd = limits::pds;
-    all.max_srq = limits::srqs;
+    all.max_srq = quota.srqs;
     all.max_uar = limits::contexts;
     all.max_ah = limits::address_handles;
     all.max_qp_wr = all.max_srq_wr = limits::queue_depth;

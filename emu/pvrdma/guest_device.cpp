@@ -7,6 +7,28 @@ namespace pvroce::pvrdma {
 
 using abi::Register;
 
+namespace {
+
+abi::Capabilities offered(const GuestSetup& setup) {
+    abi::Capabilities all = capabilities(setup.hardware.device, setup.quota);
+    setup.hardware.backend.narrow(all);
+    return all;
+}
+
+// A driver indexes its tables by handle, so no handle may pass what it was offered.
+GuestSetup within_offer(GuestSetup setup) {
+    const abi::Capabilities all = offered(setup);
+    setup.quota.qps = all.max_qp;
+    setup.quota.cqs = all.max_cq;
+    setup.quota.srqs = std::max(all.max_srq, 1U);
+    return setup;
+}
+
+}  // namespace
+
+GuestDevice::GuestDevice(const GuestSetup& setup, Bus& bus)
+    : setup_{within_offer(setup)}, events_{bus, setup.hardware.device.counters} {}
+
 bool GuestDevice::is_slow(u64 offset) {
     return offset == raw(Register::shared_region_high) || offset == raw(Register::control) ||
            offset == raw(Register::request);
@@ -55,6 +77,7 @@ Result<> GuestDevice::map_ram(GuestAddress start, u64 size, int fd, u64 offset) 
     PVROCE_LET(old, ram_.map(start, size, fd, offset));
     setup_.hardware.cores.synchronize();
     old.reset();
+    if (session_) session_->follow_ram();
     return {};
 }
 
@@ -69,6 +92,7 @@ void GuestDevice::unmap_ram(GuestAddress start) {
     }
     const auto old = ram_.unmap(*region);
     setup_.hardware.cores.synchronize();
+    if (session_) session_->follow_ram();
     region->mapping.detach();
 }
 
@@ -96,8 +120,7 @@ Result<> GuestDevice::load_shared_region(GuestAddress address) {
                     region.driver_version, abi::device_version);
     }
     PVROCE_TRY(events_.attach(ram_, region));
-    (void)ram_.write(address + offsetof(abi::SharedRegion, capabilities),
-                     bytes_of(capabilities(device(), setup_.quota)));
+    (void)ram_.write(address + offsetof(abi::SharedRegion, capabilities), bytes_of(offered(setup_)));
     shared_region_ = region;
     return {};
 }
@@ -108,6 +131,7 @@ Result<> GuestDevice::control(abi::Control request) {
     case abi::Control::activate:
         if (!shared_region_)
             return fail(Cause::device_not_ready, "the device was activated before it had a shared region");
+        PVROCE_TRY(setup_.hardware.backend.admit(ram_));
         if (!session_) session_ = std::make_unique<GuestSession>(setup_, ram_, events_);
         log::info("{}: the guest's driver is up", device().name);
         return {};

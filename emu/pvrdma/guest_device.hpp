@@ -12,7 +12,7 @@ class GuestDevice {
 public:
     static constexpr u64 doorbell_bytes = abi::limits::contexts * page_size;
 
-    GuestDevice(const GuestSetup& setup, Bus& bus) : setup_{setup}, events_{bus, setup.hardware.device.counters} {}
+    GuestDevice(const GuestSetup& setup, Bus& bus);
 
     // Whether a write to the register may wait for the poll cores.
     static bool is_slow(u64 offset);

@@ -18,7 +18,9 @@ GuestSession::GuestSession(const GuestSetup& setup, const mem::SharedRam& ram, r
 
 GuestSession::~GuestSession() {
     const auto old = setup_.hardware.device.gids.replace({});
-    for (const rm::GidEntry& entry : *old) setup_.claims.release(entry.gid);
+    for (const rm::GidEntry& entry : *old) {
+        if (!entry.gid.is_empty()) release_gid(entry.gid);
+    }
     setup_.hardware.cores.synchronize();
 }
 
@@ -31,7 +33,12 @@ Result<Awaited> GuestSession::execute(const abi::Request& request, abi::Response
 bool GuestSession::ring(u32 offset, u32 value) {
     const u32 handle = value & PVRDMA_UAR_HANDLE_MASK;
     const auto has = [value](int flag) { return (value & static_cast<u32>(flag)) != 0; };
-    if (offset == PVRDMA_UAR_SRQ_OFFSET) return client_.srqs.find(handle) != nullptr;
+    rm::Backend& backend = setup_.hardware.backend;
+    if (offset == PVRDMA_UAR_SRQ_OFFSET) {
+        rm::Srq* const srq = client_.srqs.find(handle);
+        if (srq != nullptr) backend.take_receives(*srq);
+        return srq != nullptr;
+    }
     if (offset == PVRDMA_UAR_CQ_OFFSET) {
         if (client_.cqs.find(handle) == nullptr) return false;
         const u32 arm =
@@ -45,6 +52,8 @@ bool GuestSession::ring(u32 offset, u32 value) {
         (has(PVRDMA_UAR_QP_RECV) && abi::qp_status::recv_needs_doorbell(status))) {
         const u32 core = status & abi::qp_status::core_mask;
         if (doorbells_[core].ring(handle)) setup_.hardware.cores.wake(core);
+        // The guest's next step may be to invite a message, so a card must have the receive by then.
+        if (has(PVRDMA_UAR_QP_RECV) && backend.poller() != nullptr) setup_.hardware.cores.run_on(core, [] {});
     }
     return true;
 }
@@ -106,6 +115,10 @@ Result<> GuestSession::run(const abi::BindGid& command) {
         return fail(Cause::bad_gid, "{} cannot be bound at GID index {}", command.gid.text(), command.index);
     }
     PVROCE_TRY(setup_.claims.claim(device, command.gid));
+    if (auto added = setup_.hardware.backend.add_gid(command.gid); !added) {
+        setup_.claims.release(command.gid);
+        return added;
+    }
     set_gid(command.index, {command.gid, setup_.vlan});
     return {};
 }
@@ -113,9 +126,14 @@ Result<> GuestSession::run(const abi::BindGid& command) {
 Result<> GuestSession::run(const abi::UnbindGid& command) {
     const rm::GidEntry* const entry = setup_.hardware.device.gids.at(command.index);
     if (entry == nullptr) return fail(Cause::bad_gid, "{}", explain({Cause::bad_gid, {command.index}}));
-    setup_.claims.release(entry->gid);
+    release_gid(entry->gid);
     set_gid(command.index, {});
     return {};
+}
+
+void GuestSession::release_gid(const Gid& gid) const {
+    setup_.hardware.backend.remove_gid(gid);
+    setup_.claims.release(gid);
 }
 
 void GuestSession::set_gid(u32 index, const rm::GidEntry& entry) const {

@@ -27,6 +27,7 @@ public:
     // `offset` is within a doorbell page. Returns whether the doorbell makes sense.
     bool ring(u32 offset, u32 value);
     void lose(const mem::RamRegion& region) { client_.lose(region); }
+    void follow_ram() { setup_.hardware.backend.follow_ram(client_); }
 
     // The commands that only guests have.
     Result<abi::HandleReply> run(const abi::CreateContext& command);
@@ -41,6 +42,7 @@ private:
     };
 
     Result<> describe(const abi::CreateMr& command, rm::Region& region) const;
+    void release_gid(const Gid& gid) const;
     void set_gid(u32 index, const rm::GidEntry& entry) const;
 
     const GuestSetup& setup_;

@@ -172,7 +172,7 @@ Result<> Verbs::run(const abi::ModifySrq& command) {
     if (command.mask == 0) return {};
     PVROCE_TRY(check_limit("srq_limit", command.attributes.limit, srq->queue.depth()));
     client_.with_queue(*srq, [&] { srq->limit = command.attributes.limit; });
-    return {};
+    return client_.backend().arm_srq(*srq, command.attributes.limit);
 }
 
 Result<abi::SrqAttributes> Verbs::run(const abi::QuerySrq& command) const {

@@ -45,7 +45,7 @@ Result<u32> checked_mr_access(u32 flags);
 inline abi::CreateMr::Reply keys_of(const rm::Region* region) {
     // A guest that guesses the key can already be fast-registering it on a poll core.
     const std::lock_guard lock{region->lock};
-    return {region->handle, region->grant.key, region->grant.key};
+    return {region->handle, region->grant.key, region->remote_key.value_or(region->grant.key)};
 }
 
 class Verbs {

@@ -3,14 +3,20 @@
 
 #include <memory>
 
+#include "emu/abi/device.hpp"
 #include "emu/base/address.hpp"
-#include "emu/base/error.hpp"
+#include "emu/base/fail.hpp"
+#include "emu/mem/shared_ram.hpp"
+#include "emu/rm/poller.hpp"
 
 namespace pvroce::rm {
 
 class Qp;
+struct Cq;
+struct Pd;
 struct QpSetup;
 struct Region;
+struct Srq;
 
 // Several clients' commands may call it at once.
 class Backend {
@@ -23,12 +29,32 @@ public:
 
     // Sets the region's key.
     virtual Result<> add_region(Region& region) = 0;
-    // The fresh region takes the old one's key. A grace period later the old one may be destroyed.
-    virtual void replace_region(const Region& old, Region& fresh) = 0;
     virtual void withdraw_region(Region& region) = 0;
 
-    virtual Result<> attach(Qp& qp, const Gid& group) = 0;
-    virtual Result<> detach(Qp& qp, const Gid& group) = 0;
+    // Only host programs can ask for these three. A fresh region takes the old one's key, and a grace period later
+    // the old one may be destroyed.
+    virtual Result<> replace_region(const Region& /*old*/, Region& /*fresh*/) { return lacks("re-registration"); }
+    virtual Result<> attach(Qp& /*qp*/, const Gid& /*group*/) { return lacks("multicast"); }
+    virtual Result<> detach(Qp& /*qp*/, const Gid& /*group*/) { return lacks("multicast"); }
+
+    // The rest is for a back end that mirrors a guest's objects elsewhere, rather than use them in place.
+    virtual Poller* poller() { return nullptr; }
+    virtual void narrow(abi::Capabilities& /*capabilities*/) const {}
+    // Before a driver activates the device.
+    virtual Result<> admit(const mem::SharedRam& /*ram*/) { return {}; }
+    // After RAM has been mapped or unmapped.
+    virtual void follow_ram(Client& /*client*/) {}
+    virtual Result<> add_gid(const Gid& /*gid*/) { return {}; }
+    virtual void remove_gid(const Gid& /*gid*/) {}
+    virtual Result<> add_pd(Pd& /*pd*/) { return {}; }
+    virtual Result<> add_cq(Cq& /*cq*/) { return {}; }
+    virtual Result<> add_srq(Srq& /*srq*/) { return {}; }
+    virtual Result<> arm_srq(Srq& /*srq*/, u32 /*limit*/) { return {}; }
+    // Returns once a message could land in any receive that has been posted.
+    virtual void take_receives(Srq& /*srq*/) {}
+
+private:
+    static Failure lacks(std::string_view what) { return fail(Cause::unsupported, "this back end has no {}", what); }
 };
 
 }  // namespace pvroce::rm

@@ -81,7 +81,7 @@ void Client::answer_doorbells(u32 core) const {
 
 void Client::report(Qpn qpn, const Fault& fault) const {
     device().counters.count(fault.cause);
-    if (!info(fault.cause).explanation.empty()) hardware_.cores.report({fault, setup_.id, qpn});
+    if (!info(fault.cause).explanation.empty()) explain(qpn, fault);
 }
 
 Result<> Client::permit(Call call, Qpn qpn) const {
@@ -92,7 +92,11 @@ Result<> Client::permit(Call call, Qpn qpn) const {
 
 Result<u32> Client::create_pd() {
     PVROCE_TRY(permit(Call::alloc_pd));
-    PVROCE_LET(pd, pds.add([](u32 handle) { return std::make_unique<Pd>(Pd{handle}); }));
+    PVROCE_LET(pd, pds.add([this](u32 handle) -> Result<std::unique_ptr<Pd>> {
+        auto made = std::make_unique<Pd>(Pd{handle});
+        PVROCE_TRY(hardware_.backend.add_pd(*made));
+        return made;
+    }));
     return pd->handle;
 }
 
@@ -129,7 +133,7 @@ Result<const Region*> Client::replace_mr(u32 handle, u32 pd_handle, std::unique_
     PVROCE_LET(old, unbound_region(mrs, handle));
     PVROCE_TRY(adopt(pd_handle, *region));
     region->handle = handle;
-    hardware_.backend.replace_region(*old, *region);
+    PVROCE_TRY(hardware_.backend.replace_region(*old, *region));
     hardware_.cores.synchronize();
     --old->pd->users;
     ++region->pd->users;
@@ -150,11 +154,12 @@ Result<> Client::destroy_region(Handles<Region>& regions, u32 handle) {
 Result<u32> Client::add_cq(std::unique_ptr<Cq> cq, const SignalWord& arm_word) {
     PVROCE_TRY(permit(Call::create_cq));
     PVROCE_TRY(charge_queue(budget_, *cq));
-    PVROCE_LET(added, cqs.add([&](u32 handle) {
+    PVROCE_LET(added, cqs.add([&](u32 handle) -> Result<std::unique_ptr<Cq>> {
         cq->handle = handle;
         cq->events = &events();
         cq->arm = &arm_word(handle, cq->memory.header());
         cq->arm->store(0);
+        PVROCE_TRY(hardware_.backend.add_cq(*cq));
         return std::move(cq);
     }));
     ++device().counters.cqs;
@@ -191,9 +196,10 @@ Result<u32> Client::add_srq(u32 pd_handle, std::unique_ptr<Srq> srq) {
     PVROCE_LET(pd, pds.get(pd_handle));
     PVROCE_TRY(permit(Call::create_srq));
     PVROCE_TRY(charge_queue(budget_, *srq));
-    PVROCE_LET(added, srqs.add([&](u32 handle) {
+    PVROCE_LET(added, srqs.add([&](u32 handle) -> Result<std::unique_ptr<Srq>> {
         srq->handle = handle;
         srq->pd = pd;
+        PVROCE_TRY(hardware_.backend.add_srq(*srq));
         return std::move(srq);
     }));
     ++pd->users;
@@ -208,7 +214,7 @@ Result<> Client::resize_srq(u32 handle, Srq& replacement) {
     with_queue(*srq, [&] {
         WorkQueue& old = srq->queue;
         fits = fresh.max_sges == old.max_sges && !old.refresh_tail() &&
-               std::max(old.tail - old.head, srq->limit) <= fresh.depth();
+               std::max(old.tail - old.head, srq->limit.load()) <= fresh.depth();
         if (fits) old.move_to(fresh);
     });
     if (!fits) return fail(Cause::bad_argument, "the SRQ's receives, or its limit, do not fit {} slots", fresh.depth());

@@ -45,6 +45,7 @@ public:
     ~Client();
 
     [[nodiscard]] Device& device() const { return hardware_.device; }
+    [[nodiscard]] Backend& backend() const { return hardware_.backend; }
     [[nodiscard]] EventSink& events() const { return setup_.events; }
     [[nodiscard]] abi::Doorbells& doorbells(u32 core) const { return setup_.doorbells[core]; }
     [[nodiscard]] const std::vector<int>& wake_fds() const { return setup_.wake_fds; }
@@ -57,6 +58,8 @@ public:
     void answer_doorbells(u32 core) const;
     [[nodiscard]] RingScan& scan(u32 core) { return scans_[core]; }
     void report(Qpn qpn, const Fault& fault) const;
+    // As report(), but it counts nothing.
+    void explain(Qpn qpn, const Fault& fault) const { hardware_.cores.report({fault, setup_.id, qpn}); }
     [[nodiscard]] Party party(Qpn qpn) const { return {&device(), qpn, setup_.runs}; }
     [[nodiscard]] Party party(Qpn qpn, ConstBytes frame, bool outgoing) const {
         return setup_.runs_of_frame ? Party{&device(), qpn, setup_.runs_of_frame(frame, outgoing)} : party(qpn);
@@ -106,7 +109,7 @@ public:
     Handles<Region> mrs{"MR", setup_.quota.mrs};
     Handles<Region> windows{"memory window", abi::limits::windows + 1};
     Handles<Cq> cqs{"CQ", setup_.quota.cqs};
-    Handles<Srq> srqs{"SRQ", abi::limits::srqs};
+    Handles<Srq> srqs{"SRQ", setup_.quota.srqs};
     Handles<Qp> qps{"QP", setup_.quota.qps};
 
 private:

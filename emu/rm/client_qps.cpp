@@ -29,7 +29,8 @@ std::shared_ptr<Group> Client::common_group(const QpSetup& setup) {
     }
     if (!largest) {
         largest = std::make_shared<Group>();
-        largest->core = next_core(hardware_.cores.count());
+        const Poller* const poller = hardware_.backend.poller();
+        largest->core = poller != nullptr ? poller->core : next_core(hardware_.cores.count());
     }
     for (SharedQueue* const queue : queues) {
         if (const std::shared_ptr<Group> old = queue->group; old && old != largest) merge(*old, largest);
@@ -81,20 +82,21 @@ Result<> Client::modify_qp(u32 handle, u32 mask, const abi::QpAttributes& wanted
     PVROCE_LET(qp, qps.get(handle));
     PVROCE_TRY(permit(Call::modify_qp, qp->number));
     Refusal refusal;
+    QpChange change;
     // The state can change on the core at any moment, so it is checked there.
     hardware_.cores.run_on(qp->core, [&] {
-        QpChange change;
         refusal = plan_change(device(), qp->type, qp->query(), mask, wanted, change);
         if (!refusal) qp->modify(change);
     });
     if (refusal) return refusal.failure();
-    return {};
+    return qp->finish_modify(change);
 }
 
 Result<abi::QpAttributes> Client::query_qp(u32 handle) const {
     PVROCE_LET(qp, qps.get(handle));
     abi::QpAttributes attributes{};
     hardware_.cores.run_on(qp->core, [&] { attributes = qp->query(); });
+    qp->finish_query(attributes);
     attributes.current_state = attributes.state;
     attributes.capacity = {qp->sq.depth(), qp->rq.depth(), qp->sq.max_sges, qp->rq.max_sges, qp->sq.max_inline};
     return attributes;

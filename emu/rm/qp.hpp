@@ -50,6 +50,10 @@ public:
     // The attributes, with the PSNs as they now stand.
     [[nodiscard]] virtual abi::QpAttributes query() const = 0;
 
+    // These follow modify() and query() on the caller's thread, for what is too slow for a poll core.
+    virtual Result<> finish_modify(const QpChange& /*change*/) { return {}; }
+    virtual void finish_query(abi::QpAttributes& /*attributes*/) {}
+
     [[nodiscard]] abi::QpState state() const { return attributes.state; }
     [[nodiscard]] bool is_datagram() const { return type == abi::QpType::ud || type == abi::QpType::gsi; }
 

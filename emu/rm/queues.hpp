@@ -6,6 +6,7 @@
 #include "emu/abi/verbs.hpp"
 #include "emu/mem/ring_memory.hpp"
 #include "emu/rm/budget.hpp"
+#include "emu/rm/counterpart.hpp"
 #include "emu/rm/work_queue.hpp"
 
 namespace pvroce::rm {
@@ -58,13 +59,15 @@ struct Cq : SharedQueue {
         u32 head_when_announced = 0;
     };
     std::optional<Unread> unread;
+    std::unique_ptr<Counterpart> counterpart;
 };
 
 struct Srq : SharedQueue {
     WorkQueue queue;
     Pd* pd = nullptr;
     // The level below which the next receive raises an event; 0 when unarmed.
-    u32 limit = 0;
+    std::atomic<u32> limit{0};
+    std::unique_ptr<Counterpart> counterpart;
 };
 
 }  // namespace pvroce::rm

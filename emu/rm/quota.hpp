@@ -9,6 +9,7 @@ namespace pvroce::rm {
 struct Quota {
     u32 qps = abi::limits::qps;
     u32 cqs = abi::limits::cqs;
+    u32 srqs = abi::limits::srqs;
     u32 mrs = abi::limits::mrs;
     u64 memory = abi::limits::client_memory;
 };

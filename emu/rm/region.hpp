@@ -4,12 +4,14 @@
 #include "emu/base/spin_lock.hpp"
 #include "emu/mem/layout.hpp"
 #include "emu/rm/budget.hpp"
+#include "emu/rm/counterpart.hpp"
 
 namespace pvroce::rm {
 
 struct Pd {
     u32 handle;
     u32 users = 0;
+    std::unique_ptr<Counterpart> counterpart;
 };
 
 enum class RegionKind : u8 { fixed, fast, window_type1, window_type2 };
@@ -38,6 +40,9 @@ struct Region {
     mem::Layout layout;
     std::atomic<u32> bound_windows{0};
     Budget::Charge charge;
+    // Set by a back end whose remote key can differ from the local one.
+    std::optional<Key> remote_key;
+    std::unique_ptr<Counterpart> counterpart;
 
     [[nodiscard]] bool is_window() const { return kind >= RegionKind::window_type1; }
 };

@@ -10,8 +10,9 @@ constexpr Duration most_patience = std::chrono::milliseconds{1};
 
 bool has_posts(const Qp& qp) {
     // An impossible index is news once, for the QP to fail.
-    const bool flushes = qp.shows(abi::qp_status::flushing);
-    return (!qp.shows(abi::qp_status::attended) && qp.sq.has_news(!flushes)) || (flushes && qp.rq.has_news(false));
+    if (!qp.shows(abi::qp_status::attended) && qp.sq.has_news(qp.state() != abi::QpState::error)) return true;
+    if (!qp.shows(abi::qp_status::takes_receives)) return false;
+    return qp.srq != nullptr && qp.srq->counterpart ? qp.srq->queue.has_news(false) : qp.rq.has_news(false);
 }
 
 // An arm is overwritten by the next empty poll, so the device cannot know who sleeps. It notifies whenever entries

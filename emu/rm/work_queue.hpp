@@ -20,7 +20,33 @@ struct SendRequest {
     SgeList sges;
 
     [[nodiscard]] bool has(u32 flag) const { return (wqe.send_flags & flag) != 0; }
+
+    Fault check(abi::QpType type, u32 mtu) const {
+        const u32 opcode = wqe.opcode;
+        const bool is_atomic = opcode == PVRDMA_WR_ATOMIC_CMP_AND_SWP || opcode == PVRDMA_WR_ATOMIC_FETCH_AND_ADD;
+        const bool receives_data = is_atomic || opcode == PVRDMA_WR_RDMA_READ;
+        if (!abi::supports(type, opcode) || (receives_data && inline_data != nullptr))
+            return {Cause::bad_opcode, {opcode}};
+        if (is_atomic && sges.length < sizeof(u64)) return {Cause::bad_length, {sges.length, sizeof(u64)}};
+        const u32 longest = type == abi::QpType::ud || type == abi::QpType::gsi ? mtu : abi::limits::message_bytes;
+        if (sges.length > longest) return {Cause::bad_length, {sges.length, longest}};
+        return {};
+    }
 };
+
+// The status of a send request that fails before it leaves.
+inline abi::WcStatus local_status(Cause cause, u32 opcode) {
+    switch (cause) {
+    case Cause::bad_length: return PVRDMA_WC_LOC_LEN_ERR;
+    case Cause::bad_sge_count:
+    case Cause::bad_opcode:
+    case Cause::bad_gid:
+    case Cause::gid_not_on_card:
+    case Cause::card_error:
+    case Cause::request_changed: return PVRDMA_WC_LOC_QP_OP_ERR;
+    default: return abi::is_local(opcode) ? PVRDMA_WC_MW_BIND_ERR : PVRDMA_WC_LOC_PROT_ERR;
+    }
+}
 
 struct RecvRequest {
     u64 wr_id = 0;

@@ -21,7 +21,10 @@ public:
     Result<std::unique_ptr<rm::Qp>> create_qp(rm::QpSetup setup) override;
     void withdraw_qp(rm::Qp& qp) override;
     Result<> add_region(rm::Region& region) override { return keys.add(region); }
-    void replace_region(const rm::Region& old, rm::Region& fresh) override { keys.replace(old, fresh); }
+    Result<> replace_region(const rm::Region& old, rm::Region& fresh) override {
+        keys.replace(old, fresh);
+        return {};
+    }
     void withdraw_region(rm::Region& region) override { keys.withdraw(region); }
     Result<> attach(rm::Qp& qp, const Gid& group) override;
     Result<> detach(rm::Qp& qp, const Gid& group) override;

@@ -74,7 +74,7 @@ void QueuePair::modify(const rm::QpChange& change) {
         rate_control = {};
         resume_at_ = never;
         awaiting_last_wqe_ = owes_cnp_ = uses_uplink = false;
-        return show(abi::qp_status::attended | abi::qp_status::flushing, false);
+        return show(abi::qp_status::attended | abi::qp_status::takes_receives, false);
     }
 
     if ((change.mask & bit::path_mtu) != 0)
@@ -121,7 +121,7 @@ void QueuePair::enter_error(std::optional<abi::Event> event) {
     awaiting_first_packet_ = draining_ = false;
     awaiting_last_wqe_ = srq != nullptr;
     requester.abandon();
-    show(abi::qp_status::flushing, true);
+    show(abi::qp_status::takes_receives, true);
     schedule();
     if (event) raise(*event);
 }

@@ -73,7 +73,6 @@ private:
     [[nodiscard]] Psn end_of_packet(const StartedRequest& started) const;
     [[nodiscard]] bool wants_ack() const;
     [[nodiscard]] bool window_is_open() const;
-    Fault check(const rm::SendRequest& request) const;
     Fault run_locally(const rm::SendRequest& request) const;
     Fault send_packet(Outbox& outbox, const StartedRequest& started, const rm::SendRequest& request);
     Fault send_datagram(Outbox& outbox, wire::Headers& headers, const rm::SendRequest& request);

@@ -4,12 +4,9 @@
 namespace pvroce::roce {
 namespace {
 
+using abi::is_local;
 using abi::QpType;
 using wire::Operation;
-
-bool is_local(u32 opcode) {
-    return opcode == PVRDMA_WR_LOCAL_INV || opcode == PVRDMA_WR_FAST_REG_MR || opcode == PVRDMA_WR_BIND_MW;
-}
 
 Operation data_operation(u32 opcode, bool first, bool last) {
     if (last && opcode == PVRDMA_WR_SEND_WITH_INV) {
@@ -31,17 +28,6 @@ wire::Kind kind_of(u32 opcode) {
     case PVRDMA_WR_ATOMIC_CMP_AND_SWP:
     case PVRDMA_WR_ATOMIC_FETCH_AND_ADD: return wire::Kind::atomic;
     default: return is_local(opcode) ? wire::Kind::invalid : wire::Kind::send;
-    }
-}
-
-abi::WcStatus local_status(Cause cause, u32 opcode) {
-    switch (cause) {
-    case Cause::bad_length: return PVRDMA_WC_LOC_LEN_ERR;
-    case Cause::bad_sge_count:
-    case Cause::bad_opcode:
-    case Cause::bad_gid:
-    case Cause::request_changed: return PVRDMA_WC_LOC_QP_OP_ERR;
-    default: return is_local(opcode) ? PVRDMA_WC_MW_BIND_ERR : PVRDMA_WC_LOC_PROT_ERR;
     }
 }
 
@@ -152,7 +138,7 @@ bool Requester::start_next() {
     flight_->sending.index.reset();
     rm::SendRequest& request = flight_->sending.request;
     Fault fault = sq.read(started_, request);
-    if (!fault) fault = check(request);
+    if (!fault) fault = request.check(qp_.type, qp_.device().mtu);
     const u32 opcode = request.wqe.opcode;
     const auto length = static_cast<u32>(request.sges.length);
     StartedRequest started{request.wqe.wr_id,
@@ -189,20 +175,6 @@ bool Requester::start_next() {
     flight_->sending.index = started_;
     record(started_++) = started;
     return true;
-}
-
-Fault Requester::check(const rm::SendRequest& request) const {
-    const u32 opcode = request.wqe.opcode;
-    const u64 length = request.sges.length;
-    const bool is_atomic = opcode == PVRDMA_WR_ATOMIC_CMP_AND_SWP || opcode == PVRDMA_WR_ATOMIC_FETCH_AND_ADD;
-    const bool receives_data = is_atomic || opcode == PVRDMA_WR_RDMA_READ;
-    if (!abi::supports(qp_.type, opcode) || (receives_data && request.inline_data != nullptr)) {
-        return {Cause::bad_opcode, {opcode}};
-    }
-    if (is_atomic && length < sizeof(u64)) return {Cause::bad_length, {length, sizeof(u64)}};
-    const u32 longest = qp_.is_datagram() ? qp_.device().mtu.load() : abi::limits::message_bytes;
-    if (length > longest) return {Cause::bad_length, {length, longest}};
-    return {};
 }
 
 Fault Requester::run_locally(const rm::SendRequest& request) const {
@@ -254,13 +226,7 @@ Fault Requester::send_packet(Outbox& outbox, const StartedRequest& started, cons
 Fault Requester::send_datagram(Outbox& outbox, wire::Headers& headers, const rm::SendRequest& request) {
     const auto& datagram = request.wqe.wr.ud;
     const abi::AddressVector& vector = datagram.av;
-    abi::AddressAttributes address{};
-    address.dgid = pvroce::load<Gid>(vector.dgid);
-    address.dmac = pvroce::load<Mac>(vector.dmac);
-    address.flow_label = vector.sl_tclass_flowlabel & 0xfffff;
-    address.traffic_class = static_cast<u8>(vector.sl_tclass_flowlabel >> 20);
-    address.service_level = static_cast<u8>(vector.sl_tclass_flowlabel >> 28);
-    address.hop_limit = vector.hop_limit;
+    const abi::AddressAttributes address = abi::attributes_of(vector);
     const rm::GidEntry* const source = qp_.device().gids.at(vector.gid_index);
     if (source == nullptr || source->gid.is_ipv4() != address.dgid.is_ipv4())
         return {Cause::bad_gid, {vector.gid_index}};
@@ -284,7 +250,7 @@ Fault Requester::add_payload(Outbox& outbox, const wire::Envelope& envelope, con
 // Completions keep their order, so a bad request waits, and is found bad again when it is the oldest.
 void Requester::refuse(u32 index, const Fault& fault, u32 opcode) {
     if (index == qp_.sq.head)
-        fail_oldest(fault.cause == Cause::injected ? injected_ : local_status(fault.cause, opcode), fault);
+        fail_oldest(fault.cause == Cause::injected ? injected_ : rm::local_status(fault.cause, opcode), fault);
 }
 
 }  // namespace pvroce::roce

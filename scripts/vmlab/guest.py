@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import shlex
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -62,10 +64,25 @@ class Job:
 
 
 class Guest:
+    boot_seconds = 180
+
     def __init__(self, image: Path, devices: Sequence[str], launcher: Sequence[str] = ()) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="pvroce-guest-")
         self.share = Path(self._scratch.name)
         self._numbers = itertools.count()
+        self._launch(image, devices, launcher)
+
+    @staticmethod
+    def _machine(kernel: Path, initrd: Path, disk: Path, share: Path) -> list[str]:
+        return [
+            "-machine", "q35", "-nodefaults", "-no-user-config", "-display", "none", "-serial", "stdio",
+            "-kernel", str(kernel), "-initrd", str(initrd),
+            "-append", "console=ttyS0 quiet loglevel=5 mitigations=off net.ifnames=0 cryptomgr.notests",
+            "-drive", f"file={_option(disk)},format=raw,if=virtio,snapshot=on",
+            "-virtfs", f"local,path={_option(share)},mount_tag=share,security_model=none",
+        ]
+
+    def _launch(self, image: Path, devices: Sequence[str], launcher: Sequence[str]) -> None:
         tree = image / "tree"
         libraries = tree / "usr/lib/x86_64-linux-gnu"
         # The image's QEMU runs through the image's own loader, so it needs nothing of the host's.
@@ -75,11 +92,7 @@ class Guest:
             str(tree / "usr/bin/qemu-system-x86_64"),
             "-L", str(tree / "usr/share/qemu"), "-L", str(tree / "usr/share/seabios"),
             *(["-accel", "kvm", "-cpu", "host"] if kvm_works() else ["-accel", "tcg"]),
-            "-machine", "q35", "-nodefaults", "-no-user-config", "-display", "none", "-serial", "stdio",
-            "-kernel", str(image / "kernel"), "-initrd", str(image / "initrd"),
-            "-append", "console=ttyS0 quiet loglevel=5 mitigations=off net.ifnames=0",
-            "-drive", f"file={_option(image / 'disk')},format=raw,if=virtio,snapshot=on",
-            "-virtfs", f"local,path={_option(self.share)},mount_tag=share,security_model=none",
+            *self._machine(image / "kernel", image / "initrd", image / "disk", self.share),
             *devices,
         ]
         with (self.share / "console").open("wb") as console:
@@ -104,14 +117,19 @@ class Guest:
         return (self.share / "console").read_text(errors="replace")[-4000:]
 
     def start(self, script: str) -> Job:
-        wait_until(lambda: (self.share / "booted").exists() or not self.running(), "the guest to boot", 180)
-        if not self.running() or self.process.stdin is None:
+        wait_until(lambda: (self.share / "booted").exists() or not self.running(), "the guest to boot",
+                   self.boot_seconds)
+        if not self.running():
             raise RuntimeError(f"QEMU ended:\n{self.console()}")
         name = f"job{next(self._numbers)}"
         (self.share / f"{name}.sh").write_text(f"set -e\necho $$ >/tmp/{name}.pid\n{script}\n")
-        self.process.stdin.write(f"{name}\n".encode())
-        self.process.stdin.flush()
+        self._type(name)
         return Job(self, name, script)
+
+    def _type(self, line: str) -> None:
+        assert self.process.stdin is not None
+        self.process.stdin.write(f"{line}\n".encode())
+        self.process.stdin.flush()
 
     def run(self, script: str, seconds: float = 120) -> str:
         with self.start(script) as job:
@@ -172,6 +190,56 @@ class HostedGuest(Guest):
             for name in proc sys dev tmp run share; do mount --rbind /$name /host/$name; done
             for name in bin sbin lib lib64; do ln -s usr/$name /host/$name; done
             ln -s /run /host/var/run
+            mkdir /host/etc && cp -r /etc/libibverbs.d /host/etc/
             printf '#!/bin/sh\\nPATH=/opt/bin:$PATH exec chroot /host "$@"\\n' >/usr/bin/hosted
             chmod +x /usr/bin/hosted
         """)
+
+
+class CardGuest(HostedGuest):
+    """A host for offloaded VMs. Its card is Soft-RoCE, rxe0, on an eth0 that has 192.0.2.129."""
+
+    def bring_up(self) -> None:
+        self.mount_host()
+        self.run("""
+            modprobe -a virtio_net rdma_rxe ib_umad tun
+            ip link set eth0 mtu 9000 up
+            ip address add 192.0.2.129/24 dev eth0
+            rdma link add rxe0 type rxe netdev eth0
+        """)
+
+    def start_daemon(self, arguments: str) -> Job:
+        daemon = self.start(f"exec hosted pvroced {arguments}")
+        wait_until(lambda: "serving" in daemon.output() or daemon.finished(), "the guest's daemon", 300)
+        return daemon
+
+
+class NestedGuest(Guest):
+    """A guest of a guest, which has the image's disk as its second. Everything in it takes about 30 times as long."""
+
+    boot_seconds = 1800
+
+    def __init__(self, image: Path, outer: Guest, devices: Sequence[str]) -> None:
+        self._outer = outer
+        super().__init__(image, devices)
+
+    def _launch(self, image: Path, devices: Sequence[str], launcher: Sequence[str]) -> None:
+        self.share = self._outer.share / "nested"
+        self.share.mkdir()
+        for name in "kernel", "initrd":
+            shutil.copy(image / name, self.share)
+        share = Path("/share/nested")
+        command = ["qemu-system-x86_64", "-accel", "tcg",
+                   *self._machine(share / "kernel", share / "initrd", Path("/dev/vdb"), share), *devices]
+        self._qemu = self._outer.start(
+            f"mkfifo /tmp/keyboard; exec {shlex.join(command)} <>/tmp/keyboard >{share}/console 2>&1")
+
+    def _type(self, line: str) -> None:
+        self._outer.run(f"echo {line} >/tmp/keyboard")
+
+    def running(self) -> bool:
+        return self._outer.running() and not self._qemu.finished()
+
+    def kill(self) -> None:
+        self._qemu.__exit__()
+        self._scratch.cleanup()

@@ -60,7 +60,8 @@ public:
         for (u32 count = 0; count < 4; ++count) qps_.push_back(driver_.make_qp(cqs_[count], cqs_[count], {}));
         for (u32 count = 0; count < 4; ++count) driver_.bring_up(qps_[count], towards(qps_[count ^ 1]));
         fast_key_ = driver_.command(abi::CreateMr{0, 0, {}, driver_.pd, 0, abi::CreateMr::fast_registration, 16}).lkey;
-        pages_ = driver_.directory_of(driver_.allocate(16 * page_size));
+        fast_pages_ = driver_.allocate(16 * page_size);
+        pages_ = driver_.directory_of(fast_pages_);
         source_ = driver_.make_buffer(1 << 16);
         target_ = driver_.make_buffer(1 << 16);
     }
@@ -86,9 +87,12 @@ public:
     // Rewrites requests and page lists while the device reads them, and floods it with doorbells and commands.
     void misbehave() {
         const std::jthread scribbler{[this, seed = random_()](const std::stop_token& token) {
-            const std::array<u8*, 2> places{qps_[0].sq.slot(0), driver_.at(load<GuestAddress>(driver_.at(pages_)))};
-            for (std::mt19937_64 random{seed}; !token.stop_requested(); std::this_thread::yield())
-                scribble(places[random() % 2], random);
+            u8* const page_list = driver_.at(load<GuestAddress>(driver_.at(pages_)));
+            for (std::mt19937_64 random{seed}; !token.stop_requested(); std::this_thread::yield()) {
+                scribble(qps_[0].sq.slot(0), random, random() % 16 << (random() % 2 * 12));
+                // Data that landed in its rings would be a race of the guest's own making, yet be reported as ours.
+                scribble(page_list, random, raw(fast_pages_.start) + random() % 16 * page_size);
+            }
         }};
         for (u32 round = 0; round < 16; ++round) {
             abi::SendWqe registration{.opcode = PVRDMA_WR_FAST_REG_MR};
@@ -108,9 +112,8 @@ public:
 
 private:
     // The race is the point.
-    __attribute__((no_sanitize("thread"))) static void scribble(u8* page, std::mt19937_64& random) {
-        reinterpret_cast<volatile u32*>(page)[random() % 256] =
-            random() % 2 == 0 ? random() : random() % 16 << (random() % 2 * 12);
+    __attribute__((no_sanitize("thread"))) static void scribble(u8* page, std::mt19937_64& random, u64 plausible) {
+        reinterpret_cast<volatile u32*>(page)[random() % 256] = random() % 2 == 0 ? random() : plausible;
     }
 
     abi::QpAttributes towards(const apps::DriverQp& peer) {
@@ -143,6 +146,7 @@ private:
     std::vector<apps::DriverCq> cqs_;
     std::vector<apps::DriverQp> qps_;
     Key fast_key_{};
+    apps::Pages fast_pages_{};
     GuestAddress pages_{};
     apps::Buffer source_{};
     apps::Buffer target_{};

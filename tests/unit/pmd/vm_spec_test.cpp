@@ -25,10 +25,30 @@ TEST(VmSpec, TakesAPathMtuOrAnInterfacesMtu) {
 }
 
 TEST(VmSpec, RefusesBadNamesAndValues) {
-    for (const char* const text :
-         {"", "../x", "a b", "a\n", "-a", "pvroce0", "a,", "a,mac", "a,mac=01:00:00:00:00:01", "a,mtu=100",
-          "a,mtu=9000x", "a,vlan=4095", "a,addresses=", "a,colour=red", "a,doorbell=polled", "a,max-qps=0",
-          "a,max-cqs=32769", "a,max-memory=64", "a,max-memory=M"}) {
+    for (const char* const text : {"",
+                                   "../x",
+                                   "a b",
+                                   "a\n",
+                                   "-a",
+                                   "pvroce0",
+                                   "a,",
+                                   "a,mac",
+                                   "a,mac=01:00:00:00:00:01",
+                                   "a,mtu=100",
+                                   "a,mtu=9000x",
+                                   "a,vlan=4095",
+                                   "a,addresses=",
+                                   "a,colour=red",
+                                   "a,doorbell=polled",
+                                   "a,max-qps=0",
+                                   "a,max-cqs=32769",
+                                   "a,max-memory=64",
+                                   "a,max-memory=M",
+                                   "a,backend=verbs",
+                                   "a,backend=verbs:",
+                                   "a,manage-addresses=192.0.2.0/24",
+                                   "a,backend=verbs:rxe0,vlan=5",
+                                   "a,backend=verbs:rxe0,manage-addresses=x"}) {
         EXPECT_FALSE(pmd::VmSpec::parse(text)) << text;
     }
 }

@@ -1,0 +1,31 @@
+// A workload's WRITEs posted straight to a card, which is what an offloaded device is measured against.
+#pragma once
+
+#include "apps/pvroce-bench/workload.hpp"
+#include "emu/offload/card.hpp"
+
+namespace pvroce::apps {
+
+class DirectWrites {
+public:
+    // It fills in the card's address, and lowers the MTU to the card's. Its calls throw if the card refuses them.
+    explicit DirectWrites(WorkloadOptions& options);
+
+    // Gives messages a second.
+    double run(Duration duration);
+
+private:
+    void connect(ibv_qp* qp, const ibv_qp* peer);
+    void post(u32 count);
+
+    std::unique_ptr<offload::Card> card_;
+    WorkloadOptions options_;
+    std::array<Mapping, 2> memory_;
+    offload::Held<ibv_pd> pd_;
+    offload::Held<ibv_cq> cq_;
+    // The requester's, and the responder's.
+    std::array<offload::Held<ibv_mr>, 2> mrs_;
+    std::array<offload::Held<ibv_qp>, 2> qps_;
+};
+
+}  // namespace pvroce::apps

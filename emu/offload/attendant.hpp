@@ -1,0 +1,42 @@
+// The thread that does for one offloaded VM whatever can block, so that it delays no poll core and no other VM.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include "emu/base/fd.hpp"
+
+namespace pvroce::offload {
+
+class Attendant {
+public:
+    using Errand = std::function<void()>;
+
+    explicit Attendant(Fd wakeup) : wakeup_{std::move(wakeup)} {}
+    Attendant(const Attendant&) = delete;
+    Attendant& operator=(const Attendant&) = delete;
+    ~Attendant() { stop(); }
+
+    // Calls `watch` when `fd` is readable, and twice a second, until it returns false.
+    void start(int fd, std::function<bool()> watch);
+    // Errands that are waiting are dropped.
+    void stop();
+    // Any thread may call these.
+    void post(Errand errand);
+    [[nodiscard]] std::size_t backlog();
+
+private:
+    void run(int fd, const std::function<bool()>& watch);
+    Errand take();
+
+    Fd wakeup_;
+    std::mutex mutex_;
+    std::deque<Errand> errands_;
+    std::atomic<bool> stopping_{false};
+    std::thread thread_;
+};
+
+}  // namespace pvroce::offload

@@ -1,0 +1,152 @@
+#include "emu/offload/backend.hpp"
+
+#include <sys/epoll.h>
+
+#include "emu/offload/card_qp.hpp"
+#include "emu/offload/card_watch.hpp"
+#include "emu/offload/gsi_qp.hpp"
+#include "emu/offload/mad_relay.hpp"
+#include "emu/offload/managed_addresses.hpp"
+
+namespace pvroce::offload {
+namespace {
+
+struct Parts {
+    std::unique_ptr<Card> card;
+    Fd attendant_wakeup;
+    Fd epoll;
+    u32 serial;
+};
+
+class CardBackend final : public Backend {
+public:
+    CardBackend(const Options& options, rm::Device& device, rm::Cores& cores, Parts parts)
+        : site_{device, cores, parts.serial % cores.count(), std::move(parts.card),
+                Attendant{std::move(parts.attendant_wakeup)}},
+          poller_{site_, std::move(parts.epoll)},
+          watch_{poller_},
+          addresses_{*site_.card, options.managed},
+          member_{parts.serial, [this](const Datagram& datagram) { deliver(datagram); }},
+          relay_{MadRelay::of(options.card)} {
+        // Each VM sends through an agent of its own, because a MAD to a silent neighbour holds up those behind it.
+        if (auto agent = relay_->works() ? MadAgent::open(options.card, false) : nullptr) agent_ = std::move(*agent);
+        if (watch_.look()) site_.attendant.start(site_.card->context->async_fd, [this] { return watch_.look(); });
+    }
+    CardBackend(const CardBackend&) = delete;
+    CardBackend& operator=(const CardBackend&) = delete;
+    ~CardBackend() override { site_.attendant.stop(); }
+
+    [[nodiscard]] const Counters& counters() const override { return site_.counters; }
+    [[nodiscard]] bool has_card() const override { return !site_.lost; }
+    [[nodiscard]] bool relays_mads() const override { return agent_ && relay_->works(); }
+    [[nodiscard]] u64 unrouted_mads() const override { return relay_->unrouted(); }
+
+    rm::Poller* poller() override { return &poller_; }
+    void narrow(abi::Capabilities& capabilities) const override { site_.card->narrow(capabilities); }
+
+    Result<> admit(const mem::SharedRam& ram) override {
+        if (site_.lost) return fail(Cause::card_gone, "{} has gone", site_.card->name);
+        if (std::ranges::none_of(ram.entries(), [](const auto& entry) { return entry.region->has_huge_pages; }))
+            return {};
+        return fail(
+            Cause::unsupported,
+            "an offloaded VM's RAM cannot be on hugetlb pages: give QEMU a memory-backend-memfd without hugetlb=on");
+    }
+
+    void follow_ram(rm::Client& client) override {
+        for (rm::Region* const mr : client.mrs.all()) Domain::release_if_unmapped(*mr);
+        for (const rm::Pd* const pd : client.pds.all()) {
+            if (const auto covered = domain_of(*pd).cover_ram(); !covered) site_.complain(covered.error());
+        }
+    }
+
+    Result<> add_gid(const Gid& gid) override {
+        PVROCE_TRY(addresses_.add(gid));
+        relay_->add(gid, member_);
+        return {};
+    }
+
+    void remove_gid(const Gid& gid) override {
+        relay_->remove(gid);
+        addresses_.remove(gid);
+    }
+
+    Result<> add_pd(rm::Pd& pd) override {
+        Card& card = *site_.card;
+        PVROCE_LET(made, card.make("a PD", [&card] { return ibv_alloc_pd(card.context.get()); }, ibv_dealloc_pd));
+        pd.counterpart = std::make_unique<Domain>(site_, std::move(made));
+        return {};
+    }
+
+    Result<> add_region(rm::Region& region) override { return domain_of(*region.pd).add(region); }
+    void withdraw_region(rm::Region& region) override { domain_of(*region.pd).withdraw(region); }
+    Result<> add_cq(rm::Cq& cq) override { return CardCq::add_to(cq, poller_); }
+    Result<> add_srq(rm::Srq& srq) override { return CardSrq::add_to(srq, poller_); }
+    Result<> arm_srq(rm::Srq& srq, u32 limit) override { return rm::counterpart_of<CardSrq>(srq).arm(limit); }
+
+    void take_receives(rm::Srq& srq) override {
+        site_.on_core([&] {
+            rm::counterpart_of<CardSrq>(srq).post();
+            poller_.publisher.publish();
+        });
+    }
+
+    Result<std::unique_ptr<rm::Qp>> create_qp(rm::QpSetup setup) override {
+        PVROCE_LET(qp, setup.type == abi::QpType::gsi ? create_gsi(std::move(setup))
+                                                      : CardQp::create(poller_, std::move(setup)));
+        site_.on_core([&] { poller_.add(*qp); });
+        return std::move(qp);
+    }
+
+    void withdraw_qp(rm::Qp& qp) override { has_gsi_ &= qp.number != Qpn::gsi; }
+
+private:
+    Result<std::unique_ptr<QueuePair>> create_gsi(rm::QpSetup setup) {
+        if (setup.srq != nullptr) return fail(Cause::unsupported, "QP 1 cannot have an SRQ");
+        if (std::exchange(has_gsi_, true)) return fail(Cause::object_in_use, "QP 1 already exists");
+        return std::make_unique<GsiQp>(poller_, std::move(setup), [this](const Datagram& datagram) {
+            constexpr std::size_t longest_backlog = 1024;
+            if (!relays_mads() || site_.attendant.backlog() >= longest_backlog) return false;
+            site_.attendant.post([this, datagram] { send(datagram); });
+            return true;
+        });
+    }
+
+    void send(const Datagram& datagram) {
+        relay_->note_sent(datagram, member_);
+        const Result<> sent = site_.card->path(datagram.local, datagram.peer).and_then([&](const ibv_ah_attr& path) {
+            return agent_->send(datagram.mad, path, datagram.peer_qp);
+        });
+        ++(sent ? site_.counters.mads_sent : site_.counters.mads_dropped);
+        if (!sent) site_.complain(sent.error());
+    }
+
+    void deliver(const Datagram& datagram) {
+        site_.on_core([&] {
+            auto* const gsi = static_cast<GsiQp*>(poller_.find(Qpn::gsi));
+            ++(gsi != nullptr && gsi->receive(datagram) ? site_.counters.mads_received : site_.counters.mads_dropped);
+        });
+    }
+
+    Site site_;
+    Poller poller_;
+    CardWatch watch_;
+    ManagedAddresses addresses_;
+    MadRelay::Member member_;
+    std::shared_ptr<MadRelay> relay_;
+    std::unique_ptr<MadAgent> agent_;
+    bool has_gsi_ = false;
+};
+
+}  // namespace
+
+Result<std::unique_ptr<Backend>> Backend::open(const Options& options, rm::Device& device, rm::Cores& cores) {
+    static std::atomic<u32> opened{0};
+    PVROCE_LET(card, Card::open(options.card));
+    PVROCE_LET(wakeup, make_eventfd());
+    PVROCE_LET(epoll, Fd::adopt(epoll_create1(EPOLL_CLOEXEC), "epoll_create1"));
+    return std::make_unique<CardBackend>(options, device, cores,
+                                         Parts{std::move(card), std::move(wakeup), std::move(epoll), opened++});
+}
+
+}  // namespace pvroce::offload

@@ -1,0 +1,150 @@
+// From a guest's send requests to the card's.
+#include "emu/offload/card_qp.hpp"
+#include "emu/offload/poller.hpp"
+
+namespace pvroce::offload {
+namespace {
+
+void describe(const abi::SendWqe& wqe, ibv_send_wr& to) {
+    // The opcodes that reach here have the same numbers on both sides, all but one.
+    static_assert(int{PVRDMA_WR_ATOMIC_FETCH_AND_ADD} == IBV_WR_ATOMIC_FETCH_AND_ADD);
+    to.opcode = wqe.opcode == PVRDMA_WR_SEND_WITH_INV ? IBV_WR_SEND_WITH_INV : static_cast<ibv_wr_opcode>(wqe.opcode);
+    static_assert(abi::send_flag::fence == IBV_SEND_FENCE && abi::send_flag::solicited == IBV_SEND_SOLICITED);
+    to.send_flags |= wqe.send_flags & (IBV_SEND_FENCE | IBV_SEND_SOLICITED);
+    to.imm_data = wqe.ex.imm_data;
+    if (to.opcode == IBV_WR_ATOMIC_CMP_AND_SWP || to.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
+        const auto& atomic = wqe.wr.atomic;
+        to.wr.atomic = {atomic.remote_addr, atomic.compare_add, atomic.swap, atomic.rkey};
+    } else {
+        to.wr.rdma = {wqe.wr.rdma.remote_addr, wqe.wr.rdma.rkey};
+    }
+}
+
+}  // namespace
+
+class CardQp::SendBatch {
+public:
+    static constexpr u32 capacity = 32;
+
+    // It starts as an empty SEND.
+    ibv_send_wr& add(u64 id, bool signaled) {
+        if (count_ != 0) requests_[count_ - 1].next = &requests_[count_];
+        requests_[count_] = {id, nullptr, sges_[count_].data(), 0, IBV_WR_SEND, signaled ? u32{IBV_SEND_SIGNALED} : 0};
+        return requests_[count_++];
+    }
+
+    std::span<ibv_send_wr> requests() { return {requests_.data(), count_}; }
+
+private:
+    u32 count_ = 0;
+    std::array<ibv_send_wr, capacity> requests_;
+    std::array<std::array<ibv_sge, abi::limits::sges>, capacity> sges_;
+};
+
+void CardQp::post_sends() {
+    SendBatch batch;
+    rm::SendRequest request;
+    for (u32 index = posted_sends_; index != sq.tail; ++index) {
+        // Only a flush that the card reports can show that the unsignaled requests before it have ended.
+        if (state() == abi::QpState::error) {
+            batch.add(secret_ ^ index, true);
+            break;
+        }
+        if (batch.requests().size() == SendBatch::capacity ||
+            (is_datagram() && card_send_cq_.extra_entries == Card::spare_entries)) {
+            wake();
+            break;
+        }
+        Fault fault = read_send(index, request);
+        ibv_ah* path = nullptr;
+        if (!fault && is_datagram() && !find_handle(request, index, path, fault)) break;
+        if (fault) {
+            post(batch);
+            return hold_back(request, fault);
+        }
+        ibv_send_wr& added = batch.add(secret_ ^ index, signal_all || request.has(abi::send_flag::signaled));
+        describe(request.wqe, added);
+        added.num_sge = static_cast<int>(request.sges.count);
+        domain_of(*pd).translate(request.sges, added.sg_list);
+        if (!is_datagram()) continue;
+        added.wr.ud = {path, request.wqe.wr.ud.remote_qpn & mask_24_bits, request.wqe.wr.ud.remote_qkey};
+        added.send_flags &= ~IBV_SEND_FENCE;
+        // So that its address handle is known to be free again.
+        ask_for_completion(added);
+    }
+    post(batch);
+}
+
+void CardQp::ask_for_completion(ibv_send_wr& request) {
+    if ((request.send_flags & IBV_SEND_SIGNALED) != 0) return;
+    request.send_flags |= IBV_SEND_SIGNALED;
+    request.wr_id ^= is_extra;
+    ++extra_entries_;
+    ++card_send_cq_.extra_entries;
+}
+
+void CardQp::post(SendBatch& batch) {
+    const std::span<ibv_send_wr> requests = batch.requests();
+    if (requests.empty()) return;
+    // This frees the guest's slots, as the software back end would. A stalled RC QP can hold its entries for long,
+    // so half are left for datagrams.
+    if (card_send_cq_.extra_entries < Card::spare_entries / 2) ask_for_completion(requests.back());
+    ibv_send_wr* refused = nullptr;
+    const int code = ibv_post_send(qp_.get(), requests.data(), &refused);
+    // A card that fails as it is rung names no request.
+    const auto count = static_cast<u32>(code == 0 || refused == nullptr ? requests.size() : refused - requests.data());
+    posted_sends_ += count;
+    site.counters.posted_sends += count;
+    if (count != 0) tail_is_signaled_ = (requests[count - 1].send_flags & IBV_SEND_SIGNALED) != 0;
+    poller.expect(card_send_cq_);
+    poller.expect(rm::counterpart_of<CardCq>(*recv_cq));
+    if (code != 0) fail({Cause::card_error, {PVRDMA_WC_LOC_QP_OP_ERR, static_cast<u64>(code)}});
+}
+
+// Completions keep their order, so a request that the card will not get waits until it is the oldest.
+void CardQp::hold_back(const rm::SendRequest& request, const Fault& fault) {
+    if (state() != abi::QpState::rts) return;
+    if (sq.head != posted_sends_) {
+        if (!tail_is_signaled_) fail(fault);
+        return;
+    }
+    // A datagram for which there is no route is lost like any other.
+    const bool is_lost = fault.cause == Cause::no_route;
+    if (is_lost) client->report(number, fault);
+    settle_send(request, is_lost ? Fault{} : fault);
+    ++posted_sends_;
+    wake();
+}
+
+// Returns false if the request has to wait for its handle.
+bool CardQp::find_handle(const rm::SendRequest& request, u32 index, ibv_ah*& found, Fault& fault) {
+    AddressHandles::Path path{.gid_epoch = site.gid_epoch};
+    fault = address_of(request, path.source, path.address);
+    if (fault) return true;
+    path.address.dmac = {};
+    AddressHandles::Entry* const entry = handles_.find(path, poller.now());
+    if (entry == nullptr) {
+        fetch_handle(path);
+        return false;
+    }
+    entry->last_use = index;
+    found = entry->handle.get();
+    fault = {entry->failure};
+    return true;
+}
+
+void CardQp::fetch_handle(const AddressHandles::Path& path) {
+    if (std::exchange(awaits_handle_, true)) return;
+    site.attendant.post([&owner = poller, domain = domain_of(*pd).pd, path, qpn = number, secret = secret_] {
+        AddressHandles::Entries exchanged = AddressHandles::make(owner.site, domain, path);
+        owner.site.on_core([&] {
+            auto* const qp = static_cast<CardQp*>(owner.find(qpn));
+            if (qp == nullptr || qp->secret_ != secret) return;
+            qp->handles_.add(exchanged, qp->sq);
+            qp->awaits_handle_ = false;
+            qp->wake();
+        });
+    });
+}
+
+}  // namespace pvroce::offload

@@ -1,0 +1,16 @@
+// What an offloaded device counts, besides what every device does.
+#pragma once
+
+#include "emu/rm/counters.hpp"
+
+namespace pvroce::offload {
+
+struct Counters {
+    rm::Counter posted_sends;
+    rm::Counter posted_receives;
+    std::atomic<u64> mads_sent{0};
+    std::atomic<u64> mads_received{0};
+    std::atomic<u64> mads_dropped{0};
+};
+
+}  // namespace pvroce::offload

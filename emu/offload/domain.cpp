@@ -1,0 +1,121 @@
+#include "emu/offload/domain.hpp"
+
+#include "emu/mem/flat_view.hpp"
+
+namespace pvroce::offload {
+namespace {
+
+struct Registration final : rm::Counterpart {
+    explicit Registration(Held<ibv_mr> made) : mr{std::move(made)} {}
+
+    Held<ibv_mr> mr;
+};
+
+mem::Place place_of(const rm::Region& region) { return {&region.layout, region.grant.position}; }
+
+}  // namespace
+
+Result<Held<ibv_mr>> Domain::pin(Bytes bytes, u64 address, u32 access) const {
+    const auto create = [&] { return ibv_reg_mr_iova2(pd.get(), bytes.data(), bytes.size(), address, access); };
+    return site_.card->make("an MR", create, ibv_dereg_mr);
+}
+
+Result<> Domain::add(rm::Region& region) {
+    if (region.kind != rm::RegionKind::fixed)
+        return fail(Cause::unsupported, "an offloaded device has no fast registration: use backend=soft");
+    rm::Grant& grant = region.grant;
+    if (const mem::SharedRam* const ram = region.layout.whole_ram()) {
+        PVROCE_TRY(cover({ram, dma_.access | (grant.access & abi::access::local_write)}));
+        ++dma_mrs_;
+        grant.key = dma_key;
+        return {};
+    }
+    // The card keeps the pages themselves, so the view need not outlast the registration.
+    return mem::with_flat_view(place_of(region), grant.length, [&](Bytes view) -> Result<> {
+        PVROCE_LET(mr, pin(view, grant.start, grant.access & ~abi::access::bind_window));
+        PVROCE_TRY(site_.card->ask("an MR", [&] {
+            grant.key = Key{mr->lkey};
+            region.remote_key = Key{mr->rkey};
+            return grant.key != dma_key ? 0 : EAGAIN;
+        }));
+        region.counterpart = std::make_unique<Registration>(std::move(mr));
+        return {};
+    });
+}
+
+void Domain::withdraw(rm::Region& region) {
+    region.counterpart.reset();
+    if (region.layout.whole_ram() != nullptr && --dma_mrs_ == 0) (void)cover({});
+}
+
+void Domain::release_if_unmapped(rm::Region& region) {
+    if (region.counterpart && !mem::is_mapped(place_of(region), region.grant.length)) region.counterpart.reset();
+}
+
+Result<> Domain::prepare_for_queues() {
+    if (std::exchange(has_queues_, true)) return {};
+    auto covered = cover_ram();
+    has_queues_ = covered.has_value();
+    return covered;
+}
+
+Result<> Domain::cover_ram() { return dma_.ram != nullptr ? cover({dma_.ram, dma_.access}) : Result<>{}; }
+
+// Even after a failure, nothing stays pinned that has left the RAM.
+Result<> Domain::cover(Dma wanted) {
+    Result<> outcome;
+    if (wanted.ram != nullptr && has_queues_) {
+        for (const mem::SharedRam::Entry& entry : wanted.ram->entries()) {
+            const auto old = std::ranges::find(dma_.parts, entry.region, &Part::region);
+            if (old != dma_.parts.end() && old->access == wanted.access) {
+                wanted.parts.push_back(*old);
+            } else if (const auto mr = pin(entry.bytes, entry.start, wanted.access)) {
+                wanted.parts.push_back({entry.region, *mr, wanted.access});
+            } else {
+                outcome = Failure{mr.error()};
+            }
+        }
+    }
+    site_.on_core([&] { std::swap(dma_, wanted); });
+    return outcome;
+}
+
+void Domain::translate(const rm::SgeList& sges, ibv_sge* to) const {
+    for (const abi::Sge& sge : std::span{sges.entries}.first(sges.count)) {
+        *to = {sge.addr, sge.length, sge.lkey};
+        if (Key{sge.lkey} == dma_key) {
+            const auto part = std::ranges::find_if(dma_.parts, [&sge](const Part& each) {
+                return sge.addr - raw(each.region->start) < each.region->mapping.size();
+            });
+            if (part != dma_.parts.end()) to->lkey = part->mr->lkey;
+        }
+        ++to;
+    }
+}
+
+template <class Copy>
+Fault Domain::copy(const rm::SgeList& sges, u64 size, u32 access, Copy move) const {
+    for (u64 index = 0, done = 0; done < size; ++index) {
+        const abi::Sge& sge = sges.entries[index];
+        const u64 length = std::min<u64>(sge.length, size - done);
+        if (Key{sge.lkey} != dma_key || dma_.ram == nullptr) return {Cause::bad_key, {sge.lkey}};
+        if ((dma_.access & access) != access) return {Cause::access_denied, {sge.lkey, access}};
+        if (!move(GuestAddress{sge.addr}, done, length)) return {Cause::memory_fault};
+        done += length;
+    }
+    return {};
+}
+
+Fault Domain::gather(const rm::SgeList& sges, Bytes to) const {
+    return copy(sges, to.size(), 0, [&](GuestAddress address, u64 done, u64 length) {
+        return dma_.ram->read(address, to.subspan(done, length));
+    });
+}
+
+Fault Domain::scatter(const rm::SgeList& sges, ConstBytes from) const {
+    return copy(sges, from.size(), abi::access::local_write, [&](GuestAddress address, u64 done, u64 length) {
+        return dma_.ram->write(address, from.subspan(done, length));
+    });
+}
+
+}  // namespace pvroce::offload

@@ -1,0 +1,29 @@
+// A guest's addresses on the card's interface, for `manage-addresses=`. One thread at a time calls it.
+#pragma once
+
+#include "emu/offload/card.hpp"
+
+namespace pvroce::offload {
+
+class ManagedAddresses {
+public:
+    ManagedAddresses(Card& card, std::vector<Prefix> prefixes) : card_{card}, prefixes_{std::move(prefixes)} {}
+
+    // A GID may be added several times, and is removed as often. Both pass over one that is in no prefix.
+    Result<> add(const Gid& gid);
+    void remove(const Gid& gid);
+
+private:
+    struct Added {
+        u32 interface;
+        u32 bits;
+        u32 users;
+    };
+
+    Card& card_;
+    std::vector<Prefix> prefixes_;
+    // Without those that the interface had already.
+    std::map<Gid, Added> added_;
+};
+
+}  // namespace pvroce::offload

@@ -1,0 +1,117 @@
+#include "emu/offload/poller.hpp"
+
+#include <sys/epoll.h>
+
+namespace pvroce::offload {
+namespace {
+
+constexpr u32 entries_per_poll = 32;
+constexpr Duration longest_polling = std::chrono::milliseconds{1};
+
+}  // namespace
+
+Poller::Poller(Site& shared, Fd epoll) : rm::Poller{shared.core}, site{shared}, epoll_{std::move(epoll)} {
+    epoll_event event{EPOLLIN, {}};
+    epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, site.card->channel->fd, &event);
+}
+
+bool Poller::poll(Time now) {
+    now_ = now;
+    bool worked = poll_cqs(longest_polling) || !runnable_.empty();
+    for (const QueuePair* const last = runnable_.last(); !runnable_.empty();) {
+        QueuePair& qp = runnable_.pop();
+        qp.serve();
+        if (&qp == last) break;
+    }
+    publisher.publish();
+    return worked;
+}
+
+bool Poller::rest() {
+    const bool worked = poll_cqs(Duration{0});
+    publisher.publish();
+    return !worked && runnable_.empty();
+}
+
+bool Poller::poll_cqs(Duration patience) {
+    bool any = false;
+    for (const CardCq* const last = busy_.last(); !busy_.empty();) {
+        CardCq& cq = busy_.pop();
+        const bool is_quiet = now_ - cq.last_entry >= patience;
+        // Arming comes before the last look, so that no entry falls between the two.
+        if (is_quiet && !cq.armed) cq.armed = ibv_req_notify_cq(cq.cq.get(), 0) == 0;
+        if (take_entries(cq) != 0) {
+            any = true;
+            expect(cq);
+        } else if (!is_quiet) {
+            busy_.push(cq);
+        }
+        if (&cq == last) break;
+    }
+    return any;
+}
+
+void Poller::notice() {
+    ibv_cq* signalled = nullptr;
+    void* context = nullptr;
+    while (!site.lost && ibv_get_cq_event(site.card->channel.get(), &signalled, &context) == 0) {
+        auto& cq = *static_cast<CardCq*>(context);
+        cq.armed = false;
+        expect(cq);
+        // A thread that is destroying the CQ waits for this.
+        ibv_ack_cq_events(signalled, 1);
+    }
+}
+
+u32 Poller::take_entries(CardCq& cq) {
+    std::array<ibv_wc, entries_per_poll> entries;
+    const auto count = static_cast<u32>(std::max(ibv_poll_cq(cq.cq.get(), entries.size(), entries.data()), 0));
+    for (const ibv_wc& entry : std::span{entries}.first(count)) {
+        // An entry can outlive its QP.
+        if (QueuePair* const qp = find(Qpn{entry.qp_num})) qp->finish(entry);
+    }
+    return count;
+}
+
+void Poller::drain(CardCq& cq) {
+    const u32 most = cq.guest.ring.depth() + Card::spare_entries;
+    for (u32 taken = 0; taken <= most && !site.lost && take_entries(cq) != 0;) taken += entries_per_poll;
+    publisher.publish();
+}
+
+void Poller::expect(CardCq& cq) {
+    if (cq.closing || site.lost) return;
+    cq.last_entry = now_;
+    busy_.push(cq);
+}
+
+void Poller::forget(CardCq& cq) {
+    cq.closing = true;
+    busy_.remove(cq);
+}
+
+void Poller::forget(QueuePair& qp) {
+    qps_.erase(qp.number);
+    runnable_.remove(qp);
+}
+
+QueuePair* Poller::find(Qpn qpn) const {
+    const auto found = qps_.find(qpn);
+    return found != qps_.end() ? found->second : nullptr;
+}
+
+void Poller::raise(abi::Event event, u32 handle) const {
+    if (client_ != nullptr) client_->events().raise(event, handle);
+}
+
+void Poller::abandon_card() {
+    site.lost = true;
+    while (!busy_.empty()) busy_.pop();
+    raise(abi::Event::device_fatal, 0);
+    for (const auto& [number, qp] : qps_) {
+        qp->enter_error(std::nullopt);
+        schedule(*qp);
+    }
+}
+
+}  // namespace pvroce::offload

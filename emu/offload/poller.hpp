@@ -1,0 +1,54 @@
+// An offloaded device's turn on its core: it posts what the guest has, and polls the card's busy CQs.
+#pragma once
+
+#include <unordered_map>
+
+#include "emu/offload/queue_pair.hpp"
+#include "emu/rm/publisher.hpp"
+
+namespace pvroce::offload {
+
+class Poller final : public rm::Poller {
+public:
+    Poller(Site& shared, Fd epoll);
+
+    void serve(rm::Client* client) override { client_ = client; }
+    bool poll(Time now) override;
+    bool rest() override;
+    [[nodiscard]] int wakeup_fd() const override { return epoll_.get(); }
+    void notice() override;
+
+    void add(QueuePair& qp) { qps_[qp.number] = &qp; }
+    void forget(QueuePair& qp);
+    [[nodiscard]] QueuePair* find(Qpn qpn) const;
+    void schedule(QueuePair& qp) { runnable_.push(qp); }
+
+    // The CQ is polled on every turn until it has been quiet for a while. Then it is armed instead.
+    void expect(CardCq& cq);
+    void forget(CardCq& cq);
+    // Passes on all that the CQ holds now.
+    void drain(CardCq& cq);
+
+    void raise(abi::Event event, u32 handle) const;
+    // The card has gone: every QP fails.
+    void abandon_card();
+
+    [[nodiscard]] Time now() const { return now_; }
+
+    Site& site;
+    rm::Publisher publisher;
+
+private:
+    u32 take_entries(CardCq& cq);
+    bool poll_cqs(Duration patience);
+
+    // It holds the card's completion channel, and outlives it.
+    Fd epoll_;
+    rm::Client* client_ = nullptr;
+    Time now_;
+    std::unordered_map<Qpn, QueuePair*> qps_;
+    IntrusiveQueue<QueuePair, &QueuePair::link> runnable_;
+    IntrusiveQueue<CardCq, &CardCq::link> busy_;
+};
+
+}  // namespace pvroce::offload

@@ -1,0 +1,101 @@
+#include "emu/offload/poller.hpp"
+
+namespace pvroce::offload {
+
+using abi::QpState;
+
+QueuePair::QueuePair(Poller& owner, rm::QpSetup setup, Qpn qpn)
+    : Qp{std::move(setup), qpn}, poller{owner}, site{owner.site} {}
+
+void QueuePair::wake() { poller.schedule(*this); }
+
+void QueuePair::leave() { poller.forget(*this); }
+
+void QueuePair::fail(const Fault& fault) {
+    client->report(number, fault);
+    enter_error(abi::Event::qp_fatal);
+}
+
+void QueuePair::enter_error(std::optional<abi::Event> event) {
+    if (std::exchange(attributes.state, QpState::error) == QpState::error) return;
+    show(abi::qp_status::takes_receives, true);
+    wake();
+    if (event) client->events().raise(*event, handle);
+}
+
+void QueuePair::adopt(const abi::QpAttributes& changed) {
+    if (changed.state == QpState::error) return enter_error(std::nullopt);
+    attributes = changed;
+    if (state() == QpState::reset) {
+        sq.clear();
+        rq.clear();
+    }
+    wake();
+}
+
+void QueuePair::look_for_posts() {
+    for (rm::WorkQueue* const queue : {&sq, &rq}) {
+        if (const Fault fault = queue->refresh_tail(); fault && state() != QpState::error) fail(fault);
+    }
+}
+
+Fault QueuePair::read_send(u32 index, rm::SendRequest& request) const {
+    if (const Fault fault = sq.read(index, request)) return fault;
+    if (const Fault fault = request.check(type, site.device.mtu)) return fault;
+    // The guest has no key that these could change, and the card might let them change someone else's.
+    if (abi::is_local(request.wqe.opcode)) return {Cause::bad_binding, {request.wqe.ex.invalidate_rkey}};
+    return {};
+}
+
+Fault QueuePair::address_of(const rm::SendRequest& request, Gid& source, abi::AddressAttributes& address) const {
+    const abi::AddressVector& vector = request.wqe.wr.ud.av;
+    address = abi::attributes_of(vector);
+    const rm::GidEntry* const entry = site.device.gids.at(vector.gid_index);
+    if (entry == nullptr || entry->gid.is_ipv4() != address.dgid.is_ipv4()) return {Cause::bad_gid, {vector.gid_index}};
+    source = entry->gid;
+    return {};
+}
+
+abi::Cqe QueuePair::retire(rm::WorkQueue& queue, abi::WcStatus outcome) {
+    abi::Cqe entry{};
+    entry.wr_id = queue.wr_id(queue.head);
+    entry.opcode = &queue == &sq ? PVRDMA_WC_SEND : PVRDMA_WC_RECV;
+    entry.status = outcome;
+    poller.publisher.retire(queue);
+    return entry;
+}
+
+void QueuePair::settle_send(const rm::SendRequest& request, const Fault& fault) {
+    abi::Cqe entry = retire(sq, fault ? rm::local_status(fault.cause, request.wqe.opcode) : PVRDMA_WC_SUCCESS);
+    entry.vendor_err = raw(fault.cause);
+    if (fault) {
+        client->report(number, fault);
+        if (is_datagram()) {
+            attributes.state = QpState::sqe;
+        } else {
+            enter_error(std::nullopt);
+        }
+    }
+    if (fault || signal_all || request.has(abi::send_flag::signaled)) complete(*send_cq, entry);
+}
+
+void QueuePair::flush(rm::WorkQueue& queue) {
+    while (queue.head != queue.tail)
+        complete(&queue == &sq ? *send_cq : *recv_cq, retire(queue, PVRDMA_WC_WR_FLUSH_ERR));
+}
+
+void QueuePair::complete(rm::Cq& cq, abi::Cqe entry) {
+    entry.qp = handle;
+    entry.port_num = 1;
+    const bool had_failed = cq.failed;
+    // A card does not say which receives were solicited, so all count as such.
+    if (const Fault fault = poller.publisher.complete(cq, entry, (entry.opcode & PVRDMA_WC_RECV) != 0)) {
+        if (!had_failed) client->report(number, fault);
+        return enter_error(abi::Event::qp_fatal);
+    }
+    rm::Traffic& traffic = site.device.counters.on_core(site.core);
+    traffic.completions += 1;
+    if (entry.status != PVRDMA_WC_SUCCESS) traffic.error_completions += 1;
+}
+
+}  // namespace pvroce::offload

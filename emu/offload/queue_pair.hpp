@@ -1,0 +1,44 @@
+// What the two kinds of offloaded QP share: those on the card, and QP 1, which is relayed.
+#pragma once
+
+#include "emu/offload/queues.hpp"
+#include "emu/rm/client.hpp"
+
+namespace pvroce::offload {
+
+class QueuePair : public rm::Qp {
+public:
+    QueuePair(Poller& owner, rm::QpSetup setup, Qpn qpn);
+
+    void wake() override;
+    void leave() override;
+    void fail(const Fault& fault) override;
+    [[nodiscard]] abi::QpAttributes query() const override { return attributes; }
+
+    // Does what the rings ask for.
+    virtual void serve() = 0;
+    virtual void finish(const ibv_wc& /*entry*/) {}
+    virtual void enter_error(std::optional<abi::Event> event);
+
+    QueueLink<QueuePair> link;
+
+protected:
+    // Takes on the attributes, and on a reset empties the rings.
+    void adopt(const abi::QpAttributes& changed);
+    void look_for_posts();
+    // Reads a request, and checks what the card would not.
+    Fault read_send(u32 index, rm::SendRequest& request) const;
+    // The request's source and destination.
+    Fault address_of(const rm::SendRequest& request, Gid& source, abi::AddressAttributes& address) const;
+    // Frees the queue's oldest slot, and gives the start of its completion.
+    abi::Cqe retire(rm::WorkQueue& queue, abi::WcStatus outcome);
+    // Completes the oldest send request, which never reached the card.
+    void settle_send(const rm::SendRequest& request, const Fault& fault);
+    void flush(rm::WorkQueue& queue);
+    void complete(rm::Cq& cq, abi::Cqe entry);
+
+    Poller& poller;
+    Site& site;
+};
+
+}  // namespace pvroce::offload

@@ -1,0 +1,74 @@
+#include "emu/offload/poller.hpp"
+
+namespace pvroce::offload {
+
+Result<> CardCq::add_to(rm::Cq& guest_cq, Poller& poller) {
+    Card& card = *poller.site.card;
+    auto made = std::make_unique<CardCq>(guest_cq, poller);
+    const auto create = [&] {
+        return ibv_create_cq(card.context.get(), static_cast<int>(guest_cq.ring.depth() + Card::spare_entries),
+                             made.get(), card.channel.get(),
+                             static_cast<int>(poller.core) % card.context->num_comp_vectors);
+    };
+    PVROCE_LET(cq, card.make("a CQ", create, ibv_destroy_cq));
+    made->cq = std::move(cq);
+    poller.site.on_core([&] { poller.expect(*made); });
+    guest_cq.counterpart = std::move(made);
+    return {};
+}
+
+CardCq::~CardCq() {
+    poller.site.on_core([this] { poller.forget(*this); });
+}
+
+Result<> CardSrq::add_to(rm::Srq& guest_srq, Poller& poller) {
+    Domain& domain = domain_of(*guest_srq.pd);
+    PVROCE_TRY(domain.prepare_for_queues());
+    auto made = std::make_unique<CardSrq>(guest_srq, poller);
+    ibv_srq_init_attr shape{made.get(), {guest_srq.queue.depth(), std::max(guest_srq.queue.max_sges, 1U), 0}};
+    PVROCE_LET(srq, poller.site.card->make(
+                        "an SRQ", [&] { return ibv_create_srq(domain.pd.get(), &shape); }, ibv_destroy_srq));
+    made->srq = std::move(srq);
+    guest_srq.counterpart = std::move(made);
+    return {};
+}
+
+Result<> CardSrq::arm(u32 limit) {
+    ibv_srq_attr attributes{0, 0, limit};
+    return poller_.site.card->ask("an SRQ's limit",
+                                  [&] { return ibv_modify_srq(srq.get(), &attributes, IBV_SRQ_LIMIT); });
+}
+
+void CardSrq::post() {
+    rm::WorkQueue& queue = guest.queue;
+    Site& site = poller_.site;
+    if (const Fault fault = queue.refresh_tail(); fault && !std::exchange(failed_, true)) {
+        site.device.counters.count(fault.cause);
+        poller_.raise(abi::Event::srq_error, guest.handle);
+    }
+    for (ibv_recv_wr* refused = nullptr; queue.head != queue.tail && refused == nullptr && !site.lost;) {
+        ReceiveBatch batch{queue, queue.head, domain_of(*guest.pd)};
+        if (ibv_post_srq_recv(srq.get(), batch.requests().data(), &refused) == 0) refused = nullptr;
+        for (const ibv_recv_wr& request : batch.requests()) {
+            if (&request == refused) break;
+            poller_.publisher.retire(queue);
+            site.counters.posted_receives += 1;
+        }
+    }
+}
+
+ReceiveBatch::ReceiveBatch(const rm::WorkQueue& queue, u32 first, const Domain& domain)
+    : count_{std::min(queue.tail - first, capacity)} {
+    for (u32 i = 0; i < count_; ++i) {
+        rm::RecvRequest request;
+        if (queue.read(first + i, request)) {
+            request.sges.count = 1;
+            request.sges.entries[0] = {~u64{0}, abi::limits::message_bytes, raw(dma_key)};
+        }
+        domain.translate(request.sges, sges_[i].data());
+        requests_[i] = {request.wr_id, i + 1 < count_ ? &requests_[i + 1] : nullptr, sges_[i].data(),
+                        static_cast<int>(request.sges.count)};
+    }
+}
+
+}  // namespace pvroce::offload

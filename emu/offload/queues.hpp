@@ -1,0 +1,66 @@
+// A guest's CQs and SRQs on the card.
+#pragma once
+
+#include "emu/base/intrusive_queue.hpp"
+#include "emu/offload/domain.hpp"
+#include "emu/rm/queues.hpp"
+
+namespace pvroce::offload {
+
+class Poller;
+
+struct CardCq final : rm::Counterpart {
+    static Result<> add_to(rm::Cq& guest_cq, Poller& poller);
+    CardCq(rm::Cq& guest_cq, Poller& owner) : guest{guest_cq}, poller{owner} {}
+    CardCq(const CardCq&) = delete;
+    CardCq& operator=(const CardCq&) = delete;
+    ~CardCq() override;
+
+    rm::Cq& guest;
+    Poller& poller;
+    // The rest is the core's.
+    QueueLink<CardCq> link;
+    Time last_entry;
+    // Completions on their way that only the daemon asked for.
+    u32 extra_entries = 0;
+    bool armed = false;
+    bool closing = false;
+    Held<ibv_cq> cq;
+};
+
+class CardSrq final : public rm::Counterpart {
+public:
+    static Result<> add_to(rm::Srq& guest_srq, Poller& poller);
+    CardSrq(rm::Srq& guest_srq, Poller& poller) : guest{guest_srq}, poller_{poller} {}
+
+    Result<> arm(u32 limit);
+    // For the core. A slot is freed as the card takes its receive, and the rest wait until the card has room.
+    void post();
+
+    rm::Srq& guest;
+
+private:
+    Poller& poller_;
+    bool failed_ = false;
+
+public:
+    Held<ibv_srq> srq;
+};
+
+// Receives on their way from a ring to the card.
+class ReceiveBatch {
+public:
+    static constexpr u32 capacity = 32;
+
+    // Takes as many as fit from `first` on, with the guest's ids. One that is bad will fail when a message comes.
+    ReceiveBatch(const rm::WorkQueue& queue, u32 first, const Domain& domain);
+
+    std::span<ibv_recv_wr> requests() { return {requests_.data(), count_}; }
+
+private:
+    u32 count_;
+    std::array<ibv_recv_wr, capacity> requests_;
+    std::array<std::array<ibv_sge, abi::limits::sges>, capacity> sges_;
+};
+
+}  // namespace pvroce::offload

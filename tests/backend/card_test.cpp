@@ -1,0 +1,257 @@
+// What only an offloaded device does. These change the machine's network, so they are for a guest.
+#include <linux/capability.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+
+#include "emu/base/log.hpp"
+#include "emu/mem/flat_view.hpp"
+#include "tests/backend/station.hpp"
+
+namespace pvroce::test {
+namespace {
+
+bool shell(const std::string& command) { return std::system(command.c_str()) == 0; }
+
+bool interface_has(const std::string& address) {
+    return shell("ip -o address show dev eth0 | grep -qF ' " + address + "/'");
+}
+
+// The one line that `action` logs.
+std::string complaint_at(const std::function<void()>& action) {
+    testing::internal::CaptureStderr();
+    action();
+    std::string logged = testing::internal::GetCapturedStderr();
+    EXPECT_EQ(std::ranges::count(logged, '\n'), 1) << logged;
+    return logged;
+}
+
+#define EXPECT_SAYS(text, part) EXPECT_PRED_FORMAT2(testing::IsSubstring, part, text)
+
+class OnCard : public testing::Test {
+public:
+    void SetUp() override {
+        ASSERT_NE(card_name(), "");
+        log::set_level(log::Level::warning);
+    }
+};
+
+void expect_a_write_to_work(Station& from, Station& to) {
+    Endpoint client{from};
+    Endpoint server{to};
+    connect(client, server);
+    client.send(rdma(PVRDMA_WR_RDMA_WRITE, server.buffer.address(), server.buffer.key),
+                {client.buffer.sge(0, Endpoint::size)});
+    EXPECT_EQ(client.next().status, success);
+    EXPECT_TRUE(std::ranges::equal(server.buffer.bytes, client.buffer.bytes));
+}
+
+TEST_F(OnCard, CapabilitiesAreTheSmallerOfOursAndTheCards) {
+    Station a{1};
+    const auto offered = load<abi::SharedRegion>(a.driver.at(a.driver.shared_region)).capabilities;
+    // Soft-RoCE has 32,767 entries, and more of everything else than a guest is ever offered.
+    EXPECT_EQ(offered.max_cqe, 16'384);
+    EXPECT_EQ(offered.max_sge, abi::limits::sges);
+    EXPECT_EQ(offered.max_mr_size, mem::longest_flat_view());
+    EXPECT_EQ(offered.memory_extensions, 0);
+    const DriverCq deepest = a.driver.make_cq(offered.max_cqe);
+    a.driver.make_qp(deepest, deepest, {.depth = offered.max_qp_wr, .sges = 1});
+    const abi::CreateMr fast{0, 0, {}, a.driver.pd, 0, abi::CreateMr::fast_registration, 16};
+    EXPECT_EQ(a.driver.try_command(fast).error(), EOPNOTSUPP);
+
+    // Unaligned, and with no two pages side by side.
+    const std::vector<GuestAddress> pages(offered.max_mr_size / page_size + 1, a.driver.allocate(page_size).start);
+    EXPECT_TRUE(a.driver.try_command(abi::CreateMr{1, offered.max_mr_size, a.driver.directory_of(pages), a.driver.pd, 0,
+                                                   0, static_cast<u32>(pages.size())}));
+}
+
+TEST_F(OnCard, OnlyTheAddressesThatWereAddedAreRemoved) {
+    ASSERT_TRUE(shell("ip address add 192.0.2.12/32 dev eth0"));
+    {
+        auto a = std::make_unique<Station>(1);
+        Station b{2};
+        Station c{3};
+        EXPECT_TRUE(interface_has("192.0.2.11"));
+        a.reset();
+        EXPECT_FALSE(interface_has("192.0.2.11"));
+        expect_a_write_to_work(b, c);
+        c.driver.bind(1, gid("192.0.2.200"));
+        EXPECT_FALSE(interface_has("192.0.2.200"));
+
+        Station six{4, {.managed = "2001:db8::/64"}};
+        for (const u32 index : {1, 2}) six.driver.bind(index, gid("2001:db8::14"));
+        six.driver.command(abi::UnbindGid{1});
+        EXPECT_TRUE(interface_has("2001:db8::14"));
+        six.driver.command(abi::UnbindGid{2});
+        EXPECT_FALSE(interface_has("2001:db8::14"));
+    }
+    EXPECT_FALSE(interface_has("192.0.2.13"));
+    EXPECT_TRUE(shell("ip address delete 192.0.2.12/32 dev eth0"));
+}
+
+TEST_F(OnCard, GidsFollowTheCardsTable) {
+    Station a{1, {.managed = "203.0.113.0/24"}};
+    Station b{2};
+    Endpoint sender{a, {.type = abi::QpType::ud}};
+    Endpoint receiver{b, {.type = abi::QpType::ud}};
+    connect(sender, receiver);
+    Endpoint client{a};
+    const std::string advice =
+        "rxe0 has no GID 192.0.2.11: add that address to its interface, or give the VM manage-addresses";
+    EXPECT_SAYS(complaint_at([&] { EXPECT_THROW(client.connect(receiver), std::system_error); }), advice);
+    EXPECT_SAYS(complaint_at([&] {
+                    sender.send(datagram(receiver, 1), {});
+                    EXPECT_EQ(sender.outcomes(1), (Outcomes{{1, PVRDMA_WC_LOC_QP_OP_ERR}}));
+                }),
+                advice);
+    sender.set_state(abi::QpState::rts);
+
+    // The second time, another address has taken its index.
+    for (const std::string addresses : {"11", "99 11"}) {
+        ASSERT_TRUE(shell("for n in " + addresses + "; do ip address add 192.0.2.$n/32 dev eth0; sleep 0.3; done"));
+        expect_a_write_to_work(a, b);
+        receiver.expect(2, {receiver.buffer.sge(0, 100)});
+        sender.send(datagram(receiver, 3), {sender.buffer.sge(0, 1)});
+        EXPECT_EQ(receiver.outcomes(1), (Outcomes{{2, success}}));
+        EXPECT_EQ(Gid::from_ipv4(&receiver.buffer.bytes[32]), a.address);
+        ASSERT_TRUE(shell("for n in " + addresses + "; do ip address delete 192.0.2.$n/32 dev eth0; done; sleep 0.3"));
+    }
+}
+
+TEST_F(OnCard, ADatagramForASilentNeighbourIsLostAndTheNextArrives) {
+    Station a{1};
+    Endpoint sender{a, {.type = abi::QpType::ud}};
+    sender.connect(sender);
+    abi::SendWqe astray = datagram(sender, 1);
+    store(astray.wr.ud.av.dgid, gid("192.0.2.222"));
+    sender.expect(3, {sender.buffer.sge(0, 100)});
+    sender.send(astray, {});
+    sender.send(datagram(sender, 2), {sender.buffer.sge(200, 1)});
+    Outcomes outcomes = sender.outcomes(3);
+    std::ranges::sort(outcomes);
+    EXPECT_EQ(outcomes, (Outcomes{{1, success}, {2, success}, {3, success}}));
+    EXPECT_EQ(a.errors(Cause::no_route), 1);
+}
+
+TEST_F(OnCard, OnlyHonestCmMadsAreRelayed) {
+    Station a{1};
+    Station b{2};
+    MadEndpoint sender{a};
+    MadEndpoint receiver{b};
+    wire::Mad request{wire::CmMessage::req, 1};
+    Data other_class = copy_of(request.set(wire::cm::req::local_gid, a.address.bytes).bytes());
+    other_class[1] = 4;
+    EXPECT_EQ(sender.send(other_class, b.address), success);
+    EXPECT_EQ(sender.send(request.set(wire::cm::req::local_gid, b.address.bytes).bytes(), b.address), success);
+    EXPECT_FALSE(receiver.receive(300ms));
+    EXPECT_EQ(a.served->offloaded()->counters().mads_dropped, 2);
+    EXPECT_EQ(a.errors(Cause::bad_mad), 2);
+}
+
+TEST_F(OnCard, AnAnswerDoesNotFollowItsAddressToAnotherGuest) {
+    Station b{2};
+    MadEndpoint peer{b};
+    {
+        Station earlier{1};
+        wire::Mad request{wire::CmMessage::req, 1};
+        request.set(wire::cm::local_id, 77).set(wire::cm::req::local_gid, earlier.address.bytes);
+        MadEndpoint{earlier}.send(request.bytes(), b.address);
+        ASSERT_TRUE(peer.receive());
+    }
+    Station later{1};
+    MadEndpoint heir{later};
+    for (const u32 id : {77, 78})
+        peer.send(wire::Mad{wire::CmMessage::rep, id}.set(wire::cm::remote_id, id).bytes(), later.address);
+    EXPECT_EQ(heir.receive().value().mad.get(wire::cm::remote_id), 78);
+    const offload::Backend& backend = *later.served->offloaded();
+    EXPECT_EQ(backend.unrouted_mads(), 1);
+    EXPECT_TRUE(eventually(
+        [&] { return backend.counters().mads_received == 1 && b.served->offloaded()->counters().mads_sent == 2; }));
+}
+
+TEST_F(OnCard, ALowLockedMemoryLimitIsNamed) {
+    Station a{1};
+    a.dma_key();
+    MadEndpoint needs_no_pinning{a};
+    const DriverCq cq = a.driver.make_cq(64);
+    rlimit usual{};
+    getrlimit(RLIMIT_MEMLOCK, &usual);
+    const rlimit low{65'536, usual.rlim_max};
+    setrlimit(RLIMIT_MEMLOCK, &low);
+    // Capabilities are a thread's own.
+    std::thread{[&] {
+        __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
+        std::array<__user_cap_data_struct, 2> none{};
+        syscall(SYS_capset, &header, none.data());
+        const std::string advice = "may lock only 64 KiB of memory: raise `ulimit -l`";
+        EXPECT_SAYS(complaint_at([&] { EXPECT_THROW(a.driver.make_buffer(1 << 20), std::system_error); }), advice);
+        EXPECT_SAYS(complaint_at([&] { EXPECT_THROW(a.driver.make_qp(cq, cq, {}), std::system_error); }), advice);
+    }}.join();
+    setrlimit(RLIMIT_MEMLOCK, &usual);
+    expect_a_write_to_work(a, a);
+}
+
+TEST_F(OnCard, HugetlbRamIsRefused) {
+    constexpr u64 size = 2 << 20;
+    ASSERT_TRUE(shell("echo 2 >/proc/sys/vm/nr_hugepages"));
+    const Fd file{memfd_create("huge", MFD_HUGETLB)};
+    ASSERT_EQ(ftruncate(file.get(), size), 0);
+    Station a{1};
+    ASSERT_TRUE(a.driver.device.map_ram(GuestAddress{1 << 30}, size, file.get(), 0));
+    EXPECT_SAYS(complaint_at([&] { a.driver.write(abi::Register::control, raw(abi::Control::activate)); }),
+                "without hugetlb=on");
+    EXPECT_EQ(a.driver.read(abi::Register::error), EOPNOTSUPP);
+}
+
+TEST_F(OnCard, ThePortFollowsTheCards) {
+    Station a{1};
+    const auto port = [&a] { return a.driver.command(abi::QueryPort{1}); };
+    EXPECT_SAYS(complaint_at([&] {
+                    shell("ip link set eth0 down");
+                    EXPECT_EQ(a.await(abi::Event::port_error), 1);
+                }),
+                "the port of rxe0 is down: bring its interface up");
+    ASSERT_TRUE(shell("ip link set eth0 mtu 1500 up"));
+    EXPECT_EQ(a.await(abi::Event::port_active), 1);
+    EXPECT_EQ(abi::mtu_bytes(port().active_mtu), 1024);
+    ASSERT_TRUE(shell("ip link set eth0 mtu 9000"));
+    EXPECT_TRUE(eventually([&] { return abi::mtu_bytes(port().active_mtu) == 4096; }));
+}
+
+TEST_F(OnCard, WithoutTheRelayAllButMadsWorks) {
+    ASSERT_TRUE(shell("test -e /sys/module/ib_cm"));
+    std::optional<Station> a;
+    testing::internal::CaptureStderr();
+    a.emplace(1);
+    Station b{2};
+    const std::string logged = testing::internal::GetCapturedStderr();
+    EXPECT_SAYS(logged, "unload ib_cm");
+    EXPECT_EQ(logged.find("ib_cm"), logged.rfind("ib_cm"));
+    EXPECT_EQ(MadEndpoint{*a}.send(wire::Mad{wire::CmMessage::dreq, 1}.bytes(), b.address), success);
+    EXPECT_EQ(a->served->offloaded()->counters().mads_dropped, 1);
+    expect_a_write_to_work(*a, b);
+}
+
+TEST_F(OnCard, ItsRemovalIsFatalToItsGuestsAlone) {
+    {
+        Station a{1};
+        Station b{2};
+        Endpoint client{a};
+        Endpoint server{b};
+        connect(client, server);
+        client.send(request(PVRDMA_WR_SEND, 1), {client.buffer.sge(0, 8)});
+        // It returns only when the card has no users left.
+        ASSERT_TRUE(shell("timeout 60 rdma link delete rxe0"));
+        for (Station* const guest : {&a, &b}) EXPECT_TRUE(guest->await(abi::Event::device_fatal));
+        client.expect(2, {});
+        EXPECT_EQ(client.outcomes(2), (Outcomes{{1, flushed}, {2, flushed}}));
+        EXPECT_EQ(a.driver.try_command(abi::CreatePd{}).error(), ENODEV);
+        client.set_state(abi::QpState::error);
+        a.driver.command(abi::DestroyQp{client.qp.handle});
+    }
+    ASSERT_TRUE(shell("rdma link add rxe0 type rxe netdev eth0"));
+    Station fresh{1};
+    expect_a_write_to_work(fresh, fresh);
+}
+
+}  // namespace
+}  // namespace pvroce::test
