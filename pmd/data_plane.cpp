@@ -28,7 +28,7 @@ public:
         // A full inbox, the outbox, the frames that wait to be handed over, and those that the uplink holds.
         const u32 buffers =
             Mailbox::size + 3 * roce::Outbox::capacity + (fabric_.port ? Port::queue_size + Port::descriptors : 0);
-        PVROCE_LET(pool, make_pool(count * buffers, wire::largest_frame, count));
+        PVROCE_LET(pool, make_pool(count * buffers, wire::buffer_size, count));
         fabric_.pool = std::move(pool);
 
         for (u32 id = 0; id < count; ++id) {

@@ -80,6 +80,7 @@ bool Forwarder::transmit() {
     engine_.transmit(outbox_);
     for (u32 index = 0; const auto& [draft, sender] : outbox_.frames()) {
         rte_mbuf*& buffer = buffers_[index++];
+        buffer->data_off = static_cast<u16>(draft.frame - static_cast<u8*>(buffer->buf_addr));
         set_size(buffer, draft.size);
         if (instruments_ == nullptr || inspect(bytes_in(buffer), sender)) route(buffer, &sender->adapter, sender);
         if (rte_mbuf_refcnt_read(buffer) == 1) continue;
@@ -153,7 +154,7 @@ bool Forwarder::replace_buffers() {
     for (u32 index = 0; index < buffers_.size(); ++index) {
         if (buffers_[index] == nullptr) buffers_[index] = rte_pktmbuf_alloc(fabric_.pool.get());
         if (buffers_[index] == nullptr) return false;
-        frames_[index] = rte_pktmbuf_mtod(buffers_[index], u8*);
+        frames_[index] = static_cast<u8*>(buffers_[index]->buf_addr) + RTE_PKTMBUF_HEADROOM;
     }
     buffers_missing_ = false;
     return true;

@@ -16,7 +16,7 @@ executable(
   'unit/pvrdma/commands_test.cpp', 'unit/pvrdma/life_cycle_test.cpp', 'unit/pvrdma/rings_test.cpp',
   'unit/rm/keys_test.cpp', 'unit/rm/qp_state_test.cpp', 'unit/rm/ring_scan_test.cpp', 'unit/rm/table_test.cpp',
   'unit/roce/congestion_test.cpp', 'unit/roce/datagram_test.cpp', 'unit/roce/recovery_test.cpp', 'unit/roce/transfer_test.cpp',
-  'unit/wire/captures_test.cpp',
+  'unit/wire/captures_test.cpp', 'unit/wire/icrc_test.cpp',
   cpp_args: '-DPVROCE_CAPTURES="@0@"'.format(meson.current_source_dir() / 'data/captures'),
   dependencies: rig,
   override_options: unoptimised + ['unity_size=10'],
@@ -32,6 +32,8 @@ executable(
 executable('simulator', 'sim/main.cpp', 'sim/stream.cpp', dependencies: bench, override_options: 'optimization=1')
 
 executable('verbs-check', 'programs/verbs_check.cpp', dependencies: ibverbs, include_directories: root, override_options: 'optimization=1')
+
+executable('verbs-load', 'programs/verbs_load.cpp', dependencies: ibverbs, include_directories: root)
 
 executable('verbs-edges', 'programs/verbs_edges.cpp', dependencies: ibverbs, include_directories: root, override_options: unoptimised)
 

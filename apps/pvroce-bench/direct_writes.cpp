@@ -15,6 +15,7 @@ Gid first_ipv4_address(offload::Card& card) {
 DirectWrites::DirectWrites(WorkloadOptions& options) : card_{or_throw(offload::Card::open(options.card))} {
     options.card_address = first_ipv4_address(*card_);
     options.mtu = std::min(options.mtu, abi::mtu_bytes(or_throw(card_->query_port()).active_mtu));
+    options.naps = true;
     options_ = options;
     ibv_context* const context = card_->context.get();
     pd_ = or_throw(card_->make("a PD", [&] { return ibv_alloc_pd(context); }, ibv_dealloc_pd));
@@ -73,7 +74,7 @@ double DirectWrites::run(Duration duration) {
         if (count < 0 || std::ranges::any_of(entries, &ibv_wc::status))
             throw std::runtime_error{"a direct WRITE failed"};
         completed += count * options_.signal_interval();
-        if (count == 0) leave_cpu_to_card();
+        if (count == 0) nap();
     }
     return static_cast<double>(completed) / std::chrono::duration<double>{Clock::now() - start}.count();
 }

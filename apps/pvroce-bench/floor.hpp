@@ -9,4 +9,7 @@ namespace pvroce::apps {
 // copied on the way in.
 double measure_floor(ConstBytes from, Bytes to, u32 message_size, u32 mtu, Duration duration);
 
+// The same with process_vm_readv() and process_vm_writev() in place of memcpy(), one call of each for a message.
+double measure_copy_floor(ConstBytes from, Bytes to, u32 message_size, u32 mtu, Duration duration);
+
 }  // namespace pvroce::apps

@@ -6,6 +6,7 @@
 #include "apps/pvroce-bench/incast.hpp"
 #include "apps/pvroce-bench/workload.hpp"
 #include "emu/base/log.hpp"
+#include "emu/wire/icrc.hpp"
 
 namespace pvroce::apps {
 namespace {
@@ -20,6 +21,8 @@ struct Plan {
     u32 repeats = 5;
     std::optional<pmd::FaultSpec> fault;
     bool as_json = false;
+    bool latency = false;
+    bool copy_floor = false;
 };
 
 const std::map<std::string, Verb>& verbs_by_name() {
@@ -84,12 +87,19 @@ nlohmann::json measure(pmd::DataPlane& plane, const Plan& plan, const std::strin
     double best = 0;
     double best_floor = 0;
     double best_with_fault = 0;
+    double best_copy_floor = 0;
+    Duration shortest = Duration::max();
     {
         Workload workload{plane, options};
         for (u32 i = 0; i < plan.repeats; ++i) {
             best_floor = std::max(
                 best_floor, measure_floor(workload.source(), workload.destination(), size, options.mtu, duration));
             best = std::max(best, workload.run(duration));
+            if (plan.latency) shortest = std::min(shortest, workload.latency(duration));
+            if (plan.copy_floor)
+                best_copy_floor = std::max(
+                    best_copy_floor,
+                    measure_copy_floor(workload.source(), workload.destination(), size, options.mtu, duration));
             if (plan.fault)
                 best_with_fault = std::max(best_with_fault, run_with_fault(plane, plan, workload, duration));
         }
@@ -105,6 +115,8 @@ nlohmann::json measure(pmd::DataPlane& plane, const Plan& plan, const std::strin
                        {"share_of_floor", best / best_floor},
                        {"checked_messages_per_second", checked}};
     if (plan.fault) row["share_kept_with_fault"] = best_with_fault / best;
+    if (plan.copy_floor) row["copy_floor_gigabits_per_second"] = best_copy_floor * gigabits_each;
+    if (plan.latency) row["latency_microseconds"] = std::chrono::duration<double, std::micro>{shortest}.count();
     return row;
 }
 
@@ -115,6 +127,9 @@ void print_row(const nlohmann::json& row) {
                number("floor_gigabits_per_second"), number("floor_messages_per_second") / 1e6,
                100 * number("share_of_floor"), number("checked_messages_per_second") / 1e6);
     if (row.contains("share_kept_with_fault")) fmt::print("{:>15.0f}%", 100 * number("share_kept_with_fault"));
+    if (row.contains("copy_floor_gigabits_per_second"))
+        fmt::print("  copy floor {:.2f} Gb/s", number("copy_floor_gigabits_per_second"));
+    if (row.contains("latency_microseconds")) fmt::print("  latency {:.3f} us", number("latency_microseconds"));
     fmt::print("\n");
 }
 
@@ -154,7 +169,10 @@ Result<> run_plan(const Plan& plan, const std::vector<std::string>& eal_options)
             if (!plan.as_json) print_row(rows.back());
         }
     }
-    if (plan.as_json) fmt::print("{}\n", nlohmann::json{{"poll_cores", cores.size()}, {"results", rows}}.dump(2));
+    if (plan.as_json)
+        fmt::print(
+            "{}\n",
+            nlohmann::json{{"poll_cores", cores.size()}, {"crc", wire::crc_path.name}, {"results", rows}}.dump(2));
     return {};
 }
 
@@ -172,6 +190,10 @@ int benchmark(std::vector<std::string> arguments) {
     app.add_option("--qps", workload.qps, "Busy QP pairs")->check(CLI::Range(1, 4096));
     app.add_option("--idle-qps", workload.idle_qps, "Connected QP pairs that send nothing")
         ->check(CLI::Range(0, 32'000));
+    app.add_option("--cqs", workload.cqs, "CQs at each end, among which the QPs are dealt")->check(CLI::Range(1, 32));
+    app.add_flag("--nap", workload.naps, "Sleep after an empty poll, to leave every CPU to the poll cores");
+    app.add_flag("--copy-floor", plan.copy_floor, "Also measure the floor of --memory=copy");
+    app.add_flag("--latency", plan.latency, "Also measure the one-way latency, of WRITEs only");
     app.add_option("--depth", workload.depth, "Requests outstanding on each QP")
         ->check(CLI::IsMember({1, 2, 4, 8, 16, 32, 64, 128, 256, 512}));
     app.add_option("--memory", workload.memory, "Bytes that the messages go round in")
@@ -193,6 +215,7 @@ int benchmark(std::vector<std::string> arguments) {
     app.add_flag("--json", plan.as_json, "Print JSON");
     if (const auto status = parse(app, arguments)) return *status;
 
+    if (plan.latency) plan.verbs = {"write"};
     log::set_level(log::Level::warning);
     if (senders != 0) {
         print_incast(senders, speeds, plan.as_json);

@@ -33,7 +33,7 @@ protected:
 private:
     std::vector<rm::Client*> clients_;
     roce::Outbox outbox_;
-    std::vector<std::array<u8, wire::largest_frame>> buffers_{roce::Outbox::capacity};
+    std::vector<std::array<u8, wire::buffer_size>> buffers_{roce::Outbox::capacity};
     std::array<u8*, roce::Outbox::capacity> frames_{};
 };
 

@@ -6,7 +6,8 @@ namespace {
 constexpr std::chrono::seconds longest_stall{10};
 
 u64 ram_for(const WorkloadOptions& options, u64 memory) {
-    const u64 rings = (options.qps + options.idle_qps) * 8 * page_size + u64{options.qps} * options.depth * 512;
+    const u64 rings =
+        (options.qps + options.idle_qps) * 8 * page_size + u64{options.qps} * options.depth * (256 + 256 * options.cqs);
     return std::bit_ceil(memory + memory / 256 + rings + (u64{16} << 20));
 }
 
@@ -54,15 +55,19 @@ Workload::Workload(pmd::DataPlane& plane, const WorkloadOptions& options)
     std::ranges::fill(destination_.bytes, 0);
     // Twice the most that can be outstanding, because a CQ's head is published in batches.
     const u32 entries = std::bit_ceil(2 * options.qps * options.depth);
-    send_cq_ = requester_.driver.make_cq(entries);
-    recv_cq_ = responder_.driver.make_cq(entries);
-    for (u32 i = 0; i < options.idle_qps; ++i) connect(1);
-    for (u32 i = 0; i < options.qps; ++i) lanes_.push_back(connect(options.depth));
+    for (u32 i = 0; i < options.cqs; ++i) {
+        send_cqs_.push_back(requester_.driver.make_cq(entries));
+        recv_cqs_.push_back(responder_.driver.make_cq(entries));
+    }
+    for (u32 i = 0; i < options.idle_qps; ++i) connect(1, 0);
+    for (u32 i = 0; i < options.qps; ++i) lanes_.push_back(connect(options.depth, i % options.cqs));
 }
 
-Workload::Lane Workload::connect(u32 depth) {
-    const Lane lane{requester_.driver.make_qp(send_cq_, send_cq_, {.depth = depth}),
-                    responder_.driver.make_qp(recv_cq_, recv_cq_, {.depth = depth})};
+Workload::Lane Workload::connect(u32 depth, u32 cq_index) {
+    const DriverCq& send_cq = send_cqs_[cq_index];
+    const DriverCq& recv_cq = recv_cqs_[cq_index];
+    const Lane lane{requester_.driver.make_qp(send_cq, send_cq, {.depth = depth}),
+                    responder_.driver.make_qp(recv_cq, recv_cq, {.depth = depth})};
     const auto bring_up = [this](End& end, const DriverQp& qp, End& peer, const DriverQp& peer_qp) {
         abi::QpAttributes attributes = attributes_towards(peer.device->device().mac, peer.gid, peer_qp.number);
         attributes.path_mtu = abi::mtu_code(options_.mtu);
@@ -85,13 +90,40 @@ double Workload::run(Duration duration) {
             for (const u32 lane : hungry_) fill(lane);
         }
         hungry_.clear();
-        const u64 reaped = reap();
+        u64 reaped = 0;
+        for (DriverCq& cq : send_cqs_) reaped += reap(cq);
+        for (DriverCq& cq : recv_cqs_) {
+            while (const auto entry = cq.poll()) require_success(*entry);
+        }
         messages += reaped;
         if (reaped != 0) progress = now;
-        if (reaped == 0 && !options_.card.empty()) leave_cpu_to_card();
+        if (reaped == 0 && options_.naps) nap();
         if (now - progress > longest_stall) throw std::runtime_error{"the transfer stalled"};
     }
     return static_cast<double>(messages) / std::chrono::duration<double>{now - start}.count();
+}
+
+Duration Workload::latency(Duration duration) {
+    Lane& lane = lanes_.front();
+    const std::atomic_ref arrived{destination_.bytes[options_.size - 1]};
+    std::vector<Duration> samples;
+    const Time end = Clock::now() + duration;
+    for (Time start = Clock::now(); start < end || lane.posted % signal_interval_ != 0; start = Clock::now()) {
+        const u8 mark = source_.bytes[options_.size - 1] = arrived + 1;
+        position_ = 0;
+        post(0);
+        requester_.driver.ring_send(lane.requester);
+        for (u32 spins = 1; arrived != mark; ++spins) {
+            if (spins % 4096 == 0 && Clock::now() - start > longest_stall)
+                throw std::runtime_error{"a WRITE never came"};
+        }
+        samples.push_back(Clock::now() - start);
+        reap(send_cqs_.front());
+        hungry_.clear();
+    }
+    run({});
+    std::ranges::sort(samples);
+    return samples[samples.size() / 2];
 }
 
 void Workload::fill(u32 lane_index) {
@@ -131,11 +163,11 @@ void Workload::post(u32 lane_index) {
     ++outstanding_;
 }
 
-u64 Workload::reap() {
+u64 Workload::reap(DriverCq& send_cq) {
     u64 messages = 0;
     // Bounded, so that the queues are topped up while the device is still busy.
     for (u32 count = 0; count < 64; ++count) {
-        const auto entry = send_cq_.poll();
+        const auto entry = send_cq.poll();
         if (!entry) break;
         require_success(*entry);
         const auto lane_index = static_cast<u32>(entry->wr_id);
@@ -145,7 +177,6 @@ u64 Workload::reap() {
         messages += signal_interval_;
         hungry_.push_back(lane_index);
     }
-    while (const auto entry = recv_cq_.poll()) require_success(*entry);
     outstanding_ -= messages;
     return messages;
 }

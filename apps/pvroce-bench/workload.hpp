@@ -16,6 +16,10 @@ struct WorkloadOptions {
     u32 mtu = wire::largest_path_mtu;
     u32 qps = 1;
     u32 idle_qps = 0;
+    // At each end. The QPs are dealt among them, and so among the poll cores.
+    u32 cqs = 1;
+    // The driver sleeps after an empty poll, for when the poll cores or a card made of software need its CPU.
+    bool naps = false;
     // Requests outstanding on each QP. A power of two.
     u32 depth = 128;
     // Bytes that the messages go round in at each end; at least one message.
@@ -30,8 +34,7 @@ struct WorkloadOptions {
     [[nodiscard]] u32 signal_interval() const { return checked ? 1 : std::clamp(depth / 4, 1U, 16U); }
 };
 
-// After an empty poll. A card made of software needs the CPU that a spinning driver would take.
-inline void leave_cpu_to_card() { std::this_thread::sleep_for(std::chrono::microseconds{200}); }
+inline void nap() { std::this_thread::sleep_for(std::chrono::microseconds{200}); }
 
 class Workload {
 public:
@@ -39,6 +42,8 @@ public:
 
     // Gives messages a second. Throws on a failed completion or a wrong byte.
     double run(Duration duration);
+    // The median time from posting a WRITE, alone, until its last byte is seen at the other end.
+    Duration latency(Duration duration);
 
     [[nodiscard]] Bytes source() const { return source_.bytes; }
     [[nodiscard]] Bytes destination() const { return destination_.bytes; }
@@ -60,10 +65,10 @@ private:
         u32 completed = 0;
     };
 
-    Lane connect(u32 depth);
+    Lane connect(u32 depth, u32 cq_index);
     void fill(u32 lane_index);
     void post(u32 lane_index);
-    u64 reap();
+    u64 reap(DriverCq& send_cq);
     void compare(u32 lane_index, u32 message) const;
     [[nodiscard]] u64 checked_offset(u32 lane_index, u32 message) const;
 
@@ -74,8 +79,8 @@ private:
     End responder_;
     Buffer source_{};
     Buffer destination_{};
-    DriverCq send_cq_{};
-    DriverCq recv_cq_{};
+    std::vector<DriverCq> send_cqs_;
+    std::vector<DriverCq> recv_cqs_;
     std::vector<Lane> lanes_;
     // Lanes with room for more requests.
     std::vector<u32> hungry_;

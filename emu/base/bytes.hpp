@@ -14,6 +14,8 @@ static_assert(std::endian::native == std::endian::little, "the PVRDMA structures
 using Bytes = std::span<u8>;
 using ConstBytes = std::span<const u8>;
 
+inline constexpr u32 cache_line = 64;
+
 template <class T>
 T load(const u8* from) {
     T value;
@@ -24,6 +26,23 @@ T load(const u8* from) {
 template <class T>
 void store(u8* to, const T& value) {
     std::memcpy(to, &value, sizeof value);
+}
+
+// memcpy(), without the call for the sizes at which that is most of its cost.
+inline void copy_short(u8* to, const u8* from, std::size_t size) {
+    const auto ends = [=]<std::size_t Part>(std::integral_constant<std::size_t, Part>) {
+        std::memcpy(to, from, Part);
+        std::memcpy(to + size - Part, from + size - Part, Part);
+    };
+    if (size > 64 || size < 8) {
+        std::memcpy(to, from, size);
+    } else if (size >= 32) {
+        ends(std::integral_constant<std::size_t, 32>{});
+    } else if (size >= 16) {
+        ends(std::integral_constant<std::size_t, 16>{});
+    } else {
+        ends(std::integral_constant<std::size_t, 8>{});
+    }
 }
 
 constexpr u16 swap_bytes(u16 value) { return __builtin_bswap16(value); }

@@ -41,7 +41,7 @@ std::optional<u64> Copier::atomic(Place place, const AtomicOperation& operation)
     }
 
     const std::lock_guard lock{place.layout->process()->atomic_lock()};
-    if (!read(place, writable_bytes_of(original)) || !finish()) return std::nullopt;
+    if (!read(place, writable_bytes_of(original), copy_short) || !finish()) return std::nullopt;
     if (operation.is_swap && original != operation.compare) return original;
     const u64 updated = operation.is_swap ? operation.operand : original + operation.operand;
     if (!write(place, bytes_of(updated)) || !finish()) return std::nullopt;

@@ -15,20 +15,28 @@ struct AtomicOperation {
 class Copier {
 public:
     // These return false when they know that the memory is gone. The packet's bytes must stay put until finish().
-    [[nodiscard]] bool read(Place from, Bytes to) {
+    // `copy` stands in for memcpy() where the memory is mapped.
+    template <class Copy>
+    [[nodiscard]] bool read(Place from, Bytes to, Copy copy) {
         return each_piece(from, to.data(), to.size(), Direction::from_client,
-                          [](u8* client, u8* packet, u64 size) { std::memcpy(packet, client, size); });
+                          [copy](u8* client, u8* packet, u64 size) { copy(packet, client, size); });
     }
 
     [[nodiscard]] bool write(Place to, ConstBytes from) {
         return each_piece(to, const_cast<u8*>(from.data()), from.size(), Direction::to_client,
-                          [](u8* client, u8* packet, u64 size) { std::memcpy(client, packet, size); });
+                          [](u8* client, u8* packet, u64 size) { copy_short(client, packet, size); });
     }
 
     // Programs poll the last byte of a message, and memcpy() stores in no particular order.
     [[nodiscard]] bool write_last_byte_last(Place to, ConstBytes from) {
         if (from.empty()) return true;
         const u64 most = from.size() - 1;
+        if (const Piece piece = to.layout->locate(to.position, from.size());
+            piece.data != nullptr && piece.length > most && idle()) {
+            copy_short(piece.data, from.data(), most);
+            std::atomic_ref{piece.data[most]}.store(from[most], std::memory_order_release);
+            return true;
+        }
         if (!write(to, from.first(most))) return false;
         std::atomic_thread_fence(std::memory_order_release);
         return write(to + most, from.subspan(most));

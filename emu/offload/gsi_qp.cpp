@@ -11,16 +11,16 @@ using Receive = std::array<u8, abi::grh_size + wire::Mad::size>;
 // umad leaves out the IP header, from which the guest learns both addresses.
 Receive with_ip_header(const Datagram& datagram) {
     const abi::AddressAttributes& peer = datagram.peer;
-    std::array<u8, wire::largest_frame> frame{};
+    std::array<u8, wire::buffer_size> buffer{};
     const wire::Envelope envelope{{.source = peer.dgid,
                                    .dest = datagram.local,
                                    .traffic_class = peer.traffic_class,
                                    .flow_label = peer.flow_label}};
-    (void)envelope.begin(frame.data(), {.opcode = wire::opcode(wire::Service::ud, wire::Operation::send_only)},
-                         wire::Mad::size);
+    const wire::Draft draft = envelope.begin(
+        buffer.data(), {.opcode = wire::opcode(wire::Service::ud, wire::Operation::send_only)}, wire::Mad::size);
     const u32 size = datagram.local.is_ipv4() ? wire::ipv4_size : wire::ipv6_size;
     Receive receive{};
-    std::copy_n(&frame[wire::ethernet_size], size, &receive[abi::grh_size - size]);
+    std::copy_n(draft.frame + draft.ip_offset, size, &receive[abi::grh_size - size]);
     std::ranges::copy(datagram.mad.bytes(), &receive[abi::grh_size]);
     return receive;
 }

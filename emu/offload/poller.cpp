@@ -63,7 +63,7 @@ void Poller::notice() {
     }
 }
 
-u32 Poller::take_entries(CardCq& cq) {
+u32 Poller::take_entries(CardCq& cq) const {
     std::array<ibv_wc, entries_per_poll> entries;
     const auto count = static_cast<u32>(std::max(ibv_poll_cq(cq.cq.get(), entries.size(), entries.data()), 0));
     for (const ibv_wc& entry : std::span{entries}.first(count)) {

@@ -39,7 +39,7 @@ public:
     rm::Publisher publisher;
 
 private:
-    u32 take_entries(CardCq& cq);
+    u32 take_entries(CardCq& cq) const;
     bool poll_cqs(Duration patience);
 
     // It holds the card's completion channel, and outlives it.

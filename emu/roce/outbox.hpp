@@ -18,7 +18,7 @@ public:
         QueuePair* sender;
     };
 
-    // Each buffer has room for wire::largest_frame bytes. They are used in order.
+    // Each buffer has room for wire::buffer_size bytes. They are used in order.
     void reset(std::span<u8* const> buffers) {
         buffers_ = buffers;
         size_ = sealed_ = 0;
@@ -28,10 +28,10 @@ public:
     [[nodiscard]] u32 room() const { return static_cast<u32>(buffers_.size()) - size_; }
     [[nodiscard]] std::span<const Frame> frames() const { return {frames_.data(), size_}; }
 
-    // Gives the payload's place.
-    Bytes add(QueuePair& sender, const wire::Envelope& envelope, const wire::Headers& headers, u32 payload_size) {
+    wire::Draft& add(QueuePair& sender, const wire::Envelope& envelope, const wire::Headers& headers,
+                     u32 payload_size) {
         frames_[size_] = {envelope.begin(buffers_[size_], headers, payload_size), &sender};
-        return frames_[size_++].draft.payload();
+        return frames_[size_++].draft;
     }
 
     // Takes back the frames from `size` on.

@@ -225,10 +225,15 @@ void QueuePair::complete(rm::Cq& cq, const abi::Cqe& entry, bool solicited) {
     if (entry.status != PVRDMA_WC_SUCCESS) traffic().error_completions += 1;
 }
 
-Fault QueuePair::gather(const rm::SgeList& sges, u64 offset, Bytes to) const {
-    mem::Copier& copier = engine().copier;
-    return walk(adapter.keys, accessor(), sges, offset, to.size(), 0,
-                [&](mem::Place place, u64 done, u64 length) { return copier.read(place, to.subspan(done, length)); });
+bool QueuePair::read(mem::Place from, wire::Draft& draft, u64 offset, u64 size) const {
+    return engine().copier.read(
+        from, draft.payload().subspan(offset, size),
+        [&draft](u8* to, const u8* client, u64 count) { draft.fill(to, client, static_cast<u32>(count)); });
+}
+
+Fault QueuePair::gather(const rm::SgeList& sges, u64 offset, wire::Draft& draft) const {
+    return walk(adapter.keys, accessor(), sges, offset, draft.payload_size, 0,
+                [&](mem::Place place, u64 done, u64 length) { return read(place, draft, done, length); });
 }
 
 Fault QueuePair::scatter(const rm::Pd* domain, const rm::SgeList& sges, u64 offset, ConstBytes from) const {

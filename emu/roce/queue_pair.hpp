@@ -61,7 +61,9 @@ public:
         return entry;
     }
 
-    Fault gather(const rm::SgeList& sges, u64 offset, Bytes to) const;
+    // Fills part of a payload. Returns false if the memory has gone.
+    [[nodiscard]] bool read(mem::Place from, wire::Draft& draft, u64 offset, u64 size) const;
+    Fault gather(const rm::SgeList& sges, u64 offset, wire::Draft& draft) const;
     Fault scatter(const rm::Pd* domain, const rm::SgeList& sges, u64 offset, ConstBytes from) const;
     void complete(rm::Cq& cq, const abi::Cqe& entry, bool solicited);
     void flush(rm::WorkQueue& queue, rm::Cq& cq, u32 opcode);

@@ -88,7 +88,6 @@ bool Requester::send_packets(Outbox& outbox, u32 budget, bool one_by_one) {
             }
             if (next_ < sent_) qp_.traffic().retransmissions += 1;
             next_ = end_of_packet(started);
-            if (copier.idle()) outbox.seal();
         }
         if (next_ == started.end()) ++cursor_;
     }
@@ -241,9 +240,9 @@ Fault Requester::send_datagram(Outbox& outbox, wire::Headers& headers, const rm:
 
 Fault Requester::add_payload(Outbox& outbox, const wire::Envelope& envelope, const wire::Headers& headers,
                              const rm::SendRequest& request, u32 offset, u32 size) {
-    const Bytes payload = outbox.add(qp_, envelope, headers, size);
-    if (request.inline_data == nullptr) return qp_.gather(request.sges, offset, payload);
-    std::memcpy(payload.data(), request.inline_data + offset, size);
+    wire::Draft& draft = outbox.add(qp_, envelope, headers, size);
+    if (request.inline_data == nullptr) return qp_.gather(request.sges, offset, draft);
+    draft.fill(draft.payload().data(), request.inline_data + offset, size);
     return {};
 }
 

@@ -69,7 +69,6 @@ bool Responder::transmit(Outbox& outbox, u32 budget) {
         if (!first_sent) first_sent = reply.next;
         if (const Fault fault = send_reply(outbox, reply))
             give_up_replies(reply.next, {fault, wire::syndrome::access_error});
-        if (copier.idle()) outbox.seal();
     }
     if (first_sent && !copier.finish()) {
         outbox.truncate(mark);
@@ -108,7 +107,7 @@ Fault Responder::send_reply(Outbox& outbox, Reply& reply) {
             if (const Fault fault = qp_.adapter.keys.check(qp_.accessor(), range, abi::access::remote_read, place))
                 return fault;
         }
-        if (!qp_.engine().copier.read(place, outbox.add(qp_, qp_.envelope, headers, size))) {
+        if (!qp_.read(place, outbox.add(qp_, qp_.envelope, headers, size), 0, size)) {
             outbox.truncate(outbox.size() - 1);
             return {Cause::memory_fault};
         }

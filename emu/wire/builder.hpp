@@ -7,6 +7,8 @@
 
 namespace pvroce::wire {
 
+inline constexpr u32 buffer_size = largest_frame + cache_line;
+
 struct Route {
     Mac source_mac;
     Mac dest_mac;
@@ -31,9 +33,28 @@ struct Draft {
     u16 payload_offset;
     u16 payload_size;
     u16 size;
+    // How much of the payload went through fill(), and its share of the ICRC.
+    u16 summed = 0;
+    u32 share = 0;
 
     [[nodiscard]] Bytes payload() const { return {frame + payload_offset, payload_size}; }
-    void seal() const { store(frame + size - icrc_size, icrc({frame + ip_offset, frame + size - icrc_size})); }
+
+    // Copies part of the payload, each byte of it at most once.
+    void fill(u8* to, const u8* from, u32 count) {
+        // A short packet is summed faster as a whole.
+        constexpr u32 shortest_fused = 256;
+        if (payload_size < shortest_fused) return copy_short(to, from, count);
+        share ^= crc_path.copy(to, from, count, static_cast<u32>(frame + size - icrc_size - to));
+        summed += count;
+    }
+
+    void seal() const {
+        const u32 covered = size - icrc_size - ip_offset;
+        const bool is_summed = summed == payload_size;
+        store(frame + size - icrc_size,
+              crc_path.finish(frame + ip_offset, covered, is_summed ? payload_offset - ip_offset : covered,
+                              is_summed ? share : 0));
+    }
 };
 
 // The Ethernet, IP and UDP headers of a route, ready to copy.
@@ -42,10 +63,11 @@ public:
     Envelope() = default;
     explicit Envelope(const Route& route);
 
-    // `frame` has room for largest_frame bytes.
-    Draft begin(u8* frame, const Headers& headers, u32 payload_size) const {
+    // `buffer` has room for buffer_size bytes. The frame starts where that puts its payload on a cache line.
+    Draft begin(u8* buffer, const Headers& headers, u32 payload_size) const {
         const u32 padding = (0 - payload_size) & 3;
         const u32 payload_offset = size_ + u32{headers.info().header_size};
+        u8* const frame = buffer + (0 - reinterpret_cast<std::uintptr_t>(buffer) - payload_offset) % cache_line;
         const u32 size = payload_offset + payload_size + padding + icrc_size;
         const auto udp_length = static_cast<u16>(size - size_ + udp_size);
         std::memcpy(frame, bytes_.data(), bytes_.size());

@@ -34,7 +34,8 @@ class Namespace:
         if self._holder.stdout is None or self._holder.stdout.readline() != b"ready\n":
             raise RuntimeError("`unshare --user --net` failed: this user needs to be allowed user namespaces")
         self.pid = self._holder.pid
-        self.launcher: list[str] = [*become, "nsenter", f"--target={self.pid}", "--user", "--net", "--preserve-credentials"]
+        self.launcher: list[str] = [*become, "nsenter", f"--target={self.pid}", "--user", "--net",
+                                    "--preserve-credentials"]
 
     def __enter__(self) -> "Namespace":
         return self

@@ -53,23 +53,29 @@ def lab(programs, test_programs):
         assert not daemon.finished(), daemon.output()
 
 
+def counters_in(card):
+    return json.loads(card.run("hosted pvroce stat --json"))["devices"][1]
+
+
 def test_every_byte_of_every_opcode(lab, test_programs):
     nested, host, card = lab
     with host.serve(f"{test_programs}/verbs-check rc,ud {host.gid_index(PEER)} 18600") as server:
         for output in nested.run("verbs-check rc,ud 1 18600 203.0.113.1", PATIENCE), server.wait():
             assert "rc: 48 operations, every byte right" in output
             assert "ud: 12 operations, every byte right" in output
-    counters = json.loads(card.run("hosted pvroce stat --json"))["devices"][1]
-    assert counters["offload"]["posted_sends"] >= 24 and counters["offload"]["posted_receives"] >= 6
+    counters = counters_in(card)
+    assert counters["offload"]["posted_sends"] >= 48 + 12
     assert counters["completions"] >= 30 and counters["tx_packets"] == 0
 
 
 def test_rping(lab):
-    nested, host, _ = lab
+    nested, host, card = lab
     command = f"rping -v -V -C 3 -S 65000 -a {PEER}"
     with host.serve(f"{command} -s") as server:
         assert nested.run(f"{command} -c", PATIENCE).count("ping data") == 3
         server.wait()
+    counters = counters_in(card)["offload"]
+    assert counters["posted_receives"] >= 6 and counters["mads_sent"] >= 2 and counters["mads_received"] >= 1
 
 
 def test_9p(lab, programs, tmp_path):

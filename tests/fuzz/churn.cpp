@@ -141,7 +141,7 @@ private:
     const Gid address_ = Gid::parse("198.51.100.1").value();
     std::mt19937_64 random_;
     rm::GidClaims claims_;
-    pmd::SoftDevice device_;
+    pmd::ServedDevice device_;
     apps::GuestDriver driver_;
     std::vector<apps::DriverCq> cqs_;
     std::vector<apps::DriverQp> qps_;

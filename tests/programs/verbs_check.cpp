@@ -1,15 +1,11 @@
 // Runs every opcode between two processes, on any RoCE device, and compares every byte of both buffers after each.
 // Usage: verbs-check TYPES GID_INDEX PORT [SERVER], where TYPES lists any of rc, uc and ud.
-#include <netdb.h>
-#include <netinet/tcp.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <iostream>
 #include <random>
 #include <utility>
 
-#include "tests/programs/verbs.hpp"
+#include "tests/programs/channel.hpp"
 
 namespace {
 
@@ -20,40 +16,6 @@ constexpr size_t buffer_size = 200'000;
 constexpr size_t margin = 1003;
 constexpr size_t grh_size = 40;
 constexpr uint32_t most_sges = 5;
-
-class Channel {
-public:
-    Channel(const char* server, const char* port) {
-        const addrinfo hints{AI_PASSIVE, server != nullptr ? AF_UNSPEC : AF_INET6, SOCK_STREAM};
-        addrinfo* found = nullptr;
-        require(getaddrinfo(server, port, &hints, &found) == 0, "the address is wrong");
-        fd_ = socket(found->ai_family, SOCK_STREAM, 0);
-        const int on = 1;
-        setsockopt(fd_, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-        setsockopt(fd_, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-        if (server != nullptr) {
-            require(connect(fd_, found->ai_addr, found->ai_addrlen) == 0, "cannot connect");
-        } else {
-            require(bind(fd_, found->ai_addr, found->ai_addrlen) == 0 && listen(fd_, 1) == 0, "cannot listen");
-            const int listener = std::exchange(fd_, accept(fd_, nullptr, nullptr));
-            close(listener);
-        }
-        freeaddrinfo(found);
-    }
-
-    template <class T>
-    T trade(T value) const {
-        require(write(fd_, &value, sizeof value) == sizeof value &&
-                    recv(fd_, &value, sizeof value, MSG_WAITALL) == sizeof value,
-                "the peer has gone");
-        return value;
-    }
-
-    void meet() const { trade('.'); }
-
-private:
-    int fd_;
-};
 
 struct Piece {
     size_t offset;

@@ -142,13 +142,12 @@ void Rig::pass(Duration duration) {
 
 Data Rig::forge(const End& from, const End& to, wire::Headers headers, ConstBytes payload) {
     headers.dest_qp = to.qp.number;
-    Data frame(wire::largest_frame);
+    Data buffer(wire::buffer_size);
     const wire::Envelope envelope{{from.node.device.mac, to.node.device.mac, from.node.address(0), to.node.address(0)}};
-    const wire::Draft draft = envelope.begin(frame.data(), headers, static_cast<u32>(payload.size()));
+    const wire::Draft draft = envelope.begin(buffer.data(), headers, static_cast<u32>(payload.size()));
     std::ranges::copy(payload, draft.payload().begin());
     draft.seal();
-    frame.resize(draft.size);
-    return frame;
+    return copy_of({draft.frame, draft.size});
 }
 
 void Rig::inject(const End& from, const End& to, Operation operation, wire::Headers headers, ConstBytes payload) {

@@ -61,13 +61,12 @@ TEST(Captures, EveryPacketIsAcceptedAndRebuiltByteForByte) {
             wire::Packet packet;
             ASSERT_EQ(wire::parse(frame, packet), Cause::none) << file;
             ASSERT_TRUE(wire::is_roce(frame)) << file;
-            Data rebuilt(wire::largest_frame, 0xee);
-            const wire::Draft draft = wire::Envelope{route_of(packet)}.begin(rebuilt.data(), packet.headers,
-                                                                             static_cast<u32>(packet.payload.size()));
-            std::ranges::copy(packet.payload, draft.payload().begin());
+            Data rebuilt(wire::buffer_size, 0xee);
+            wire::Draft draft = wire::Envelope{route_of(packet)}.begin(rebuilt.data(), packet.headers,
+                                                                       static_cast<u32>(packet.payload.size()));
+            draft.fill(draft.payload().data(), packet.payload.data(), draft.payload_size);
             draft.seal();
-            rebuilt.resize(draft.size);
-            ASSERT_EQ(rebuilt, frame) << file;
+            ASSERT_EQ(Data(draft.frame, draft.frame + draft.size), frame) << file;
             ++count;
         }
     }

@@ -1,0 +1,54 @@
+#include "emu/wire/icrc.hpp"
+
+#include <isa-l/crc.h>
+
+#include "tests/support/rig.hpp"
+
+namespace pvroce::test {
+namespace {
+
+// As the specification words it.
+u32 icrc_by_isal(ConstBytes packet) {
+    Data masked(8, 0xff);
+    masked.insert(masked.end(), packet.begin(), packet.end());
+    u8* const ip = &masked[8];
+    const bool is_ipv4 = ip[0] >> 4 == 4;
+    for (const int at : is_ipv4 ? std::vector{1, 8, 10, 11, 26, 27, 32} : std::vector{1, 2, 3, 7, 46, 47, 52})
+        ip[at] = 0xff;
+    if (!is_ipv4) ip[0] |= 0x0f;
+    return crc32_gzip_refl(0, masked.data(), masked.size());
+}
+
+TEST(Icrc, EveryPathAgreesWithIsalAtEveryLengthAndAlignment) {
+    const std::vector<wire::CrcPath> paths = wire::crc_paths();
+    Data packet = pattern(wire::largest_frame + 2, 1);
+    Data source(packet.size() + 64);
+    Data frame(packet.size() + 65);
+    for (const auto& [version, headers] : {std::pair{0x45, 40U}, {0x60, 60U}}) {
+        packet[0] = version;
+        std::vector<u32> expected(packet.size() + 1);
+        for (u32 alignment = 0; alignment < 64; ++alignment) {
+            const u8* const from = std::ranges::copy(packet, &source[alignment * 7 % 64]).out - packet.size();
+            u8* const to = &frame[alignment];
+            for (u32 size = headers; size <= packet.size(); ++size) {
+                if (alignment == 0) expected[size] = icrc_by_isal({packet.data(), size});
+                for (const wire::CrcPath& path : paths) {
+                    bool right = path.finish(from, size, size, 0) == expected[size];
+                    if (size <= wire::largest_frame) {
+                        std::memset(to, 0, size + 1);
+                        std::memcpy(to, from, headers);
+                        const u32 cut = alignment % 2 == 0 ? headers : headers + (size - headers) / alignment;
+                        const u32 share = path.copy(to + headers, from + headers, cut - headers, size - headers) ^
+                                          path.copy(to + cut, from + cut, size - cut, size - cut);
+                        right = right && path.finish(to, size, headers, share) == expected[size] &&
+                                std::memcmp(to, from, size) == 0 && to[size] == 0;
+                    }
+                    if (!right) FAIL() << path.name << ", " << size << " bytes at alignment " << alignment;
+                }
+            }
+        }
+    }
+}
+
+}  // namespace
+}  // namespace pvroce::test
