@@ -48,7 +48,6 @@ int Context::open(ibv_device* device) {
     async_events = std::move(fds[2]);
     wakeups.assign(std::make_move_iterator(fds.begin() + fixed), std::make_move_iterator(fds.end()));
     capabilities = load<abi::Capabilities>(extras.reply_tail.data());
-    unused_offset_ = abi::host::doorbell_bytes(wakeups.size());
     link.on_fork = [this] {
         arena.detach();
         // Another thread may have held it.

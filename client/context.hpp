@@ -99,7 +99,7 @@ private:
     std::optional<Block> allocate(u32 pages);
     void wake(u32 core) const;
 
-    u64 unused_offset_ = 0;
+    u64 unused_offset_ = abi::host::queues_offset;
     // By the logarithm of their size in pages.
     std::array<std::vector<u64>, 32> free_blocks_;
 };

@@ -116,7 +116,7 @@ int give_ring(Context& context, Cq& cq, std::int64_t entries, Submit submit) {
     });
     if (error != 0) return error;
     cq.ring = {context.at(cq.block), abi::host_layout.recv, context.at(cq.block, 1), depth, sizeof(abi::Cqe)};
-    cq.arm = &abi::word_at(context.at(cq.block), abi::host_signal_offset);
+    cq.arm = &abi::word_at(context.at(cq.block), abi::host_arm_offset);
     cq.cqe = static_cast<int>(depth);
     return 0;
 }

@@ -87,7 +87,7 @@ ibv_qp* make_qp(ibv_context* base, ibv_qp_init_attr_ex* shape) {
                capacity.max_send_sge);
     qp->rq.lay({header, abi::host_layout.recv, context.at(block, 1 + send_pages), capacity.max_recv_wr, recv_stride},
                capacity.max_recv_sge);
-    qp->status = &abi::word_at(header, abi::host_signal_offset);
+    qp->status = &abi::word_at(context.arena.data() + abi::host::status_offset(reply->handle), 0);
     qp->max_inline = capacity.max_inline_data;
     qp->signal_all = shape->sq_sig_all != 0;
     qp->extended = (shape->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0;

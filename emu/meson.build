@@ -20,7 +20,7 @@ data_path_library = static_library(
   'rm/key_table.cpp', 'rm/publisher.cpp', 'rm/ring_scan.cpp',
   'roce/adapter.cpp', 'roce/congestion.cpp', 'roce/engine.cpp', 'roce/queue_pair.cpp', 'roce/rate_control.cpp',
   'roce/requester.cpp', 'roce/requester_receive.cpp', 'roce/requester_send.cpp',
-  'roce/responder_queue.cpp', 'roce/responder_receive.cpp', 'roce/responder_reply.cpp',
+  'roce/responder_queue.cpp', 'roce/responder_receive.cpp', 'roce/responder_reply.cpp', 'roce/short_path.cpp',
   dependencies: [base, fmt, isal],
   cpp_args: '-fno-semantic-interposition',
 )

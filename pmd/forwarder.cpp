@@ -78,11 +78,21 @@ bool Forwarder::receive_from_uplink() {
 bool Forwarder::transmit() {
     outbox_.reset(frames_);
     engine_.transmit(outbox_);
+    // All of a connected QP's frames have one address, so a run of them for this core is switched once.
+    const roce::QueuePair* run_sender = nullptr;
     for (u32 index = 0; const auto& [draft, sender] : outbox_.frames()) {
         rte_mbuf*& buffer = buffers_[index++];
+        if (sender == run_sender) {
+            engine_.receive(*last_receiver_, {draft.frame, draft.size});
+            continue;
+        }
+        last_receiver_ = nullptr;
         buffer->data_off = static_cast<u16>(draft.frame - static_cast<u8*>(buffer->buf_addr));
         set_size(buffer, draft.size);
         if (instruments_ == nullptr || inspect(bytes_in(buffer), sender)) route(buffer, &sender->adapter, sender);
+        const bool is_run = last_receiver_ != nullptr && instruments_ == nullptr && !sender->is_datagram() &&
+                            !wire::destination_mac(draft.frame).is_group();
+        run_sender = is_run ? sender : nullptr;
         if (rte_mbuf_refcnt_read(buffer) == 1) continue;
         rte_pktmbuf_free(std::exchange(buffer, nullptr));
         buffers_missing_ = true;
@@ -116,7 +126,8 @@ void Forwarder::deliver(const Station& station, Qpn qpn, rte_mbuf* buffer) {
         return station.adapter->device.counters.count(damage != Cause::none ? damage : Cause::unknown_qp);
     }
     const u32 owner = qp->core.load(std::memory_order_acquire);
-    if (owner == id_) return buffer != nullptr ? engine_.receive(*qp, bytes_in(buffer)) : fail_on_purpose(*qp);
+    if (owner == id_)
+        return buffer != nullptr ? engine_.receive(*(last_receiver_ = qp), bytes_in(buffer)) : fail_on_purpose(*qp);
     if (buffer != nullptr) rte_mbuf_refcnt_update(buffer, 1);
     outbound_[owner].push_back({buffer, station.id, qpn});
     has_outbound_ = true;

@@ -62,6 +62,7 @@ private:
     // For this turn. Null while there are none.
     const Instruments::Set* instruments_ = nullptr;
     roce::Outbox outbox_;
+    roce::QueuePair* last_receiver_ = nullptr;
     // The outbox's buffers. Those of frames that stay on this core are used again at once, while they are in cache.
     std::array<rte_mbuf*, roce::Outbox::capacity> buffers_{};
     std::array<u8*, roce::Outbox::capacity> frames_{};

@@ -1,5 +1,7 @@
 #include "apps/pvroce-bench/workload.hpp"
 
+#include "emu/base/spin_lock.hpp"
+
 namespace pvroce::apps {
 namespace {
 
@@ -97,7 +99,7 @@ double Workload::run(Duration duration) {
         }
         messages += reaped;
         if (reaped != 0) progress = now;
-        if (reaped == 0 && options_.naps) nap();
+        if (reaped == 0) options_.naps ? nap() : relax_cpu();
         if (now - progress > longest_stall) throw std::runtime_error{"the transfer stalled"};
     }
     return static_cast<double>(messages) / std::chrono::duration<double>{now - start}.count();

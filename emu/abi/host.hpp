@@ -98,8 +98,10 @@ struct OpenContext {
 };
 static_assert(sizeof(OpenContext) == 32);
 
-// Each core's Doorbells stand at the start of the arena.
-constexpr u64 doorbell_bytes(u64 cores) { return divide_up(cores * sizeof(Doorbells), page_size) * page_size; }
+// The arena starts with each core's Doorbells. Each QP's status word follows, so that the daemon touches no page of
+// a QP that lies idle, and then come the queues.
+constexpr u64 status_offset(u32 qp_handle) { return limits::cores * sizeof(Doorbells) + u64{qp_handle} * cache_line; }
+inline constexpr u64 queues_offset = divide_up(status_offset(limits::qps), page_size) * page_size;
 
 // The reply's descriptor is a pipe of CQ handles, of 8 bytes each.
 struct CreateChannel {

@@ -29,8 +29,8 @@ struct HeaderLayout {
 inline constexpr HeaderLayout guest_layout{{0, 4}, {8, 12}};
 // One cache line each, so that neither side's stores disturb the other's.
 inline constexpr HeaderLayout host_layout{{0, 64}, {128, 192}};
-// Host only: a QP's status word or a CQ's arm word.
-inline constexpr u32 host_signal_offset = 256;
+// Host only: a CQ's arm word.
+inline constexpr u32 host_arm_offset = 256;
 
 constexpr u32 shown_index(u32 count, u32 depth) { return count & (2 * depth - 1); }
 

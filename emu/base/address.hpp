@@ -18,6 +18,11 @@ struct Mac {
     // The modified EUI-64, in network order.
     [[nodiscard]] u64 guid() const;
     auto operator<=>(const Mac&) const = default;
+    // The default would call memcmp().
+    bool operator==(const Mac& other) const {
+        return load<u32>(bytes.data()) == load<u32>(other.bytes.data()) &&
+               load<u16>(&bytes[4]) == load<u16>(&other.bytes[4]);
+    }
 };
 
 // An IPv6 address, or an IPv4 address mapped into one.

@@ -7,6 +7,13 @@
 
 namespace pvroce {
 
+// For a loop that waits, so that it leaves the core to its other hardware thread.
+inline void relax_cpu() {
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+}
+
 class SpinLock {
 public:
     void lock() {

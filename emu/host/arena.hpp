@@ -21,12 +21,12 @@ public:
     [[nodiscard]] abi::Doorbells* doorbells() const { return reinterpret_cast<abi::Doorbells*>(at(0)); }
 
     [[nodiscard]] pvrdma::QueueConventions conventions() const {
-        const auto signal_word = [](u32, u8* header) -> abi::SharedWord& {
-            return abi::word_at(header, abi::host_signal_offset);
-        };
         return {abi::host_layout, true,
                 [this](GuestAddress start, u32 pages) { return mem::RingMemory::from_range(ram, start, pages); },
-                signal_word, signal_word};
+                [this](u32 handle, u8*) -> abi::SharedWord& {
+                    return abi::word_at(at(abi::host::status_offset(handle)), 0);
+                },
+                [](u32, u8* header) -> abi::SharedWord& { return abi::word_at(header, abi::host_arm_offset); }};
     }
 
     mem::SharedRam ram;

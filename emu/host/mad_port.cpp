@@ -14,7 +14,7 @@ constexpr u32 qp_pages = 1 + send_pages + abi::ring_pages(depth, recv_stride);
 constexpr u32 cq_depth = 2 * depth;
 constexpr u32 cq_pages = 1 + abi::ring_pages(cq_depth, sizeof(abi::Cqe));
 constexpr u32 buffer_size = abi::grh_size + wire::Mad::size;
-constexpr u64 qp_offset = abi::host::doorbell_bytes(abi::limits::cores);
+constexpr u64 qp_offset = abi::host::queues_offset;
 constexpr u64 cq_offset = qp_offset + qp_pages * page_size;
 constexpr u64 buffers_offset = cq_offset + cq_pages * page_size;
 constexpr u64 arena_bytes = buffers_offset + abi::ring_pages(depth, buffer_size) * page_size;
@@ -106,7 +106,7 @@ void MadPort::send(const Path& path, const wire::Mad& mad) {
 void MadPort::take_completions() {
     eventfd_t ignored = 0;
     eventfd_read(wakeup_.get(), &ignored);
-    abi::word_at(arena_->at(cq_offset), abi::host_signal_offset).store(abi::cq_arm::any);
+    abi::word_at(arena_->at(cq_offset), abi::host_arm_offset).store(abi::cq_arm::any);
     // Later entries raise another event, so a flood cannot hold the control thread.
     for (const u32 end = cq_.refresh_tail(); cq_.head != end;) {
         const auto entry = load<abi::Cqe>(cq_.slot(cq_.head++));

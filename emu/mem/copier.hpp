@@ -12,6 +12,12 @@ struct AtomicOperation {
     u64 compare;
 };
 
+// Programs poll the last byte of a message, and memcpy() stores in no particular order. `from` is not empty.
+inline void copy_last_byte_last(u8* to, ConstBytes from) {
+    copy_short(to, from.data(), from.size() - 1);
+    std::atomic_ref{to[from.size() - 1]}.store(from.back(), std::memory_order_release);
+}
+
 class Copier {
 public:
     // These return false when they know that the memory is gone. The packet's bytes must stay put until finish().
@@ -27,14 +33,12 @@ public:
                           [](u8* client, u8* packet, u64 size) { copy_short(client, packet, size); });
     }
 
-    // Programs poll the last byte of a message, and memcpy() stores in no particular order.
     [[nodiscard]] bool write_last_byte_last(Place to, ConstBytes from) {
         if (from.empty()) return true;
         const u64 most = from.size() - 1;
         if (const Piece piece = to.layout->locate(to.position, from.size());
             piece.data != nullptr && piece.length > most && idle()) {
-            copy_short(piece.data, from.data(), most);
-            std::atomic_ref{piece.data[most]}.store(from[most], std::memory_order_release);
+            copy_last_byte_last(piece.data, from);
             return true;
         }
         if (!write(to, from.first(most))) return false;

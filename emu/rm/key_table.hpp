@@ -47,6 +47,17 @@ public:
         return check_grant(*region, region->grant, accessor, range, access);
     }
 
+    // Null unless check() would pass, and the range is one mapped piece of an ordinary MR.
+    [[nodiscard]] u8* find_mapped(Accessor accessor, const Range& range, u32 access) const {
+        const Region* const region = find(range.key);
+        if (region == nullptr || region->kind != RegionKind::fixed ||
+            check_grant(*region, region->grant, accessor, range, access))
+            return nullptr;
+        const mem::Piece piece =
+            region->layout.locate(region->grant.position + (range.address - region->grant.start), range.length);
+        return piece.length == range.length ? piece.data : nullptr;
+    }
+
     // Work requests. They run on poll cores, and allocate nothing.
     Fault register_fast(Accessor accessor, const FastRegistration& request) const;
     Fault bind(Accessor accessor, const abi::WindowBinding& request) const;

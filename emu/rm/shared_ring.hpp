@@ -25,7 +25,12 @@ public:
         return pages_[offset / page_size] + offset % page_size;
     }
 
-    // For rings that the client fills.
+    // For rings that the client fills. Its slots are in another core's cache.
+    void prefetch(u32 count) const {
+        if (count - head >= tail - head) return;
+        const u8* const start = slot(count);
+        for (u32 at = 0; at < std::min(stride_, 3 * cache_line); at += cache_line) __builtin_prefetch(start + at);
+    }
     Fault refresh_tail() { return refresh(*producer_, tail, head + depth_); }
     [[nodiscard]] bool has_news(bool if_impossible) const {
         if (depth_ == 0) return false;

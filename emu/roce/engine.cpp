@@ -30,7 +30,7 @@ void Engine::receive(QueuePair& qp, ConstBytes frame) {
         end_receiving();
         run_ = {&qp, qp.responder.expected(), qp.send_cq->ring.tail, qp.recv_cq->ring.tail};
     }
-    qp.receive(packet);
+    if (!qp.responder.receive_single(packet)) qp.receive(packet);
 }
 
 void Engine::end_receiving() {

@@ -81,12 +81,12 @@ void QueuePair::modify(const rm::QpChange& change) {
         mtu_shift_ = static_cast<u8>(std::countr_zero(abi::mtu_bytes(attributes.path_mtu)));
     if ((change.mask & bit::rq_psn) != 0) responder.start_at(Psn{attributes.rq_psn});
     if ((change.mask & bit::sq_psn) != 0) requester.start_afresh(Psn{attributes.sq_psn});
-    if ((change.mask & bit::max_dest_rd_atomic) != 0) responder.keep_replies(attributes.max_dest_rd_atomic);
     if ((change.mask & bit::address) != 0) {
         local_gid_ = change.source.gid;
         envelope = wire::Envelope{route(change.source, attributes.address, Qpn{attributes.dest_qpn})};
     }
-    if (to >= QpState::rts) wake();
+    // Until a doorbell has rung, a new QP's ring is left alone.
+    if (to >= QpState::rts && (from != QpState::rtr || shows(abi::qp_status::attended))) wake();
 }
 
 wire::Route QueuePair::route(const rm::GidEntry& source, const abi::AddressAttributes& address, Qpn peer) const {

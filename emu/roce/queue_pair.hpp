@@ -64,6 +64,13 @@ public:
     // Fills part of a payload. Returns false if the memory has gone.
     [[nodiscard]] bool read(mem::Place from, wire::Draft& draft, u64 offset, u64 size) const;
     Fault gather(const rm::SgeList& sges, u64 offset, wire::Draft& draft) const;
+    // Whether an RC packet is the peer's, and calls for nothing but to be carried out.
+    [[nodiscard]] bool is_routine(const wire::Packet& packet) const {
+        return type == abi::QpType::rc && !awaiting_first_packet_ &&
+               (state() == abi::QpState::rts || state() == abi::QpState::rtr) &&
+               packet.headers.pkey == abi::default_pkey && packet.travels(attributes.address.dgid, local_gid_) &&
+               wire::ecn_of(packet.ip) != wire::ecn::congested;
+    }
     Fault scatter(const rm::Pd* domain, const rm::SgeList& sges, u64 offset, ConstBytes from) const;
     void complete(rm::Cq& cq, const abi::Cqe& entry, bool solicited);
     void flush(rm::WorkQueue& queue, rm::Cq& cq, u32 opcode);

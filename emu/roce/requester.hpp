@@ -80,6 +80,9 @@ private:
                       const rm::SendRequest& request, u32 offset, u32 size);
     void refuse(u32 index, const Fault& fault, u32 opcode);
 
+    // In short_path.cpp.
+    void send_singles(Outbox& outbox, u32 budget);
+
     // Responses, in requester_receive.cpp.
     void on_acknowledge(const wire::Headers& headers);
     void on_response(const wire::Packet& packet);

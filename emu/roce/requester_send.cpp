@@ -53,7 +53,9 @@ bool Requester::send_probe(Outbox& outbox) {
 bool Requester::send_burst(Outbox& outbox, u32 budget) {
     const u32 mark = outbox.size();
     const Psn start = next_;
-    bool progress = send_packets(outbox, budget, false);
+    send_singles(outbox, budget);
+    const u32 singles = outbox.size() - mark;
+    bool progress = (singles != budget && send_packets(outbox, budget - singles, false)) || singles != 0;
     if (!qp_.engine().copier.finish()) {
         // Some payload could not be read. Go again one packet at a time, to learn whose it was.
         outbox.truncate(mark);
@@ -134,6 +136,7 @@ bool Requester::start_next() {
         return false;
     }
     if (!flight_) flight_ = qp_.engine().take_flight(started_);
+    sq.prefetch(started_ + tunables::prefetched_requests);
     flight_->sending.index.reset();
     rm::SendRequest& request = flight_->sending.request;
     Fault fault = sq.read(started_, request);

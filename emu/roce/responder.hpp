@@ -36,9 +36,10 @@ public:
 
     void reset();
     void start_at(Psn psn) { expected_ = psn; }
-    void keep_replies(u32 count);
 
     void receive(const wire::Packet& packet);
+    // In short_path.cpp. If it returns false it has changed nothing.
+    bool receive_single(const wire::Packet& packet);
     void receive_datagram(const wire::Packet& packet);
     // Tells the peer that nothing from `psn` on reached memory after all.
     void retract(Psn psn);
@@ -77,6 +78,7 @@ private:
 
     // Answers, in responder_reply.cpp.
     void answer(u8 syndrome);
+    void keep_replies(u32 count);
     Rejection make_room_for_reply();
     void add_reply(const Reply& reply);
     void repeat_reply(const wire::Headers& headers);

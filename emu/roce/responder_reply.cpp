@@ -21,6 +21,9 @@ void Responder::answer(u8 syndrome) {
 
 Responder::Rejection Responder::make_room_for_reply() {
     if (reply_count_ - oldest_ < replies_.size()) return {};
+    // At the QP's first READ or atomic, so that one which never has any stays small.
+    keep_replies(qp_.attributes.max_dest_rd_atomic);
+    if (reply_count_ - oldest_ < replies_.size()) return {};
     if (!reply_at(oldest_).answered) {
         return {{Cause::too_many_reads, {qp_.attributes.max_dest_rd_atomic}}, wire::syndrome::invalid_request};
     }

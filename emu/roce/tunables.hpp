@@ -11,6 +11,9 @@ inline constexpr u32 burst = 32;
 // Packets that one QP sends before the next has its turn.
 inline constexpr u32 quantum = 16;
 
+// How far ahead of the request in hand a ring is fetched.
+inline constexpr u32 prefetched_requests = 8;
+
 // Packets that an RC QP may have unacknowledged. All that follows a loss is sent again, so each loss halves the
 // window, as does congestion. It grows by one for every so many packets that arrive, or once a window if that is less.
 inline constexpr u32 largest_window = 256;

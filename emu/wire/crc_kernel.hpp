@@ -59,7 +59,8 @@ PVROCE_TARGET u32 copy(u8* to, const u8* from, u32 size, u32 distance) {
 }
 
 PVROCE_TARGET u32 finish(const u8* packet, u32 size, u32 open, u32 share) {
-    if (size > largest_frame) return portable::finish(packet, size, open, share);
+    if (size > largest_frame) [[unlikely]]
+        return portable::finish(packet, size, open, share);
     const HeaderMask& mask = packet[0] >> 4 == 4 ? ipv4_mask : ipv6_mask;
     Vector sum{};
     u32 at = 0;
@@ -68,6 +69,7 @@ PVROCE_TARGET u32 finish(const u8* packet, u32 size, u32 open, u32 share) {
         sum ^= weigh((words | fetch(&mask[at])) ^ fetch(&seed[at]), size - at);
         if (at + width >= open) return ~(reduce(sum) ^ share);
     }
+    if (open - at <= width) return ~(reduce(sum ^ weigh(fetch_part(packet + at, open - at), size - at)) ^ share);
     // A load that spans two cache lines costs as much as two.
     if (const u32 lead = (0 - reinterpret_cast<std::uintptr_t>(packet + at)) % width;
         open - at >= 8 * width && lead != 0) {

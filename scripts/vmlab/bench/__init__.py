@@ -1,0 +1,1 @@
+"""The benchmark. Each part adds samples to one set of results."""

@@ -1,0 +1,35 @@
+"""Runs the named parts, or all, and writes build/bench."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+from . import peers, plots, scale, vhost, vms
+from .results import Results
+
+BUILD = Path(__file__).resolve().parents[3] / "build"
+PARTS = {"peers": peers.measure, "scale": scale.measure, "vhost": vhost.measure, "vms": vms.measure,
+         "offload": vms.measure_offload}
+
+
+def main(names: list[str]) -> int:
+    if not set(names) <= set(PARTS):
+        print(f"usage: scripts/bench [{'|'.join(PARTS)}]...", file=sys.stderr)
+        return 2
+    results = Results()
+    for name in names:
+        print(f"Measuring: {name}", file=sys.stderr)
+        PARTS[name](results, BUILD / "prefix/bin", BUILD / "release/tests/verbs-load")
+    cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    print(f"{len(cpu)} x {cpu[0]}\n{results.as_text()}")
+    folder = BUILD / "bench"
+    folder.mkdir(exist_ok=True)
+    (folder / "results.json").write_text(json.dumps({"cpu": cpu[0], "cpus": len(cpu), **results.as_json()}, indent=1))
+    if "peers" in names:
+        plots.draw(results, folder / "sizes.svg")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:] or list(PARTS)))

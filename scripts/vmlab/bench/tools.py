@@ -1,0 +1,78 @@
+"""One run of each measuring program, on loopback in a namespace."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from ..daemon import wait_until
+from ..demo import results
+from ..host import Host, Namespace, Program
+
+EMBEDDED_EAL = "--no-huge --no-shconf --no-telemetry"
+
+
+def pvroce_bench(programs: Path, options: str) -> Any:
+    command = [str(programs / "pvroce-bench"), *options.split(), "--json"]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout)
+
+
+def perftest_row(output: str) -> list[float]:
+    return [float(word) for word in results(output).splitlines()[1].split()]
+
+
+def iterations(size: int, most: int, total_bytes: int) -> int:
+    return min(most, total_bytes // size)
+
+
+def write_bandwidth(host: Host, size: int) -> float:
+    """In Gb/s, from the message rate, which perftest prints with more digits."""
+    command = f"ib_write_bw -F -N -s {size} -n {iterations(size, 2_000_000, 2 << 30)}"
+    return perftest_row(host.run_pair(command, f"{command} 127.0.0.1")[1])[4] * size * 8e-3
+
+
+def write_latency(host: Host, size: int) -> float:
+    command = f"ib_write_lat -F -s {size}"
+    return perftest_row(host.run_pair(command, f"{command} 127.0.0.1")[1])[4]
+
+
+def checked_stream(server: Host, client: Host, program: Path, size: int, address: str = "127.0.0.1") -> float:
+    """In Gb/s, counting each message once though it goes both ways. It raises at a wrong byte."""
+    def command(host: Host, own_address: str) -> str:
+        return f"{program} stream {size} 0.3 {host.gid_index(own_address)} 18600"
+
+    client_address = address if client is server else address.rpartition(".")[0] + ".2"
+    with server.serve(command(server, address)) as serving:
+        rate = float(client.run(f"{command(client, client_address)} {address}"))
+        serving.wait()
+    return rate * size * 8e-9
+
+
+def _peer_pair(namespace: Namespace, serve: str, connect: str) -> str:
+    def start(command: str) -> Program:
+        return Program([*namespace.launcher, "sh", "-c", command], {"PATH": "/usr/bin:/bin"}, Path("/"))
+
+    with start(serve):
+        wait_until(namespace.has_tcp_listener, "a peer's server")
+        with start(connect) as client:
+            return client.wait(120)
+
+
+def tcp(namespace: Namespace, size: int) -> tuple[float, float]:
+    """Gb/s, and one way in microseconds."""
+    output = _peer_pair(namespace, "qperf", f"qperf 127.0.0.1 -uu -t 1 -m {size} tcp_bw tcp_lat")
+    bytes_per_second, nanoseconds = re.findall(r"= +(\d+)", output)
+    return int(bytes_per_second) * 8e-9, int(nanoseconds) / 1000
+
+
+def ucx(namespace: Namespace, transports: str, size: int) -> tuple[float, float]:
+    """Gb/s, and the median one way in microseconds."""
+    def run(test: str, count: int) -> list[str]:
+        tool = f"UCX_TLS={transports} UCX_NET_DEVICES=lo UCX_LOG_LEVEL=error ucx_perftest"
+        output = _peer_pair(namespace, tool, f"{tool} 127.0.0.1 -t {test} -s {size} -n {count} -w {count // 10}")
+        return next(line for line in output.splitlines() if line.startswith("Final:")).split()
+
+    most = 100_000 if transports == "tcp" else 2_000_000
+    rate = float(run("tag_bw", iterations(size, most, 1 << 30))[8])
+    return rate * size * 8e-9, float(run("tag_lat", iterations(size, 10_000, 1 << 28))[2])

@@ -1,0 +1,66 @@
+"""Two daemons in separate namespaces, joined by vhost, against DPDK's testpmd on the same pair of ports."""
+
+import re
+import tempfile
+import time
+from pathlib import Path
+
+from ..daemon import Daemon, wait_until
+from ..host import Host, Namespace, Program
+from ..pairs import run_pair
+from . import tools
+from .results import Figures, Results
+
+# A middle packet at path MTU 4096, over IPv4.
+FRAME = 4154
+
+
+def eal(folder: str, is_sender: bool) -> list[str]:
+    port = (f"net_virtio_user,path={folder}/link,server=1,queue_size=512" if is_sender
+            else f"net_vhost,iface={folder}/link,client=1")
+    return [*tools.EMBEDDED_EAL.split(), "--vdev", port]
+
+
+def raw_rate(spaces: list[Namespace]) -> Figures:
+    def testpmd(cpu: int, mode: str) -> Program:
+        command = ["dpdk-testpmd", *eal(folder, mode == "txonly"), "--no-pci", "-m", "128", f"--lcores=(0,1)@{cpu}", "--",
+                   f"--forward-mode={mode}", f"--txpkts={FRAME}", "--mbuf-size=4608", "--max-pkt-len=4400",
+                   "--total-num-mbufs=4096", "--stats-period=1", "--no-lsc-interrupt", "--disable-link-check"]
+        return Program([*spaces[cpu].launcher, *command], {"PATH": "/usr/bin", "RUNTIME_DIRECTORY": folder}, Path("/"))
+
+    with tempfile.TemporaryDirectory(prefix="pvroce-") as folder, testpmd(1, "txonly") as sender, \
+            testpmd(0, "rxonly") as receiver:
+        def rates() -> list[int]:
+            return [int(rate) for rate in re.findall(r"Rx-pps: +([1-9]\d*)", receiver.output())]
+
+        deadline = time.monotonic() + 30
+        wait_until(lambda: len(rates()) >= 3 or time.monotonic() > deadline, "testpmd", 60)
+        if len(rates()) < 3:
+            raise RuntimeError(f"testpmd moved nothing:\n{sender.output()[-2000:]}\n{receiver.output()[-2000:]}")
+        return {"vhost, raw frames, M/s": max(rates()) / 1e6}
+
+
+def through_daemons(spaces: list[Namespace], programs: Path, load: Path) -> Figures:
+    def start(cpu: int) -> Daemon:
+        return Daemon(programs, ["-l", str(cpu), *eal(folder, cpu == 1), "--", "--tap", "roce0"],
+                      launcher=spaces[cpu].launcher, wait=False)
+
+    with tempfile.TemporaryDirectory(prefix="pvroce-") as folder, start(0) as receiver, start(1) as sender:
+        server, client = Host(spaces[0], receiver, "map"), Host(spaces[1], sender, "map")
+        commands = []
+        for number, host in enumerate((server, client), 1):
+            host.daemon.await_start()
+            wait_until(lambda: host.daemon.status()["uplink"]["up"], "the link")
+            host.namespace.run(f"ip address add 192.0.2.{number}/24 dev roce0")
+            # perftest spins, and both CPUs are the poll cores'.
+            commands.append(f"nice -n 19 ib_write_bw -F -N -n 50000 -t 8192 -x {host.gid_index(f'192.0.2.{number}')}")
+        output = run_pair(server, commands[0], client, f"{commands[1]} 192.0.2.1")[1]
+        return {"vhost, 64 KiB WRITE frames, M/s": tools.perftest_row(output)[4] * 16,
+                "vhost, 64 KiB, checked, Gb/s": tools.checked_stream(server, client, load, 65536, "192.0.2.1")}
+
+
+def measure(results: Results, programs: Path, load: Path) -> None:
+    with Namespace(privileged=True) as left, Namespace(privileged=True) as right:
+        spaces = [left, right]
+        results.interleave([lambda: raw_rate(spaces), lambda: through_daemons(spaces, programs, load)], 3)
+    results.compare("vhost, 64 KiB WRITE frames, M/s", "vhost, raw frames, M/s", ">= 0.6")
