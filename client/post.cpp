@@ -77,7 +77,7 @@ int post_receives(WorkRing& ring, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
         const auto count = static_cast<u32>(wr->num_sge);
         error = count > ring.max_sges ? EINVAL : ring.has_room() ? 0 : ENOMEM;
         if (error != 0) break;
-        u8* const slot = ring.slot(ring.tail++);
+        u8* const slot = ring.claim_slot();
         store(slot, abi::RecvWqe{wr->wr_id, count, 0});
         for (u32 i = 0; i < count; ++i) store(slot + sizeof(abi::RecvWqe) + i * sizeof(ibv_sge), wr->sg_list[i]);
     }

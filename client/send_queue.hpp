@@ -14,7 +14,7 @@ inline int begin_request(Qp& qp, u32 opcode, u64 wr_id, unsigned flags, abi::Sen
     if (qp.qp_base.state < IBV_QPS_RTS || !abi::supports(static_cast<abi::QpType>(qp.qp_base.qp_type), opcode))
         return EINVAL;
     if (!qp.sq.has_room()) return ENOMEM;
-    wqe = reinterpret_cast<abi::SendWqe*>(qp.sq.slot(qp.sq.tail++));
+    wqe = reinterpret_cast<abi::SendWqe*>(qp.sq.claim_slot());
     wqe->wr_id = wr_id;
     wqe->num_sge = 0;
     wqe->opcode = opcode;

@@ -11,7 +11,7 @@
 namespace pvroce::apps {
 namespace {
 
-void check_crc_twice(const u8* packet, u64 size) {
+[[gnu::always_inline]] inline void check_crc_twice(const u8* packet, u64 size) {
     const u32 sent = crc32_gzip_refl(0, packet, size);
     if (crc32_gzip_refl(0, packet, size) != sent) throw std::logic_error{"the CRC changed"};
 }

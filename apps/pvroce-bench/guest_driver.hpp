@@ -66,7 +66,7 @@ struct QpShape {
 // Writes a request into the next slot, without publishing it.
 template <class Wqe>
 void enqueue(abi::DriverRing& ring, Wqe wqe, std::span<const abi::Sge> sges) {
-    u8* const slot = ring.slot(ring.tail++);
+    u8* const slot = ring.claim_slot();
     wqe.num_sge = static_cast<u32>(sges.size());
     store(slot, wqe);
     std::ranges::copy(sges, reinterpret_cast<abi::Sge*>(slot + sizeof wqe));

@@ -130,10 +130,14 @@ Duration Workload::latency(Duration duration) {
 
 void Workload::fill(u32 lane_index) {
     Lane& lane = lanes_[lane_index];
-    if (lane.posted - lane.completed == options_.depth) return;
-    while (lane.posted - lane.completed < options_.depth) post(lane_index);
-    if (options_.verb == Verb::send) responder_.driver.ring_recv(lane.responder);
-    requester_.driver.ring_send(lane.requester);
+    // The device works on one batch while the next is written.
+    constexpr u32 batch = 32;
+    for (u32 count = 1; lane.posted - lane.completed < options_.depth; ++count) {
+        post(lane_index);
+        if (count % batch != 0 && lane.posted - lane.completed < options_.depth) continue;
+        if (options_.verb == Verb::send) responder_.driver.ring_recv(lane.responder);
+        requester_.driver.ring_send(lane.requester);
+    }
 }
 
 void Workload::post(u32 lane_index) {
@@ -151,17 +155,20 @@ void Workload::post(u32 lane_index) {
     const bool reads = options_.verb == Verb::read;
     const Buffer& remote = reads ? source_ : destination_;
     const abi::Sge local = (reads ? destination_ : source_).sge(offset, size);
-    abi::SendWqe wqe{};
+    // As the guest's provider does, it writes only the fields that count, straight into the ring.
+    abi::DriverRing& sq = lane.requester.sq;
+    auto& wqe = *reinterpret_cast<abi::SendWqe*>(sq.claim_slot());
+    wqe.num_sge = 1;
+    *reinterpret_cast<abi::Sge*>(&wqe + 1) = local;
     wqe.wr_id = lane_index;
     wqe.opcode = reads ? PVRDMA_WR_RDMA_READ : options_.verb == Verb::write ? PVRDMA_WR_RDMA_WRITE : PVRDMA_WR_SEND;
-    wqe.send_flags = ++lane.posted % signal_interval_ == 0 ? abi::send_flag::signaled : 0;
+    wqe.send_flags = (++lane.posted & (signal_interval_ - 1)) == 0 ? abi::send_flag::signaled : 0;
     wqe.wr.rdma.remote_addr = remote.address(offset);
     wqe.wr.rdma.rkey = raw(remote.key);
     if (options_.verb == Verb::send) {
         const abi::Sge target = destination_.sge(offset, size);
         enqueue(lane.responder.rq, abi::RecvWqe{}, {&target, 1});
     }
-    enqueue(lane.requester.sq, wqe, {&local, 1});
     ++outstanding_;
 }
 
@@ -176,6 +183,7 @@ u64 Workload::reap(DriverCq& send_cq) {
         Lane& lane = lanes_.at(lane_index);
         if (options_.checked) compare(lane_index, lane.completed);
         lane.completed += signal_interval_;
+        lane.requester.sq.head = lane.responder.rq.head = lane.completed;
         messages += signal_interval_;
         hungry_.push_back(lane_index);
     }

@@ -1,6 +1,8 @@
 // The driver's side of a ring in contiguous memory.
 #pragma once
 
+#include <algorithm>
+
 #include "emu/abi/ring.hpp"
 
 namespace pvroce::abi {
@@ -23,6 +25,15 @@ public:
 
     // Work rings: the driver produces.
     bool has_room() { return tail - head < depth_ || tail - refresh_head() < depth_; }
+    // The device read the slots last, and a store to one would otherwise wait for its cache.
+    u8* claim_slot() {
+        constexpr u32 ahead = 4;
+        if (tail + ahead - head < depth_) {
+            for (u32 at = 0; at < std::min(stride_, 3 * cache_line); at += cache_line)
+                prefetch_for_write(slot(tail + ahead) + at);
+        }
+        return slot(tail++);
+    }
     u32 refresh_head() { return head += shown_index(consumer_->load(std::memory_order_acquire) - head, depth_); }
     void publish_tail() const { producer_->store(shown_index(tail, depth_), std::memory_order_release); }
 

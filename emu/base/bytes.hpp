@@ -16,6 +16,15 @@ using ConstBytes = std::span<const u8>;
 
 inline constexpr u32 cache_line = 64;
 
+// Takes a line from another core's cache. Without -mprfchw the compiler's builtin would only share it.
+inline void prefetch_for_write(const u8* line) {
+#ifdef __x86_64__
+    asm("prefetchw %0" : : "m"(*line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
 template <class T>
 T load(const u8* from) {
     T value;

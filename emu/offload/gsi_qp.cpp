@@ -16,8 +16,9 @@ Receive with_ip_header(const Datagram& datagram) {
                                    .dest = datagram.local,
                                    .traffic_class = peer.traffic_class,
                                    .flow_label = peer.flow_label}};
-    const wire::Draft draft = envelope.begin(
-        buffer.data(), {.opcode = wire::opcode(wire::Service::ud, wire::Operation::send_only)}, wire::Mad::size);
+    wire::Draft draft{};
+    envelope.begin(draft, buffer.data(), {.opcode = wire::opcode(wire::Service::ud, wire::Operation::send_only)},
+                   wire::Mad::size);
     const u32 size = datagram.local.is_ipv4() ? wire::ipv4_size : wire::ipv6_size;
     Receive receive{};
     std::copy_n(draft.frame + draft.ip_offset, size, &receive[abi::grh_size - size]);

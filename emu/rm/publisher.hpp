@@ -25,6 +25,8 @@ public:
             if (const Fault fault = make_room(cq)) return fault;
         }
         store(ring.slot(ring.tail++), entry);
+        // The client last had the next slots in its cache.
+        prefetch_for_write(ring.slot(ring.tail + 3));
         if (cq.staged == 0) cqs_.push_back(&cq);
         cq.staged |= abi::cq_arm::any | (solicited || entry.status != PVRDMA_WC_SUCCESS ? abi::cq_arm::solicited : 0);
         return {};

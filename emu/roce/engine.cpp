@@ -21,7 +21,7 @@ void spoil_completions(rm::Cq& cq, u32 from) {
 }  // namespace
 
 void Engine::receive(QueuePair& qp, ConstBytes frame) {
-    wire::Packet packet;
+    wire::Packet& packet = packet_;
     if (const Cause cause = wire::parse(frame, packet); cause != Cause::none) return qp.report({cause});
     rm::Traffic& traffic = qp.traffic();
     traffic.rx_packets += 1;
@@ -91,10 +91,15 @@ void Engine::transmit(Outbox& outbox) {
         if (outbox.size() - mark < tunables::quantum) --owed;
     }
 
-    for (const Outbox::Frame& frame : outbox.frames()) {
-        rm::Traffic& traffic = frame.sender->traffic();
-        traffic.tx_packets += 1;
-        traffic.tx_bytes += frame.draft.size;
+    for (auto frames = outbox.frames(); !frames.empty();) {
+        const QueuePair* const sender = frames[0].sender;
+        u64 packets = 0;
+        u64 bytes = 0;
+        for (; packets < frames.size() && frames[packets].sender == sender; ++packets)
+            bytes += frames[packets].draft.size;
+        sender->traffic().tx_packets += packets;
+        sender->traffic().tx_bytes += bytes;
+        frames = frames.subspan(packets);
     }
 }
 

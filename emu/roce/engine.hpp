@@ -60,6 +60,8 @@ private:
 
     Time now_;
     Run run_;
+    // Kept, because clearing it would take as long as parsing.
+    wire::Packet packet_;
     FairQueue runnable_;
     bool uplink_full_ = false;
     IntrusiveQueue<QueuePair, &QueuePair::hold_link> held_;

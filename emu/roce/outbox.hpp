@@ -30,8 +30,11 @@ public:
 
     wire::Draft& add(QueuePair& sender, const wire::Envelope& envelope, const wire::Headers& headers,
                      u32 payload_size) {
-        frames_[size_] = {envelope.begin(buffers_[size_], headers, payload_size), &sender};
-        return frames_[size_++].draft;
+        u8* const buffer = buffers_[size_];
+        Frame& frame = frames_[size_++];
+        frame.sender = &sender;
+        envelope.begin(frame.draft, buffer, headers, payload_size);
+        return frame.draft;
     }
 
     // Takes back the frames from `size` on.

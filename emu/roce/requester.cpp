@@ -84,7 +84,7 @@ void Requester::note_round_trip(Duration sample) {
 void Requester::retire_finished() {
     rm::WorkQueue& sq = qp_.sq;
     while (flight_ && sq.head != cursor_ && record(sq.head).end() <= unacked_) {
-        const StartedRequest done = record(sq.head);
+        const StartedRequest& done = record(sq.head);
         if (done.awaits_response()) --awaiting_response_;
         if (done.is_long_read()) --long_reads_;
         qp_.engine().publisher.retire(sq);

@@ -143,12 +143,14 @@ bool Requester::start_next() {
     if (!fault) fault = request.check(qp_.type, qp_.device().mtu);
     const u32 opcode = request.wqe.opcode;
     const auto length = static_cast<u32>(request.sges.length);
-    StartedRequest started{request.wqe.wr_id,
-                           end_,
-                           0,
-                           length,
-                           static_cast<u8>(opcode),
-                           qp_.signal_all || request.has(abi::send_flag::signaled)};
+    // In place, as a copy would stall on these small stores. It counts only once started_ has passed it.
+    StartedRequest& started = record(started_);
+    started.wr_id = request.wqe.wr_id;
+    started.first = end_;
+    started.packets = 0;
+    started.length = length;
+    started.opcode = static_cast<u8>(opcode);
+    started.signaled = qp_.signal_all || request.has(abi::send_flag::signaled);
     if (!fault) {
         const bool reads_full = awaiting_response_ >= std::max<u8>(qp_.attributes.max_rd_atomic, 1);
         if ((started.awaits_response() && reads_full) ||
@@ -174,8 +176,7 @@ bool Requester::start_next() {
     if (started.awaits_response()) ++awaiting_response_;
     if (started.is_long_read()) ++long_reads_;
     end_ += started.packets;
-    flight_->sending.index = started_;
-    record(started_++) = started;
+    flight_->sending.index = started_++;
     return true;
 }
 

@@ -47,12 +47,13 @@ constexpr u8 single_send = wire::opcode(wire::Service::rc, wire::Operation::send
         if (!flight_) [[unlikely]]
             flight_ = engine.take_flight(index);
         const Psn psn = next_ + (index - first);
-        record(index) = {load_once<u64>(slot),
-                         psn,
-                         1,
-                         length,
-                         static_cast<u8>(opcode),
-                         qp_.signal_all || (flags & abi::send_flag::signaled) != 0};
+        StartedRequest& started = record(index);
+        started.wr_id = load_once<u64>(slot);
+        started.first = psn;
+        started.packets = 1;
+        started.length = length;
+        started.opcode = static_cast<u8>(opcode);
+        started.signaled = qp_.signal_all || (flags & abi::send_flag::signaled) != 0;
         // Each branch has a constant opcode, and so writes its headers without asking which there are.
         const auto send = [&](u8 packet_opcode, bool solicited) {
             wire::Headers headers = qp_.new_headers(psn);
@@ -103,8 +104,11 @@ constexpr u8 single_send = wire::opcode(wire::Service::rc, wire::Operation::send
         u8* const to = keys.find_mapped(qp_.accessor(), {Key{sge.lkey}, sge.addr, size}, abi::access::local_write);
         if (wqe.num_sge != 1 || sge.length < size || to == nullptr) return false;
         copy_short(to, packet.payload.data(), size);
-        received_ = size;
-        complete_receive(qp_.new_completion(wqe.wr_id, PVRDMA_WC_RECV), headers);
+        abi::Cqe entry = qp_.new_completion(wqe.wr_id, PVRDMA_WC_RECV);
+        entry.byte_len = size;
+        entry.src_qp = qp_.attributes.dest_qpn;
+        engine.publisher.retire(rq);
+        qp_.complete(*qp_.recv_cq, entry, headers.solicited);
     }
     expected_ += 1;
     ++msn_;

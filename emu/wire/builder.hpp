@@ -64,7 +64,8 @@ public:
     explicit Envelope(const Route& route);
 
     // `buffer` has room for buffer_size bytes. The frame starts where that puts its payload on a cache line.
-    Draft begin(u8* buffer, const Headers& headers, u32 payload_size) const {
+    // The draft is filled in place, as a copy of it would stall on the small stores that made it.
+    void begin(Draft& draft, u8* buffer, const Headers& headers, u32 payload_size) const {
         const u32 padding = (0 - payload_size) & 3;
         const u32 payload_offset = size_ + u32{headers.info().header_size};
         u8* const frame = buffer + (0 - reinterpret_cast<std::uintptr_t>(buffer) - payload_offset) % cache_line;
@@ -82,8 +83,12 @@ public:
         // Zeros for the padding. What else they cover is written later.
         store<u32>(frame + size - icrc_size - 4, 0);
         write_headers(frame + size_, headers, padding);
-        return {frame, ip_offset_, static_cast<u16>(payload_offset), static_cast<u16>(payload_size),
-                static_cast<u16>(size)};
+        draft.frame = frame;
+        draft.ip_offset = ip_offset_;
+        draft.payload_offset = static_cast<u16>(payload_offset);
+        draft.payload_size = static_cast<u16>(payload_size);
+        draft.size = static_cast<u16>(size);
+        draft.share = draft.summed = 0;
     }
 
 private:

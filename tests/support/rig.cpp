@@ -144,7 +144,8 @@ Data Rig::forge(const End& from, const End& to, wire::Headers headers, ConstByte
     headers.dest_qp = to.qp.number;
     Data buffer(wire::buffer_size);
     const wire::Envelope envelope{{from.node.device.mac, to.node.device.mac, from.node.address(0), to.node.address(0)}};
-    const wire::Draft draft = envelope.begin(buffer.data(), headers, static_cast<u32>(payload.size()));
+    wire::Draft draft{};
+    envelope.begin(draft, buffer.data(), headers, static_cast<u32>(payload.size()));
     std::ranges::copy(payload, draft.payload().begin());
     draft.seal();
     return copy_of({draft.frame, draft.size});

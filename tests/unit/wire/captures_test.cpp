@@ -62,8 +62,9 @@ TEST(Captures, EveryPacketIsAcceptedAndRebuiltByteForByte) {
             ASSERT_EQ(wire::parse(frame, packet), Cause::none) << file;
             ASSERT_TRUE(wire::is_roce(frame)) << file;
             Data rebuilt(wire::buffer_size, 0xee);
-            wire::Draft draft = wire::Envelope{route_of(packet)}.begin(rebuilt.data(), packet.headers,
-                                                                       static_cast<u32>(packet.payload.size()));
+            wire::Draft draft{};
+            wire::Envelope{route_of(packet)}.begin(draft, rebuilt.data(), packet.headers,
+                                                   static_cast<u32>(packet.payload.size()));
             draft.fill(draft.payload().data(), packet.payload.data(), draft.payload_size);
             draft.seal();
             ASSERT_EQ(Data(draft.frame, draft.frame + draft.size), frame) << file;
