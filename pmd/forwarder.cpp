@@ -5,6 +5,10 @@ namespace pvroce::pmd {
 Forwarder::Forwarder(Fabric& fabric, u32 id, roce::Engine& engine)
     : fabric_{fabric}, id_{id}, engine_{engine}, port_{fabric.port.get()}, outbound_(fabric.mailboxes.size()) {
     for (auto& deliveries : outbound_) deliveries.reserve(roce::Outbox::capacity);
+    engine.find_adapter = [&fabric](const Mac& mac) {
+        const Station* const station = fabric.roce_switch.find(mac);
+        return station != nullptr ? station->adapter : nullptr;
+    };
     for_uplink_.reserve(roce::Outbox::capacity + Port::burst_size);
 }
 

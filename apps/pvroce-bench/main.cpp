@@ -22,6 +22,7 @@ struct Plan {
     std::optional<pmd::FaultSpec> fault;
     bool as_json = false;
     bool latency = false;
+    bool apart = false;
     bool copy_floor = false;
 };
 
@@ -154,6 +155,7 @@ void print_incast(u32 senders, const std::vector<double>& speeds, bool as_json) 
 Result<> run_plan(const Plan& plan, const std::vector<std::string>& eal_options) {
     PVROCE_LET(cores, pmd::start_eal(eal_options));
     PVROCE_LET(plane, pmd::DataPlane::start(cores, pmd::Idle::automatic));
+    plane->keeps_peers_together = !plan.apart;
     if (!plan.workload.card.empty()) {
         print_offload(*plane, plan);
         return {};
@@ -191,6 +193,7 @@ int benchmark(std::vector<std::string> arguments) {
     app.add_option("--idle-qps", workload.idle_qps, "Connected QP pairs that send nothing")
         ->check(CLI::Range(0, 32'000));
     app.add_option("--cqs", workload.cqs, "CQs at each end, among which the QPs are dealt")->check(CLI::Range(1, 32));
+    app.add_flag("--apart", plan.apart, "Leave the two ends on different poll cores");
     app.add_flag("--nap", workload.naps, "Sleep after an empty poll, to leave every CPU to the poll cores");
     app.add_flag("--copy-floor", plan.copy_floor, "Also measure the floor of --memory=copy");
     app.add_flag("--latency", plan.latency, "Also measure the one-way latency, of WRITEs only");

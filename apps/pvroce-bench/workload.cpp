@@ -47,7 +47,8 @@ Workload::Workload(pmd::DataPlane& plane, const WorkloadOptions& options)
     : options_{options},
       signal_interval_{options.signal_interval()},
       memory_{options.checked ? u64{options.qps} * options.depth * options.size
-                              : std::max<u64>(options.memory, options.size)},
+                              : std::max<u64>(options.memory, options.size) * options.cqs},
+      memory_per_cq_{memory_ / options.cqs},
       requester_{plane, options, 1, ram_for(options, memory_)},
       responder_{plane, options, 2, ram_for(options, memory_)} {
     const bool reads = options.verb == Verb::read;
@@ -69,7 +70,7 @@ Workload::Lane Workload::connect(u32 depth, u32 cq_index) {
     const DriverCq& send_cq = send_cqs_[cq_index];
     const DriverCq& recv_cq = recv_cqs_[cq_index];
     const Lane lane{requester_.driver.make_qp(send_cq, send_cq, {.depth = depth}),
-                    responder_.driver.make_qp(recv_cq, recv_cq, {.depth = depth})};
+                    responder_.driver.make_qp(recv_cq, recv_cq, {.depth = depth}), cq_index * memory_per_cq_};
     const auto bring_up = [this](End& end, const DriverQp& qp, End& peer, const DriverQp& peer_qp) {
         abi::QpAttributes attributes = attributes_towards(peer.device->device().mac, peer.gid, peer_qp.number);
         attributes.path_mtu = abi::mtu_code(options_.mtu);
@@ -143,8 +144,8 @@ void Workload::fill(u32 lane_index) {
 void Workload::post(u32 lane_index) {
     Lane& lane = lanes_[lane_index];
     const u32 size = options_.size;
-    if (position_ + size > memory_) position_ = 0;
-    u64 offset = std::exchange(position_, position_ + size);
+    if (position_ + size > memory_per_cq_) position_ = 0;
+    u64 offset = lane.memory_start + std::exchange(position_, position_ + size);
     if (options_.checked) {
         offset = checked_offset(lane_index, lane.posted);
         each_word(source_.bytes.subspan(offset, size), [&](u64 at, u8* word, u64 length) {

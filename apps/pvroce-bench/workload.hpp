@@ -61,6 +61,7 @@ private:
     struct Lane {
         DriverQp requester;
         DriverQp responder;
+        u64 memory_start;
         u32 posted = 0;
         u32 completed = 0;
     };
@@ -75,6 +76,8 @@ private:
     WorkloadOptions options_;
     u32 signal_interval_;
     u64 memory_;
+    // Cores that wrote the same bytes would be timing their caches.
+    u64 memory_per_cq_;
     End requester_;
     End responder_;
     Buffer source_{};

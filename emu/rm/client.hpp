@@ -118,6 +118,7 @@ private:
     Result<> destroy_region(Handles<Region>& regions, u32 handle);
     std::shared_ptr<Group> common_group(const QpSetup& setup);
     void merge(Group& from, const std::shared_ptr<Group>& into);
+    void join_peer(Qp& qp);
     std::unique_ptr<Qp> withdraw(Qp& qp);
 };
 

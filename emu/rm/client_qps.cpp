@@ -14,9 +14,10 @@ std::vector<SharedQueue*> shared_queues(const QpSetup& setup) {
     return queues;
 }
 
-u32 next_core(u32 count) {
-    static std::atomic<u32> turn{0};
-    return turn++ % count;
+u32 emptiest_core(const Cores& cores) {
+    const std::span counts = std::span{cores.groups}.first(cores.count());
+    return static_cast<u32>(std::ranges::min_element(counts, {}, [](const auto& count) { return count.load(); }) -
+                            counts.begin());
 }
 
 }  // namespace
@@ -28,9 +29,9 @@ std::shared_ptr<Group> Client::common_group(const QpSetup& setup) {
         if (queue->group && (!largest || queue->group->qps.size() > largest->qps.size())) largest = queue->group;
     }
     if (!largest) {
-        largest = std::make_shared<Group>();
         const Poller* const poller = hardware_.backend.poller();
-        largest->core = poller != nullptr ? poller->core : next_core(hardware_.cores.count());
+        largest =
+            std::make_shared<Group>(hardware_.cores, poller != nullptr ? poller->core : emptiest_core(hardware_.cores));
     }
     for (SharedQueue* const queue : queues) {
         if (const std::shared_ptr<Group> old = queue->group; old && old != largest) merge(*old, largest);
@@ -55,8 +56,20 @@ void Client::merge(Group& from, const std::shared_ptr<Group>& into) {
     }
     for (Qp* const qp : from.qps) qp->group = into;
     for (SharedQueue* const queue : from.queues) queue->group = into;
+    into->has_peers |= from.has_peers;
     into->qps.merge(from.qps);
     into->queues.merge(from.queues);
+}
+
+// Of two peers, the one on the fuller core moves, so the cores stay about even.
+void Client::join_peer(Qp& qp) {
+    Cores& cores = hardware_.cores;
+    const std::shared_ptr<Group> group = qp.group;
+    if (std::exchange(group->has_peers, true) || cores.count() == 1 || !cores.keeps_peers_together) return;
+    std::optional<u32> theirs;
+    cores.run_on(qp.core, [&] { theirs = qp.peers_core(); });
+    if (theirs && *theirs != group->core && cores.groups[*theirs] <= group->count)
+        merge(*group, std::make_shared<Group>(cores, *theirs));
 }
 
 Result<const Qp*> Client::add_qp(QpSetup setup, const SignalWord& status_word) {
@@ -89,6 +102,7 @@ Result<> Client::modify_qp(u32 handle, u32 mask, const abi::QpAttributes& wanted
         if (!refusal) qp->modify(change);
     });
     if (refusal) return refusal.failure();
+    if ((mask & abi::qp_mask::address) != 0) join_peer(*qp);
     return qp->finish_modify(change);
 }
 

@@ -1,8 +1,10 @@
 // What the control path needs of the poll cores.
 #pragma once
 
+#include <atomic>
 #include <functional>
 
+#include "emu/abi/limits.hpp"
 #include "emu/base/cause.hpp"
 #include "emu/base/types.hpp"
 
@@ -36,6 +38,11 @@ public:
     // These two never wait, and are safe on a poll core.
     virtual void wake(u32 core) = 0;
     virtual void report(const Incident& incident) = 0;
+
+    // How many groups of QPs each core owns.
+    std::array<std::atomic<u32>, abi::limits::cores> groups{};
+    // A frame costs far more between two cores' caches than within one. Tests clear this to make frames cross.
+    std::atomic<bool> keeps_peers_together{true};
 };
 
 }  // namespace pvroce::rm

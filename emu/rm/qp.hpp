@@ -50,6 +50,9 @@ public:
     // The attributes, with the PSNs as they now stand.
     [[nodiscard]] virtual abi::QpAttributes query() const = 0;
 
+    // If the peer is in this daemon.
+    [[nodiscard]] virtual std::optional<u32> peers_core() const { return std::nullopt; }
+
     // These follow modify() and query() on the caller's thread, for what is too slow for a poll core.
     virtual Result<> finish_modify(const QpChange& /*change*/) { return {}; }
     virtual void finish_query(abi::QpAttributes& /*attributes*/) {}

@@ -6,6 +6,7 @@
 #include "emu/abi/verbs.hpp"
 #include "emu/mem/ring_memory.hpp"
 #include "emu/rm/budget.hpp"
+#include "emu/rm/cores.hpp"
 #include "emu/rm/counterpart.hpp"
 #include "emu/rm/work_queue.hpp"
 
@@ -26,7 +27,15 @@ public:
 
 // QPs that share a CQ or an SRQ, directly or not.
 struct Group {
-    u32 core = 0;
+    Group(Cores& cores, u32 owner) : core{owner}, count{cores.groups[owner]} { ++count; }
+    Group(const Group&) = delete;
+    Group& operator=(const Group&) = delete;
+    ~Group() { --count; }
+
+    const u32 core;
+    std::atomic<u32>& count;
+    // Until one of its QPs has a peer, it may still move to that peer's core.
+    bool has_peers = false;
     std::unordered_set<Qp*> qps;
     std::unordered_set<SharedQueue*> queues;
 };

@@ -41,6 +41,8 @@ public:
     void give_back(std::unique_ptr<Flight> flight);
     ConstBytes keep_for_burst(u64 value);
 
+    // The device of this daemon that has a MAC, or null. It is never asked for a packet.
+    std::function<const Adapter*(const Mac&)> find_adapter = [](const Mac&) { return nullptr; };
     mem::Copier copier;
     rm::Publisher publisher;
     // Set only while a fault spoils completions.

@@ -52,6 +52,12 @@ abi::QpAttributes QueuePair::query() const {
     return now;
 }
 
+std::optional<u32> QueuePair::peers_core() const {
+    const Adapter* const far = engine().find_adapter(attributes.address.dmac);
+    const QueuePair* const peer = far != nullptr ? far->find(Qpn{attributes.dest_qpn}) : nullptr;
+    return peer != nullptr ? std::optional{peer->core.load()} : std::nullopt;
+}
+
 void QueuePair::modify(const rm::QpChange& change) {
     namespace bit = abi::qp_mask;
     const QpState from = state();

@@ -25,6 +25,7 @@ public:
     void modify(const rm::QpChange& change) override;
     void fail(const Fault& fault) override;
     [[nodiscard]] abi::QpAttributes query() const override;
+    [[nodiscard]] std::optional<u32> peers_core() const override;
 
     void receive(const wire::Packet& packet);
     // Does what is due, and returns whether the QP should be visited again.

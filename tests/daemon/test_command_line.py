@@ -93,8 +93,8 @@ def test_asking_no_daemon_says_how_to_start_one(programs, tmp_path):
 def test_the_benchmark_moves_checked_data_on_one_core_and_across_two(programs, cores):
     eal = [word.format(f"({','.join(map(str, os.sched_getaffinity(0)))})") for word in cores]
     report = json.loads(subprocess.check_output(
-        [programs / "pvroce-bench", *eal, "--size=70001,64", "--qps=3", "--seconds=0.05", "--repeat=1", "--json"],
-        timeout=120))
+        [programs / "pvroce-bench", *eal, "--size=70001,64", "--qps=3", "--seconds=0.05", "--repeat=1", "--json",
+         "--apart"], timeout=120))
     assert report["poll_cores"] == (2 if cores else 1)
     assert len(report["results"]) == 6
     assert all(row["checked_messages_per_second"] > 0 for row in report["results"])

@@ -157,10 +157,12 @@ void run(std::chrono::seconds duration) {
     VisiblePool::install();
     pmd::start_eal({"--no-huge", "--no-shconf", "--no-telemetry", "--mbuf-pool-ops-name=visible"}).value();
     const auto plane = pmd::DataPlane::start({std::nullopt, std::nullopt}, pmd::Idle::sleep).value();
+    plane->keeps_peers_together = false;
     apps::Workload bystander{*plane, {.size = 10'000, .qps = 2, .depth = 4, .checked = true}};
     std::atomic<u64> guests{0};
     const std::jthread restless{[&](const std::stop_token& token) {
         for (u64 seed = 0; !token.stop_requested(); guests = ++seed) {
+            plane->keeps_peers_together = seed % 3 == 0;
             RestlessGuest guest{*plane, seed};
             seed % 4 < 2 ? guest.come_and_go() : guest.misbehave();
         }

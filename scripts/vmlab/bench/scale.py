@@ -5,6 +5,7 @@ import re
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -23,13 +24,24 @@ LOADS = {
     "2 CQs, 64 KiB, 1 core": f"-l 0 {tools.EMBEDDED_EAL} -- {STREAMS}",
     "2 CQs, 64 KiB, 2 cores": f"-l 0,1 {tools.EMBEDDED_EAL} -- {STREAMS}",
 }
-SETUPS = {"QPs": ("qps", 3000, 30_000), "MRs": ("mrs", 3000, 30_000), "bytes in one MR": ("register", 100 << 20, 1 << 30)}
+SETUPS = {"QPs": ("qps", 3000, 30_000), "MRs": ("mrs", 3000, 30_000),
+          "bytes in one MR": ("register", 100 << 20, 1 << 30)}
 
 
 def load_poll_loop(programs: Path, name: str) -> Figures:
     row = tools.pvroce_bench(programs, f"{LOADS[name]} --verb write --repeat 2")["results"][0]
     return {f"{name}, Gb/s": row["gigabits_per_second"],
             f"{name}, checked, Gb/s": row["checked_messages_per_second"] * row["size"] * 8e-9}
+
+
+def side_by_side(programs: Path) -> Figures:
+    """What the two CPUs give two programs that share nothing. They may be two threads of one core."""
+    def on_cpu(cpu: int) -> float:
+        options = f"-l {cpu} {tools.EMBEDDED_EAL} -- {STREAMS} --verb write --repeat 1 --seconds 0.5"
+        return float(tools.pvroce_bench(programs, options)["results"][0]["gigabits_per_second"])
+
+    with ThreadPoolExecutor() as pool:
+        return {"2 separate programs, a CPU each, Gb/s": sum(pool.map(on_cpu, (0, 1)))}
 
 
 def under_loss(programs: Path) -> Figures:
@@ -68,10 +80,12 @@ def idle_memory(namespace: Namespace, programs: Path, load: Path) -> Figures:
 
 
 def measure(results: Results, programs: Path, load: Path) -> None:
-    results.interleave((partial(load_poll_loop, programs, name) for name in LOADS), 5)
+    loads = [partial(load_poll_loop, programs, name) for name in LOADS]
+    results.interleave([*loads, partial(side_by_side, programs)], 5)
     names = [f"{name}, Gb/s" for name in LOADS]
     for alone, loaded, target in zip(names[::2], names[1::2], (">= 0.7", ">= 0.95", ">= 1.7")):
         results.compare(loaded, alone, target)
+    results.compare("2 separate programs, a CPU each, Gb/s", names[-2])
     results.add(under_loss(programs))
     for row in tools.pvroce_bench(programs, "--incast 64")["incast"]:
         results.add({f"incast at {row['link_gigabits']:g} Gb/s, {label}": row[key] for key, label in (

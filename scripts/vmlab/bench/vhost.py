@@ -13,6 +13,8 @@ from .results import Figures, Results
 
 # A middle packet at path MTU 4096, over IPv4.
 FRAME = 4154
+# perftest spins, and both CPUs are the poll cores'. Where sessions are scheduled as groups, its own must yield too.
+STAND_BACK = "echo 12 >/proc/self/autogroup; exec nice -n 12"
 
 
 def eal(folder: str, is_sender: bool) -> list[str]:
@@ -24,14 +26,15 @@ def eal(folder: str, is_sender: bool) -> list[str]:
 def raw_rate(spaces: list[Namespace]) -> Figures:
     def testpmd(cpu: int, mode: str) -> Program:
         command = ["dpdk-testpmd", *eal(folder, mode == "txonly"), "--no-pci", "-m", "128", f"--lcores=(0,1)@{cpu}", "--",
-                   f"--forward-mode={mode}", f"--txpkts={FRAME}", "--mbuf-size=4608", "--max-pkt-len=4400",
+                   f"--forward-mode={mode}", "--mbuf-size=4608", f"--txpkts={FRAME}", "--max-pkt-len=4400",
                    "--total-num-mbufs=4096", "--stats-period=1", "--no-lsc-interrupt", "--disable-link-check"]
         return Program([*spaces[cpu].launcher, *command], {"PATH": "/usr/bin", "RUNTIME_DIRECTORY": folder}, Path("/"))
 
     with tempfile.TemporaryDirectory(prefix="pvroce-") as folder, testpmd(1, "txonly") as sender, \
             testpmd(0, "rxonly") as receiver:
         def rates() -> list[int]:
-            return [int(rate) for rate in re.findall(r"Rx-pps: +([1-9]\d*)", receiver.output())]
+            """From the bits, so that frames of another size could not pass for these."""
+            return [int(rate) // (8 * FRAME) for rate in re.findall(r"Rx-bps: +([1-9]\d*)", receiver.output())]
 
         deadline = time.monotonic() + 30
         wait_until(lambda: len(rates()) >= 3 or time.monotonic() > deadline, "testpmd", 60)
@@ -52,8 +55,8 @@ def through_daemons(spaces: list[Namespace], programs: Path, load: Path) -> Figu
             host.daemon.await_start()
             wait_until(lambda: host.daemon.status()["uplink"]["up"], "the link")
             host.namespace.run(f"ip address add 192.0.2.{number}/24 dev roce0")
-            # perftest spins, and both CPUs are the poll cores'.
-            commands.append(f"nice -n 19 ib_write_bw -F -N -n 50000 -t 8192 -x {host.gid_index(f'192.0.2.{number}')}")
+            index = host.gid_index(f"192.0.2.{number}")
+            commands.append(f"sh -c '{STAND_BACK} ib_write_bw -F -N -n 50000 -t 8192 -x {index} \"$@\"' -")
         output = run_pair(server, commands[0], client, f"{commands[1]} 192.0.2.1")[1]
         return {"vhost, 64 KiB WRITE frames, M/s": tools.perftest_row(output)[4] * 16,
                 "vhost, 64 KiB, checked, Gb/s": tools.checked_stream(server, client, load, 65536, "192.0.2.1")}
