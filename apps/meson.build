@@ -1,13 +1,24 @@
-executable('pvroced', 'pvroced/main.cpp', dependencies: pmd, override_options: unoptimised, install: true)
+executable(
+  'pvroced',
+  'pvroced/config.cpp', 'pvroced/main.cpp',
+  dependencies: [pmd, dependency('tomlplusplus', include_type: 'system')],
+  override_options: unoptimised,
+  install: true,
+)
 
 executable(
   'pvroce',
   'pvroce/admin_client.cpp', 'pvroce/main.cpp', 'pvroce/on_demand.cpp', 'pvroce/qemu_args.cpp', 'pvroce/run.cpp',
   'pvroce/stat.cpp', 'pvroce/capture.cpp', 'pvroce/run_instruments.cpp', 'pvroce/vm.cpp',
+  'pvroce/doctor.cpp', 'pvroce/prometheus.cpp', 'pvroce/self_test.cpp', 'pvroce/status_view.cpp',
   cpp_args: '-DPVROCE_LIBRARY_FROM_BIN="@0@"'.format(library_from_bin),
   # This part has to keep up with a poll core.
-  link_with: static_library('capture', 'pvroce/capture_writer.cpp', 'pvroce/pcapng.cpp', dependencies: base),
-  dependencies: [base, fmt, threads],
+  link_with: [
+    static_library('capture', 'pvroce/capture_writer.cpp', 'pvroce/pcapng.cpp', dependencies: base),
+    # The macros of curses would clash with the rest of a unity file.
+    static_library('screen', 'pvroce/screen.cpp', dependencies: [base, dependency('ncursesw')], override_options: unoptimised),
+  ],
+  dependencies: [base, fmt, threads, ibverbs],
   override_options: unoptimised,
   install: true,
 )

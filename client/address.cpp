@@ -5,7 +5,12 @@ namespace pvroce::client {
 
 Outcome<Mac> resolve(Context& context, const ibv_ah_attr& address) {
     // RoCE has no LIDs, so only a GRH can say where the peer is.
-    if (address.is_global == 0 || address.port_num != 1) return tl::unexpected{EINVAL};
+    if (address.is_global == 0)
+        return tl::unexpected{refuse(&context.context, EINVAL,
+                                     "an address has no GRH: on RoCE, set is_global, grh.dgid and grh.sgid_index")};
+    if (address.port_num != 1)
+        return tl::unexpected{
+            refuse(&context.context, EINVAL, "an address has port_num %d: the only port is 1", address.port_num)};
     return context.link.call(abi::host::Resolve{load<Gid>(address.grh.dgid.raw), address.grh.sgid_index});
 }
 

@@ -4,6 +4,8 @@
 #include <sys/random.h>
 #include <sys/syscall.h>
 
+#include <cstdarg>
+
 namespace pvroce::client {
 namespace {
 
@@ -66,6 +68,19 @@ int Context::open(ibv_device* device) {
         install(*this);
     }
     return 0;
+}
+
+int refuse(ibv_context* context, int code, const char* format, ...) {
+    Context& own = context_of(context);
+    if (own.explanations_left <= 0 || own.explanations_left-- <= 0) return code;
+    std::array<char, abi::host::Explain::longest> text{};
+    va_list values;
+    va_start(values, format);
+    (void)std::vsnprintf(text.data(), text.size(), format, values);
+    va_end(values);
+    Extras extras{{reinterpret_cast<const u8*>(text.data()), std::strlen(text.data())}};
+    (void)own.link.call(abi::host::Explain{}, &extras);
+    return code;
 }
 
 void Context::close() {

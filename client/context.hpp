@@ -94,6 +94,8 @@ struct Context : verbs_context {
     std::map<u32, Srq*> srqs;
     std::set<Mr*> mrs;
     bool told_of_fatal_error = false;
+    // So that a program that keeps failing does not keep calling the daemon.
+    std::atomic<int> explanations_left{20};
 
 private:
     std::optional<Block> allocate(u32 pages);
@@ -111,6 +113,9 @@ inline Context& context_of(ibv_context* context) {
     return static_cast<Context&>(
         *reinterpret_cast<verbs_context*>(reinterpret_cast<u8*>(context) - offsetof(verbs_context, context)));
 }
+
+// Has the daemon explain why the library refuses a verb, and gives `code`.
+[[gnu::cold, gnu::format(printf, 3, 4)]] int refuse(ibv_context* context, int code, const char* format, ...);
 
 // Each part of the library fills in its own calls.
 void install_query_calls(Context& context);

@@ -109,7 +109,9 @@ void install_polling_calls(Cq& cq) {
 // Takes arena pages for a ring and has `submit` give them to the daemon. The caller holds the context's mutex.
 template <class Submit>
 int give_ring(Context& context, Cq& cq, std::int64_t entries, Submit submit) {
-    if (entries < 1 || entries > context.capabilities.max_cqe) return EINVAL;
+    if (entries < 1 || entries > context.capabilities.max_cqe)
+        return refuse(&context.context, EINVAL, "a CQ cannot have %ld entries: give from 1 to %u", entries,
+                      context.capabilities.max_cqe);
     const u32 depth = std::bit_ceil(static_cast<u32>(entries));
     const int error = context.replace_block(cq.block, 1 + abi::ring_pages(depth, sizeof(abi::Cqe)), [&](Block block) {
         return submit(abi::CreateCq{block.address(), 0, depth, block.pages});
@@ -123,7 +125,9 @@ int give_ring(Context& context, Cq& cq, std::int64_t entries, Submit submit) {
 
 Cq* make_cq(ibv_context* base, std::int64_t entries, void* cq_context, ibv_comp_channel* channel, std::int64_t vector) {
     if (vector < 0 || vector >= base->num_comp_vectors || (channel != nullptr && channel->context != base))
-        return no_object(EINVAL);
+        return no_object(refuse(
+            base, EINVAL, "ibv_create_cq: comp_vector is %ld and must be 0, and a channel must be of the same context",
+            vector));
     Context& context = context_of(base);
     auto cq = std::make_unique<Cq>();
     const std::lock_guard lock{context.mutex};
@@ -196,7 +200,9 @@ PVROCE_EXPORT int ibv_destroy_cq(ibv_cq* cq) {
     Cq& own = Cq::of(cq);
     {
         const std::lock_guard lock{context.mutex};
-        if (!own.users.empty()) return error_code(EBUSY);
+        if (!own.users.empty())
+            return error_code(refuse(cq->context, EBUSY, "ibv_destroy_cq: QP %u still uses this CQ",
+                                     (*own.users.begin())->qp_base.qp_num));
         if (const int error = context.link.destroy(abi::DestroyCq{cq->handle})) return error_code(error);
         context.cqs.erase(cq->handle);
         context.release(own.block);

@@ -23,8 +23,11 @@ int register_into(Mr& mr, ibv_pd* pd, void* start, std::size_t length, u64 iova,
     const auto address = reinterpret_cast<u64>(start);
     if ((access & IBV_ACCESS_ON_DEMAND) != 0) return EOPNOTSUPP;
     if (length == 0 || length > context.capabilities.max_mr_size || (access & ~(known_access | optional_access)) != 0)
-        return EINVAL;
-    if (!is_accessible(address, length, (access & IBV_ACCESS_LOCAL_WRITE) != 0)) return EFAULT;
+        return refuse(pd->context, EINVAL, "ibv_reg_mr: an MR cannot have %zu bytes and access flags %#x", length,
+                      access);
+    if (const bool writes = (access & IBV_ACCESS_LOCAL_WRITE) != 0; !is_accessible(address, length, writes))
+        return refuse(pd->context, EFAULT, "ibv_reg_mr: the %zu bytes at %p are not all mapped and %s", length, start,
+                      writes ? "writable" : "readable");
 
     auto pages = std::make_unique<SharedPages>(address, length);
     const std::span parts{pages->parts};

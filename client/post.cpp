@@ -33,7 +33,7 @@ int write_request(Qp& qp, const ibv_send_wr& wr, ibv_mw_type window_type) {
         set_remote(wqe, wr.wr.rdma.remote_addr, wr.wr.rdma.rkey);
     }
     const auto count = static_cast<u32>(wr.num_sge);
-    if (count > qp.sq.max_sges) return EINVAL;
+    if (count > qp.sq.max_sges) return too_many_sges(qp, count);
     if ((wr.send_flags & IBV_SEND_INLINE) == 0 || !sends_data(wqe)) return set_sges(qp, wqe, wr.sg_list, count);
     return set_inline(qp, wqe, std::span<const ibv_sge>{wr.sg_list, count},
                       [](const ibv_sge& sge) { return ConstBytes{std::bit_cast<const u8*>(sge.addr), sge.length}; });
@@ -70,12 +70,16 @@ int bind_window(ibv_qp* qp, ibv_mw* window, ibv_mw_bind* binding) {
     return error;
 }
 
-int post_receives(WorkRing& ring, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+int post_receives(ibv_context* context, WorkRing& ring, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
     const std::lock_guard lock{ring.lock};
     int error = 0;
     for (; wr != nullptr; wr = wr->next) {
         const auto count = static_cast<u32>(wr->num_sge);
-        error = count > ring.max_sges ? EINVAL : ring.has_room() ? 0 : ENOMEM;
+        if (count > ring.max_sges) {
+            error = refuse(context, EINVAL, "a receive has %u SGEs, and its queue allows %u", count, ring.max_sges);
+        } else if (!ring.has_room()) {
+            error = refuse(context, ENOMEM, "a receive queue's %u slots are full", ring.depth());
+        }
         if (error != 0) break;
         u8* const slot = ring.claim_slot();
         store(slot, abi::RecvWqe{wr->wr_id, count, 0});
@@ -89,10 +93,12 @@ int post_receives(WorkRing& ring, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
 int post_recv(ibv_qp* base, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
     if (base->srq != nullptr || base->state == IBV_QPS_RESET) {
         *bad_wr = wr;
-        return error_code(EINVAL);
+        return error_code(refuse(base->context, EINVAL, "QP %u: %s", base->qp_num,
+                                 base->srq != nullptr ? "it has an SRQ, so use ibv_post_srq_recv"
+                                                      : "a receive was posted before the QP was in INIT"));
     }
     Qp& qp = Qp::of(base);
-    const int error = post_receives(qp.rq, wr, bad_wr);
+    const int error = post_receives(base->context, qp.rq, wr, bad_wr);
     const u32 status = qp.status->load();
     if (abi::qp_status::recv_needs_doorbell(status)) context_of(base->context).ring(base->handle, status);
     return error;
@@ -106,7 +112,7 @@ void install_post_calls(Context& context) {
     calls.post_recv = post_recv;
     calls.bind_mw = bind_window;
     calls.post_srq_recv = [](ibv_srq* srq, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
-        return post_receives(static_cast<Srq*>(srq)->ring, wr, bad_wr);
+        return post_receives(srq->context, static_cast<Srq*>(srq)->ring, wr, bad_wr);
     };
 }
 

@@ -19,10 +19,15 @@ u64 send_operations(ibv_qp_type type) {
 int check_shape(ibv_context* context, const ibv_qp_init_attr_ex& shape) {
     namespace limits = abi::limits;
     const ibv_qp_cap& wanted = shape.cap;
-    if (wanted.max_send_wr > limits::queue_depth || wanted.max_send_sge > limits::sges ||
-        wanted.max_inline_data > limits::inline_bytes ||
-        (shape.srq == nullptr && (wanted.max_recv_wr > limits::queue_depth || wanted.max_recv_sge > limits::sges))) {
-        return EINVAL;
+    // No verb gives this limit, so correct programs find it by trying.
+    if (wanted.max_inline_data > limits::inline_bytes) return EINVAL;
+    const bool has_rq = shape.srq == nullptr;
+    for (const auto& [name, value, most] : {std::tuple{"max_send_wr", wanted.max_send_wr, limits::queue_depth},
+                                            {"max_send_sge", wanted.max_send_sge, limits::sges},
+                                            {"max_recv_wr", has_rq ? wanted.max_recv_wr : 0, limits::queue_depth},
+                                            {"max_recv_sge", has_rq ? wanted.max_recv_sge : 0, limits::sges}}) {
+        if (value > most)
+            return refuse(context, EINVAL, "ibv_create_qp: %s is %u, and the most is %u", name, value, most);
     }
     const auto has = [&shape](u32 field) { return (shape.comp_mask & field) != 0; };
     if ((shape.qp_type != IBV_QPT_RC && shape.qp_type != IBV_QPT_UC && shape.qp_type != IBV_QPT_UD) ||
@@ -34,7 +39,9 @@ int check_shape(ibv_context* context, const ibv_qp_init_attr_ex& shape) {
     const auto is_here = [context](const auto* object) { return object != nullptr && object->context == context; };
     const bool complete = has(IBV_QP_INIT_ATTR_PD) && is_here(shape.pd) && is_here(shape.send_cq) &&
                           is_here(shape.recv_cq) && (shape.srq == nullptr || is_here(shape.srq));
-    return complete ? 0 : EINVAL;
+    return complete
+               ? 0
+               : refuse(context, EINVAL, "ibv_create_qp: it needs a PD, a send_cq and a recv_cq, all of one context");
 }
 
 abi::QpCapacity granted_capacity(const ibv_qp_init_attr_ex& shape) {

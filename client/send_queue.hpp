@@ -11,9 +11,17 @@ static_assert(IBV_SEND_FENCE == abi::send_flag::fence && IBV_SEND_SIGNALED == ab
 
 // Takes the next slot, which stays unpublished.
 inline int begin_request(Qp& qp, u32 opcode, u64 wr_id, unsigned flags, abi::SendWqe*& wqe) {
-    if (qp.qp_base.state < IBV_QPS_RTS || !abi::supports(static_cast<abi::QpType>(qp.qp_base.qp_type), opcode))
-        return EINVAL;
-    if (!qp.sq.has_room()) return ENOMEM;
+    const ibv_qp& base = qp.qp_base;
+    if (base.state < IBV_QPS_RTS)
+        return refuse(base.context, EINVAL, "QP %u: a send was posted before the QP was in RTS", base.qp_num);
+    if (!abi::supports(static_cast<abi::QpType>(base.qp_type), opcode))
+        return refuse(base.context, EINVAL, "QP %u: %s", base.qp_num,
+                      base.qp_type == IBV_QPT_UD ? "a UD QP can only SEND"
+                                                 : "a UC QP has no READ, atomics or SEND with invalidate");
+    if (!qp.sq.has_room())
+        return refuse(base.context, ENOMEM,
+                      "QP %u: the send queue's %u slots are full: wait for a completion, or raise max_send_wr",
+                      base.qp_num, qp.sq.depth());
     wqe = reinterpret_cast<abi::SendWqe*>(qp.sq.claim_slot());
     wqe->wr_id = wr_id;
     wqe->num_sge = 0;
@@ -30,11 +38,15 @@ inline bool sends_data(const abi::SendWqe& wqe) {
 // `bytes_of_piece` gives each piece's bytes.
 template <class Piece, class Bytes>
 int set_inline(const Qp& qp, abi::SendWqe& wqe, std::span<const Piece> pieces, Bytes bytes_of_piece) {
-    if (!sends_data(wqe)) return EINVAL;
+    if (!sends_data(wqe))
+        return refuse(qp.qp_base.context, EINVAL, "QP %u: only a SEND or a WRITE can have inline data",
+                      qp.qp_base.qp_num);
     u64 length = 0;
     for (const Piece& piece : pieces) {
         const ConstBytes bytes = bytes_of_piece(piece);
-        if (bytes.size() > qp.max_inline - length) return EINVAL;
+        if (bytes.size() > qp.max_inline - length)
+            return refuse(qp.qp_base.context, EINVAL, "QP %u: %zu bytes are inline, and max_inline_data is %u",
+                          qp.qp_base.qp_num, length + bytes.size(), qp.max_inline);
         std::ranges::copy(bytes, reinterpret_cast<u8*>(&wqe + 1) + length);
         length += bytes.size();
     }
@@ -56,8 +68,13 @@ inline const u8* worth_inlining(Qp& qp, const abi::SendWqe& wqe, const ibv_sge& 
     return mr.data + (sge.addr - mr.iova);
 }
 
+inline int too_many_sges(const Qp& qp, std::size_t count) {
+    return refuse(qp.qp_base.context, EINVAL, "QP %u: a send has %zu SGEs, and max_send_sge is %u", qp.qp_base.qp_num,
+                  count, qp.sq.max_sges);
+}
+
 inline int set_sges(Qp& qp, abi::SendWqe& wqe, const ibv_sge* sges, std::size_t count) {
-    if (count > qp.sq.max_sges) return EINVAL;
+    if (count > qp.sq.max_sges) return too_many_sges(qp, count);
     if (const u8* const data = count == 1 ? worth_inlining(qp, wqe, sges[0]) : nullptr) {
         return set_inline(qp, wqe, std::span{sges, 1},
                           [data](const ibv_sge& sge) { return ConstBytes{data, sge.length}; });
@@ -74,7 +91,9 @@ inline void set_remote(abi::SendWqe& wqe, u64 address, u32 rkey) {
 }
 
 inline int set_destination(const Qp& qp, abi::SendWqe& wqe, const ibv_ah* ah, u32 qpn, u32 qkey) {
-    if (ah == nullptr || ah->context != qp.qp_base.context) return EINVAL;
+    if (ah == nullptr || ah->context != qp.qp_base.context)
+        return refuse(qp.qp_base.context, EINVAL, "QP %u: a datagram needs an address handle of the same context",
+                      qp.qp_base.qp_num);
     wqe.wr.ud = {qpn, qkey, static_cast<const Ah*>(ah)->vector};
     return 0;
 }

@@ -9,7 +9,8 @@ template <class Submit>
 int give_srq_ring(Srq& srq, u32 entries, u32 sges, Submit submit) {
     Context& context = context_of(srq.context);
     if (entries == 0 || entries > context.capabilities.max_srq_wr || sges > context.capabilities.max_srq_sge)
-        return EINVAL;
+        return refuse(srq.context, EINVAL, "an SRQ cannot have max_wr %u and max_sge %u: the most are %u and %u",
+                      entries, sges, context.capabilities.max_srq_wr, context.capabilities.max_srq_sge);
     const u32 depth = std::bit_ceil(entries);
     const u32 stride = abi::recv_stride(sges);
     const int error = context.replace_block(srq.block, 1 + abi::ring_pages(depth, stride), [&](Block block) {

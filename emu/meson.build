@@ -9,7 +9,7 @@ base = declare_dependency(link_with: base_library, include_directories: root)
 
 service_library = static_library(
   'service',
-  'base/buffered_socket.cpp', 'base/event_loop.cpp', 'base/log.cpp',
+  'base/buffered_socket.cpp', 'base/event_loop.cpp', 'base/explain.cpp', 'base/log.cpp',
   dependencies: [base, fmt, spdlog],
 )
 
@@ -18,7 +18,7 @@ data_path_library = static_library(
   'wire/builder.cpp', 'wire/icrc.cpp', 'wire/offloads.cpp', 'wire/packet.cpp',
   'mem/copier.cpp', 'mem/process_memory.cpp',
   'rm/key_table.cpp', 'rm/publisher.cpp', 'rm/ring_scan.cpp',
-  'roce/adapter.cpp', 'roce/congestion.cpp', 'roce/engine.cpp', 'roce/queue_pair.cpp', 'roce/rate_control.cpp',
+  'roce/adapter.cpp', 'roce/congestion.cpp', 'roce/diagnosis.cpp', 'roce/engine.cpp', 'roce/queue_pair.cpp', 'roce/rate_control.cpp',
   'roce/requester.cpp', 'roce/requester_receive.cpp', 'roce/requester_send.cpp',
   'roce/responder_queue.cpp', 'roce/responder_receive.cpp', 'roce/responder_reply.cpp', 'roce/short_path.cpp',
   dependencies: [base, fmt, isal],

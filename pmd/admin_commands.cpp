@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "pmd/run_explanations.hpp"
 #include "pmd/statistics.hpp"
 
 namespace pvroce::pmd {
@@ -14,6 +15,7 @@ struct Lease {
     u32 run = 0;
     std::shared_ptr<InstrumentDesk::Fault> fault;
     std::shared_ptr<InstrumentDesk::Recording> recording;
+    std::optional<RunExplanations> explanations;
 };
 
 }  // namespace
@@ -21,7 +23,8 @@ struct Lease {
 Result<json> AdminCommands::answer(const json& request, AdminServer::Caller& caller) {
     const auto text = [&request](const char* key) { return request.at(key).get<std::string>(); };
     const auto command = text("command");
-    if (command == "stat") return statistics();
+    if (command == "stat") return statistics(request.value("clients", false));
+    if (command == "explain") return start_explaining(caller);
     if (command == "begin") return begin_lease(request, caller);
     if (command == "end") return end_lease(request.value("patient", false), caller);
     if (command == "fault") {
@@ -37,7 +40,7 @@ Result<json> AdminCommands::answer(const json& request, AdminServer::Caller& cal
     return json::object();
 }
 
-json AdminCommands::statistics() const {
+json AdminCommands::statistics(bool with_clients) const {
     json devices = json::array({describe(host_)});
     devices.back().update({{"kind", "host"},
                            {"connections", door_.connections()},
@@ -53,11 +56,34 @@ json AdminCommands::statistics() const {
         if (vm->offloaded() != nullptr) devices.back()["offload"] = describe(*vm->offloaded());
     }
     Uplink* const uplink = services_.plane->uplink();
-    return {{"pid", getpid()},
-            {"poll_cores", services_.plane->count()},
-            {"devices", devices},
-            {"uplink", uplink != nullptr ? describe(*uplink) : json{}},
-            {"faults", desk_.describe_faults()}};
+    const auto seconds = [](Duration time) { return std::chrono::duration<double>{time}.count(); };
+    json cores = json::array();
+    for (u32 id = 0; id < services_.plane->count(); ++id)
+        cores.push_back({{"id", id}, {"busy_seconds", seconds(services_.plane->busy_time(id))}});
+    json status{{"pid", getpid()},
+                {"version", PVROCE_VERSION},
+                {"uptime_seconds", seconds(Clock::now() - started_)},
+                {"cores", cores},
+                {"poll_cores", services_.plane->count()},
+                {"devices", devices},
+                {"uplink", uplink != nullptr ? describe(*uplink) : json{}},
+                {"faults", desk_.describe_faults()}};
+    if (!with_clients) return status;
+    std::map<u64, host::Program> names;
+    for (const host::Program& program : door_.programs()) names[program.client] = program;
+    for (const auto& vm : vms_.all()) names[vm->client_id()] = {vm->client_id(), 0, vm->spec().name};
+    add_census(status, services_.plane->census(), names);
+    return status;
+}
+
+Result<json> AdminCommands::start_explaining(AdminServer::Caller& caller) const {
+    const auto lease = std::static_pointer_cast<Lease>(caller.lease);
+    if (!lease || lease->run == 0) return fail(Cause::bad_command, "only a run has explanations");
+    std::array<int, 2> ends{};
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) return system_failure("socketpair");
+    lease->explanations.emplace(services_.incidents, lease->run, Fd{ends[0]});
+    caller.attachment = Fd{ends[1]};
+    return json::object();
 }
 
 Result<FaultSpec> AdminCommands::parse_fault(const std::string& text, bool for_run) const {

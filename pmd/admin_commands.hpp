@@ -14,9 +14,10 @@ public:
         : services_{services}, host_{host}, door_{door}, vms_{vms}, desk_{desk} {}
 
     Result<nlohmann::json> answer(const nlohmann::json& request, AdminServer::Caller& caller);
+    [[nodiscard]] nlohmann::json statistics(bool with_clients) const;
 
 private:
-    [[nodiscard]] nlohmann::json statistics() const;
+    Result<nlohmann::json> start_explaining(AdminServer::Caller& caller) const;
     [[nodiscard]] Result<FaultSpec> parse_fault(const std::string& text, bool for_run) const;
     Result<> set_fault(const std::string& text);
     Result<nlohmann::json> begin_lease(const nlohmann::json& request, AdminServer::Caller& caller);
@@ -28,6 +29,7 @@ private:
     VmSet& vms_;
     InstrumentDesk& desk_;
     std::shared_ptr<InstrumentDesk::Fault> fault_;
+    Time started_ = Clock::now();
 };
 
 }  // namespace pvroce::pmd

@@ -12,6 +12,7 @@
 #include "pmd/arena.hpp"
 #include "pmd/interface.hpp"
 #include "pmd/tap.hpp"
+#include "pmd/telemetry.hpp"
 
 namespace pvroce::pmd {
 namespace {
@@ -49,6 +50,7 @@ public:
           incident_watch_{*services.loop, services.plane->incident_fd(), [this] { explain_incidents(); }},
           incident_pause_{*services.loop, [this] { incident_watch_.want(true); }},
           idle_check_{*services.loop, [this] { leave_if_unused(); }} {
+        services.incidents.take = [&services] { return services.plane->take_incidents(); };
         services.bridge.observe = [this](ConstBytes frame) { desk_.record(frame); };
     }
 
@@ -60,6 +62,7 @@ public:
         {
             AdminCommands commands{services_, host_.device(), *door_, vms_, desk_};
             const AdminServer admin{loop, std::move(listener), std::bind_front(&AdminCommands::answer, &commands)};
+            const Telemetry telemetry{loop, [&commands] { return commands.statistics(false); }};
             const EventLoop::Watch signal_watch{loop, stop_signals.get(), [this] { stopping_ = true; }};
             if (options_.inherited_lock >= 0) leave_if_unused();
             log::info("serving {} with {} poll core(s) and {} VM(s)", services_.folder.path(), services_.plane->count(),
@@ -110,7 +113,7 @@ private:
 
     // The pause keeps a storm of faults from occupying the control thread.
     void explain_incidents() {
-        for (const rm::Incident& incident : services_.plane->take_incidents()) services_.incidents.route(incident);
+        services_.incidents.catch_up();
         incident_watch_.want(false);
         incident_pause_.start(std::chrono::milliseconds{10});
     }

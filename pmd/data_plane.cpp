@@ -86,6 +86,14 @@ public:
 
     [[nodiscard]] std::span<roce::Engine* const> engines() const override { return engines_; }
 
+    Census census() override {
+        Census census;
+        for (const auto& core : cores_) core->call([&] { core->add_to(census); });
+        return census;
+    }
+
+    [[nodiscard]] Duration busy_time(u32 core) const override { return cores_[core]->busy_time(); }
+
     Uplink* uplink() override { return fabric_.port.get(); }
     Instruments& instruments() override { return fabric_.instruments; }
 

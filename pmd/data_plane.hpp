@@ -5,6 +5,7 @@
 
 #include "emu/rm/client.hpp"
 #include "emu/roce/adapter.hpp"
+#include "pmd/census.hpp"
 #include "pmd/eal.hpp"
 #include "pmd/idle_policy.hpp"
 #include "pmd/instruments.hpp"
@@ -19,6 +20,11 @@ public:
                                                     const std::string& netdev = {});
 
     [[nodiscard]] virtual std::span<roce::Engine* const> engines() const = 0;
+
+    // It waits for the cores.
+    virtual Census census() = 0;
+    // In turns that found work.
+    [[nodiscard]] virtual Duration busy_time(u32 core) const = 0;
 
     // Null if there is none.
     virtual Uplink* uplink() = 0;

@@ -1,5 +1,7 @@
 #include "pmd/forwarder.hpp"
 
+#include "emu/base/log.hpp"
+
 namespace pvroce::pmd {
 
 Forwarder::Forwarder(Fabric& fabric, u32 id, roce::Engine& engine)
@@ -113,7 +115,9 @@ void Forwarder::route(rte_mbuf* buffer, const roce::Adapter* origin, roce::Queue
         return;
     if (origin != nullptr && port_ != nullptr && !origin->device.isolated) return send_out(buffer, *origin, sender);
     if (wire::destination_mac(frame.data()).is_group()) return;
-    if (origin != nullptr) {
+    if (sender != nullptr) {
+        sender->report({Cause::no_route});
+    } else if (origin != nullptr) {
         origin->device.counters.count(Cause::no_route);
     } else {
         port_->counters.count(Cause::foreign_frame);
@@ -127,7 +131,9 @@ void Forwarder::deliver(const Station& station, Qpn qpn, rte_mbuf* buffer) {
         // In a damaged frame, the QP number means nothing.
         wire::Packet packet;
         const Cause damage = wire::parse(bytes_in(buffer), packet);
-        return station.adapter->device.counters.count(damage != Cause::none ? damage : Cause::unknown_qp);
+        const Fault fault{damage != Cause::none ? damage : Cause::unknown_qp, {raw(qpn)}};
+        if (log::enabled(log::Level::debug)) station.adapter->cores().report({fault, 0, qpn});
+        return station.adapter->device.counters.count(fault.cause);
     }
     const u32 owner = qp->core.load(std::memory_order_acquire);
     if (owner == id_)

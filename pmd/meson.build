@@ -16,4 +16,6 @@ daemon_library = static_library(
   override_options: 'optimization=1',
 )
 
-pmd = declare_dependency(link_with: [daemon_library, data_plane_library], dependencies: emu)
+telemetry_library = static_library('telemetry', 'telemetry.cpp', dependencies: [emu, dpdk], override_options: unoptimised)
+
+pmd = declare_dependency(link_with: [daemon_library, telemetry_library, data_plane_library], dependencies: emu)

@@ -88,12 +88,25 @@ void PollCore::unwatch(rm::Client& client) {
     }
 }
 
+void PollCore::add_to(Census& census) const {
+    for (const rm::Client* const client : clients_) {
+        census.clients[client->id()].device = &client->device();
+        client->qps.each([&](const rm::Qp& qp) {
+            if (qp.core != id_) return;
+            census.qps.push_back({client->id(), qp.number, qp.type, qp.state(), id_, qp.attributes.address.dgid,
+                                  qp.attributes.dest_qpn, qp.totals});
+        });
+    }
+}
+
 void PollCore::run(IdlePolicy policy) {
     rte_rcu_qsbr_thread_register(fabric_.rcu, id_);
     rte_rcu_qsbr_thread_online(fabric_.rcu, id_);
     Time last_work = Clock::now();
-    while (!stopping_.load(std::memory_order_relaxed)) {
-        const bool worked = turn();
+    for (bool worked = false; !stopping_.load(std::memory_order_relaxed);) {
+        const Time now = Clock::now();
+        if (worked) busy_nanoseconds_ += (now - last_work).count();
+        worked = turn(now);
         rte_rcu_qsbr_quiescent(fabric_.rcu, id_);
         if (worked) {
             last_work = engine_.now();
@@ -107,13 +120,13 @@ void PollCore::run(IdlePolicy policy) {
     rte_rcu_qsbr_thread_offline(fabric_.rcu, id_);
 }
 
-bool PollCore::turn() {
+bool PollCore::turn(Time now) {
     // A call is taken first and run last. By then the ACKs are out for all that its sender can have seen complete,
     // so destroying a QP does not strand its peer.
     Call* call = nullptr;
     calls_.pop({&call, 1});
 
-    engine_.begin_turn(Clock::now());
+    engine_.begin_turn(now);
     bool worked = answer_doorbells();
     worked |= forwarder_.turn();
     engine_.end_turn();

@@ -4,6 +4,7 @@
 #include <semaphore>
 #include <thread>
 
+#include "pmd/census.hpp"
 #include "pmd/eal.hpp"
 #include "pmd/forwarder.hpp"
 #include "pmd/idle_policy.hpp"
@@ -20,9 +21,12 @@ public:
     // For other threads.
     void call(const std::function<void()>& work);
 
+    [[nodiscard]] Duration busy_time() const { return Duration{busy_nanoseconds_.value()}; }
+
     // For work that call() runs.
     void watch(rm::Client& client);
     void unwatch(rm::Client& client);
+    void add_to(Census& census) const;
 
     roce::Engine& engine() { return engine_; }
 
@@ -33,7 +37,7 @@ private:
     };
 
     void run(IdlePolicy policy);
-    bool turn();
+    bool turn(Time now);
     bool answer_doorbells();
     bool run_pollers();
     void wait_for_wakeup(Time deadline);
@@ -53,6 +57,7 @@ private:
     bool scans_ = false;
     bool is_mid_scan_ = false;
     Ring<Call*> calls_{64};
+    rm::Counter busy_nanoseconds_;
     Fd epoll_;
     std::atomic<bool> stopping_{false};
     std::thread thread_;

@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "emu/base/text.hpp"
+
 namespace pvroce::pmd {
 namespace {
 
@@ -14,7 +16,58 @@ nlohmann::json errors_in(const rm::Counters& counters) {
     return errors;
 }
 
+constexpr std::array<std::pair<const char*, u64 rm::QpTotals::*>, 6> qp_fields{
+    {{"tx_packets", &rm::QpTotals::tx_packets},
+     {"tx_bytes", &rm::QpTotals::tx_bytes},
+     {"rx_packets", &rm::QpTotals::rx_packets},
+     {"rx_bytes", &rm::QpTotals::rx_bytes},
+     {"retransmissions", &rm::QpTotals::retransmissions},
+     {"error_completions", &rm::QpTotals::error_completions}}};
+
+nlohmann::json with_totals(nlohmann::json row, const rm::QpTotals& totals) {
+    for (const auto& [name, field] : qp_fields) row[name] = totals.*field;
+    return row;
+}
+
 }  // namespace
+
+void add_census(nlohmann::json& status, Census census, const std::map<u64, host::Program>& names) {
+    constexpr std::size_t most_qps = 256;
+    constexpr std::array types{"", "GSI", "RC", "UC", "UD"};
+    std::erase_if(census.qps, [&names](const Census::Qp& qp) { return !names.contains(qp.client); });
+    for (const Census::Qp& qp : census.qps) {
+        Census::Client& client = census.clients[qp.client];
+        ++client.qps;
+        for (const auto& [name, field] : qp_fields) client.totals.*field += qp.totals.*field;
+    }
+    nlohmann::json& clients = status["client_list"] = nlohmann::json::array();
+    for (const auto& [id, client] : census.clients) {
+        const auto named = names.find(id);
+        if (named == names.end()) continue;
+        const host::Program& program = named->second;
+        clients.push_back(with_totals({{"id", id},
+                                       {"device", client.device->name},
+                                       {"name", printable(program.name)},
+                                       {"pid", program.pid != 0 ? nlohmann::json(program.pid) : nullptr},
+                                       {"qps", client.qps}},
+                                      client.totals));
+    }
+    std::ranges::stable_sort(census.qps, std::greater{},
+                             [](const Census::Qp& qp) { return qp.totals.tx_bytes + qp.totals.rx_bytes; });
+    nlohmann::json& qps = status["qp_list"] = nlohmann::json::array();
+    for (const Census::Qp& qp : std::span{census.qps}.first(std::min(census.qps.size(), most_qps))) {
+        const bool has_peer = !qp.peer.is_empty();
+        qps.push_back(with_totals({{"client", qp.client},
+                                   {"device", census.clients[qp.client].device->name},
+                                   {"number", raw(qp.number)},
+                                   {"type", types.at(raw(qp.type))},
+                                   {"state", qp_state_name(raw(qp.state))},
+                                   {"core", qp.core},
+                                   {"peer", has_peer ? nlohmann::json(qp.peer.text()) : nullptr},
+                                   {"peer_qp", has_peer ? nlohmann::json(qp.peer_number) : nullptr}},
+                                  qp.totals));
+    }
+}
 
 nlohmann::json describe(Uplink& uplink) {
     const Uplink::Totals totals = uplink.totals();

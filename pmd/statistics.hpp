@@ -3,13 +3,17 @@
 
 #include <nlohmann/json_fwd.hpp>
 
+#include "emu/host/server.hpp"
 #include "emu/offload/backend.hpp"
+#include "pmd/census.hpp"
 #include "pmd/uplink.hpp"
 
 namespace pvroce::pmd {
 
 nlohmann::json describe(const rm::Device& device);
 nlohmann::json describe(const offload::Backend& backend);
+// Sets `client_list` and `qp_list`. Each client is named by its id; the daemon's own is left out.
+void add_census(nlohmann::json& status, Census census, const std::map<u64, host::Program>& names);
 nlohmann::json describe(Uplink& uplink);
 
 }  // namespace pvroce::pmd

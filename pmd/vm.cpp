@@ -19,7 +19,9 @@ Vm::Vm(Services& services, const VmSpec& spec, std::unique_ptr<ServedDevice> ser
       spec_{spec},
       device_{std::move(served)},
       incidents_{services.incidents,
-                 [name = spec.name](const std::string& line) { log::warning("{}: {}", name, line); }},
+                 [name = spec.name, limit = RateLimit{}](const std::string& line) mutable {
+                     if (limit.allow()) log::warning("{}: {}", name, line);
+                 }},
       netdev_{*services.loop, std::move(net), services.bridge, device(), *services.plane, spec.offload.managed},
       server_{*services.loop,
               *services.workers,

@@ -1,5 +1,7 @@
 #include "pmd/vm_spec.hpp"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <isa-l/crc64.h>
 #include <unistd.h>
 
@@ -97,37 +99,47 @@ Result<> apply(VmSpec& spec, std::string_view key, std::string_view value) {
     } else if (key == "backend") {
         return set_backend(spec, value);
     } else {
-        return fail(Cause::bad_argument,
-                    "the VM key '{}' is unknown: use mac, mtu, vlan, addresses, doorbell, backend, manage-addresses, "
-                    "max-qps, max-cqs, max-mrs or max-memory",
-                    key);
+        return fail(Cause::bad_argument, "the VM key '{}' is unknown: use one of {}", key,
+                    fmt::join(VmSpec::keys, ", "));
     }
     return {};
 }
 
 }  // namespace
 
-Result<VmSpec> VmSpec::parse(std::string_view text) {
-    const auto parts = split(text, ',');
+Result<VmSpec> VmSpec::named(std::string_view name) {
     VmSpec spec;
-    spec.name = parts[0];
+    spec.name = name;
     if (!is_valid_name(spec.name) || spec.name == abi::host::device_name) {
         return fail(Cause::bad_argument,
                     "'{}' cannot name a VM: use up to {} letters, digits, '-', '_' and '.', other than {}", spec.name,
                     longest_name, abi::host::device_name);
     }
     spec.mac = derived_mac(spec.name);
-    for (const std::string_view part : std::span{parts}.subspan(1)) {
-        const std::size_t equals = std::min(part.find('='), part.size());
-        PVROCE_TRY(apply(spec, part.substr(0, equals), part.substr(std::min(equals + 1, part.size()))));
-    }
-    if (spec.offload.card.empty() && !spec.offload.managed.empty())
+    return spec;
+}
+
+Result<> VmSpec::set(std::string_view key, std::string_view value) { return apply(*this, key, value); }
+
+Result<> VmSpec::check() const {
+    if (offload.card.empty() && !offload.managed.empty())
         return fail(Cause::bad_argument, "manage-addresses= is for a card: add backend=verbs:DEVICE");
-    if (!spec.offload.card.empty() && spec.vlan != wire::no_vlan)
+    if (!offload.card.empty() && vlan != wire::no_vlan)
         return fail(
             Cause::bad_argument,
             "a card tags its own frames: drop vlan=, and put the guest's address on a VLAN interface of the host");
-    return spec;
+    return {};
+}
+
+Result<VmSpec> VmSpec::parse(std::string_view text) {
+    const auto parts = split(text, ',');
+    PVROCE_LET(spec, named(parts[0]));
+    for (const std::string_view part : std::span{parts}.subspan(1)) {
+        const std::size_t equals = std::min(part.find('='), part.size());
+        PVROCE_TRY(spec.set(part.substr(0, equals), part.substr(std::min(equals + 1, part.size()))));
+    }
+    PVROCE_TRY(spec.check());
+    return std::move(spec);
 }
 
 Mac derived_mac(std::string_view name) {

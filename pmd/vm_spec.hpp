@@ -20,7 +20,15 @@ struct VmSpec {
     rm::Quota quota;
     offload::Options offload;
 
+    static constexpr std::array<std::string_view, 11> keys{
+        "mac",     "mtu",     "vlan",    "addresses", "doorbell", "backend", "manage-addresses",
+        "max-qps", "max-cqs", "max-mrs", "max-memory"};
+
     static Result<VmSpec> parse(std::string_view text);
+    // The steps of parse().
+    static Result<VmSpec> named(std::string_view name);
+    Result<> set(std::string_view key, std::string_view value);
+    [[nodiscard]] Result<> check() const;
 };
 
 // A local unicast MAC that stays the same for one name on one machine.

@@ -35,6 +35,8 @@ executable('verbs-check', 'programs/verbs_check.cpp', dependencies: ibverbs, inc
 
 executable('verbs-load', 'programs/verbs_load.cpp', dependencies: ibverbs, include_directories: root)
 
+executable('mistakes', 'host/mistakes.cpp', dependencies: ibverbs, include_directories: root, override_options: unoptimised)
+
 executable('verbs-edges', 'programs/verbs_edges.cpp', dependencies: ibverbs, include_directories: root, override_options: unoptimised)
 
 subdir('fuzz')

@@ -148,18 +148,6 @@ void GuestDriver::bring_up(const DriverQp& qp, abi::QpAttributes attributes) {
     }
 }
 
-std::array<std::pair<abi::QpState, u32>, 3> steps_to_rts(abi::QpType type) {
-    namespace bit = abi::qp_mask;
-    constexpr u32 peer =
-        bit::address | bit::path_mtu | bit::dest_qpn | bit::rq_psn | bit::max_dest_rd_atomic | bit::min_rnr_timer;
-    constexpr u32 retries = bit::timeout | bit::retry_count | bit::rnr_retry | bit::max_rd_atomic;
-    const bool is_rc = type == abi::QpType::rc;
-    const u32 port = type != abi::QpType::gsi ? bit::port : 0;
-    return {{{abi::QpState::init, bit::state | bit::pkey_index | port | (is_rc ? bit::access : bit::qkey)},
-             {abi::QpState::rtr, bit::state | (is_rc ? peer : 0)},
-             {abi::QpState::rts, bit::state | bit::sq_psn | (is_rc ? retries : 0)}}};
-}
-
 abi::QpAttributes attributes_towards(const Mac& mac, const Gid& gid, Qpn qpn) {
     return {.path_mtu = abi::mtu_code(wire::largest_path_mtu),
             .dest_qpn = raw(qpn),

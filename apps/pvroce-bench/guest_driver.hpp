@@ -158,9 +158,6 @@ private:
     GuestAddress response_slot_{};
 };
 
-// Each state after RESET, with the attributes that it needs.
-std::array<std::pair<abi::QpState, u32>, 3> steps_to_rts(abi::QpType type);
-
 // Attributes that connect to a peer, with generous timeouts.
 abi::QpAttributes attributes_towards(const Mac& mac, const Gid& gid, Qpn qpn);
 

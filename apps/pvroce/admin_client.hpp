@@ -4,13 +4,14 @@
 #include <nlohmann/json.hpp>
 
 #include "emu/base/runtime_dir.hpp"
+#include "emu/base/types.hpp"
 
 namespace pvroce::apps {
 
 class AdminClient {
 public:
     // Waits a moment for a daemon that is just starting.
-    static Result<AdminClient> connect(const RuntimeDir& folder);
+    static Result<AdminClient> connect(const RuntimeDir& folder, Duration patience = std::chrono::seconds{2});
 
     Result<nlohmann::json> ask(const nlohmann::json& request);
     [[nodiscard]] bool has_ended() const;

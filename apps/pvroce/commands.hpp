@@ -16,6 +16,7 @@ struct RunOptions {
     std::string memory = "copy";
     std::optional<std::string> fault;
     std::optional<std::string> capture;
+    bool quiet = false;
     std::vector<std::string> command;
 };
 
@@ -24,12 +25,18 @@ struct CaptureOptions {
     u64 count = ~u64{0};
 };
 
+enum class Format { text, json, prometheus };
+
 Result<int> run_command(const RuntimeDir& folder, const RunOptions& options);
 Result<int> capture(const RuntimeDir& folder, const CaptureOptions& options);
 Result<int> print_qemu_args(const RuntimeDir& folder, const QemuArgsOptions& options);
 Result<int> add_vm(const RuntimeDir& folder, const std::string& spec);
 Result<int> remove_vm(const RuntimeDir& folder, const std::string& name);
 Result<int> list_vms(const RuntimeDir& folder);
-Result<int> print_statistics(const RuntimeDir& folder, bool as_json);
+Result<int> print_statistics(const RuntimeDir& folder, Format format);
+Result<int> watch_statistics(const RuntimeDir& folder, double interval_seconds);
+Result<int> examine(const RuntimeDir& folder);
+// The doctor runs this under `pvroce run`.
+Result<int> run_self_test();
 
 }  // namespace pvroce::apps

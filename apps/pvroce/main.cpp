@@ -34,6 +34,7 @@ int dispatch(std::vector<std::string> arguments) {
     run->add_option("--fault", running.fault, "A fault for this run's processes; see `pvroce fault --help`")
         ->type_name("SPEC");
     run->add_option("--capture", running.capture, "Write this run's packets to a pcapng file")->type_name("FILE");
+    run->add_flag("-q,--quiet", running.quiet, "Do not explain errors on standard error");
     run->footer("The command follows the options: pvroce run --memory=map -- ib_write_bw");
 
     QemuArgsOptions qemu;
@@ -71,7 +72,22 @@ int dispatch(std::vector<std::string> arguments) {
     vm->add_subcommand("list", "List the VMs");
 
     bool as_json = false;
-    app.add_subcommand("stat", "Print each device's counters")->add_flag("--json", as_json, "As JSON");
+    bool as_metrics = false;
+    CLI::App* const stat =
+        app.add_subcommand("stat", "Print the counters and rates of devices, clients, QPs and cores");
+    stat->add_flag("--json", as_json, "As JSON");
+    stat->add_flag("--prometheus", as_metrics, "In Prometheus's text format")->excludes("--json");
+
+    double interval = 1;
+    CLI::App* const top = app.add_subcommand("top", "Show the same, live, until q is pressed");
+    top->add_option("-d,--delay", interval, "Seconds between updates")
+        ->check(CLI::Range(0.1, 3600.0))
+        ->capture_default_str();
+
+    bool only_self_test = false;
+    CLI::App* const doctor =
+        app.add_subcommand("doctor", "Check this machine and the daemon, and give the fix for each problem");
+    doctor->add_flag("--self-test", only_self_test)->group("");
 
     if (const auto status = parse(app, arguments)) return *status;
     if (run->parsed() && running.command.empty())
@@ -83,7 +99,10 @@ int dispatch(std::vector<std::string> arguments) {
             return ask_daemon(folder, {{"command", "fault"}, {"spec", spec}}).map([](const auto&) { return 0; });
         if (add->parsed()) return add_vm(folder, spec);
         if (vm->parsed()) return remove->parsed() ? remove_vm(folder, spec) : list_vms(folder);
-        return qemu_args->parsed() ? print_qemu_args(folder, qemu) : print_statistics(folder, as_json);
+        if (qemu_args->parsed()) return print_qemu_args(folder, qemu);
+        if (top->parsed()) return watch_statistics(folder, interval);
+        if (doctor->parsed()) return only_self_test ? run_self_test() : examine(folder);
+        return print_statistics(folder, as_json ? Format::json : as_metrics ? Format::prometheus : Format::text);
     });
     return outcome ? *outcome : complain(program, outcome.error());
 }

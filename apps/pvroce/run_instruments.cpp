@@ -1,5 +1,7 @@
 #include "apps/pvroce/run_instruments.hpp"
 
+#include <sys/socket.h>
+
 #include <csignal>
 
 #include "emu/abi/runs.hpp"
@@ -8,12 +10,14 @@
 namespace pvroce::apps {
 
 Result<> RunInstruments::begin(const RuntimeDir& folder, const RunOptions& options) {
-    if (!options.fault && !options.capture) return {};
     if (options.capture == "-")
         return fail(Cause::bad_usage, "--capture needs a file: standard output is the command's");
     const abi::Runs outer = abi::Runs::from_environment();
+    // The innermost run that has an id explains for this one.
+    if (outer.ids.back() != 0 && !options.fault && !options.capture) return {};
     if (outer.ids.back() != 0)
-        return fail(Cause::bad_usage, "runs with --fault or --capture nest only {} deep", outer.ids.size());
+        return fail(Cause::bad_usage, "--fault and --capture work only in runs that nest at most {} deep",
+                    outer.ids.size());
 
     PVROCE_LET(daemon, AdminClient::connect(folder));
     nlohmann::json request{{"command", "begin"}, {"run", true}, {"capture", options.capture.has_value()}};
@@ -23,6 +27,10 @@ Result<> RunInstruments::begin(const RuntimeDir& folder, const RunOptions& optio
         PVROCE_LET(writer, CaptureWriter::open(*options.capture, daemon.attachments.at(0), lease["lanes"]));
         writer_ = std::move(writer);
     }
+    if (!options.quiet) {
+        PVROCE_TRY(daemon.ask({{"command", "explain"}}));
+        explanations_ = std::move(daemon.attachments.back());
+    }
     daemon_ = std::move(daemon);
     const std::string runs =
         fmt::format("{},{},{},{}", lease["run"].get<u32>(), outer.ids[0], outer.ids[1], outer.ids[2]);
@@ -31,8 +39,16 @@ Result<> RunInstruments::begin(const RuntimeDir& folder, const RunOptions& optio
 }
 
 void RunInstruments::start_writing() {
-    if (!writer_) return;
     (void)std::signal(SIGPIPE, SIG_IGN);
+    if (explanations_) {
+        explaining_ = std::jthread{[this] {
+            std::array<char, 2048> line{};
+            for (ssize_t size = 0;
+                 (size = TEMP_FAILURE_RETRY(recv(explanations_.get(), line.data(), line.size(), 0))) > 0;)
+                (void)std::fprintf(stderr, "pvroce: %.*s\n", static_cast<int>(size), line.data());
+        }};
+    }
+    if (!writer_) return;
     writing_ = std::jthread{[this](const std::stop_token& token) {
         while (!token.stop_requested()) {
             if (!writer_->pump()) std::this_thread::sleep_for(CaptureWriter::idle_pause);
@@ -49,6 +65,9 @@ Result<> RunInstruments::end() {
         if (!reply || reply->at("ended").get<bool>()) break;
         std::this_thread::sleep_for(CaptureWriter::idle_pause);
     }
+    // What has come is still read, and then the thread ends whatever the daemon does.
+    shutdown(explanations_.get(), SHUT_RD);
+    explaining_ = {};
     if (!writer_) return {};
     writing_ = {};
     PVROCE_TRY(writer_->finish());

@@ -1,4 +1,4 @@
-// The fault and the capture of one `pvroce run`.
+// The fault, the capture and the explanations of one `pvroce run`.
 #pragma once
 
 #include <thread>
@@ -13,15 +13,17 @@ class RunInstruments {
 public:
     // Puts them in force for the processes that this one starts from now on.
     Result<> begin(const RuntimeDir& folder, const RunOptions& options);
-    // After the fork, because it starts a thread.
+    // After the fork, because it starts threads.
     void start_writing();
-    // Returns when the capture is complete.
+    // Returns when the capture is complete, and every explanation is printed.
     Result<> end();
 
 private:
     std::optional<AdminClient> daemon_;
     std::optional<CaptureWriter> writer_;
     std::jthread writing_;
+    Fd explanations_;
+    std::jthread explaining_;
 };
 
 }  // namespace pvroce::apps

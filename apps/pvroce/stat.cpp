@@ -1,49 +1,50 @@
+// `pvroce stat` and `pvroce top`.
 #include <fmt/core.h>
+
+#include <thread>
 
 #include "apps/pvroce/admin_client.hpp"
 #include "apps/pvroce/commands.hpp"
+#include "apps/pvroce/screen.hpp"
+#include "apps/pvroce/status_view.hpp"
+#include "emu/base/text.hpp"
 
 namespace pvroce::apps {
 namespace {
 
-void print_table(const nlohmann::json& status) {
-    constexpr std::array columns{"clients",    "qps",      "tx_packets",  "tx_bytes",
-                                 "rx_packets", "rx_bytes", "completions", "retransmissions"};
-    constexpr int width = 16;
-    fmt::print("{:<{}}", "device", width);
-    for (const char* const column : columns) fmt::print("{:>{}}", column, width);
-    fmt::print("\n");
-    nlohmann::json rows = status["devices"];
-    if (!status["uplink"].is_null()) {
-        rows.push_back(status["uplink"]);
-        rows.back()["name"] = status["uplink"]["up"].get<bool>() ? "(uplink)" : "(uplink, down)";
-    }
-    for (const auto& device : rows) {
-        fmt::print("{:<{}}", device["name"].get<std::string>(), width);
-        for (const char* const column : columns)
-            fmt::print("{:>{}}", device.contains(column) ? device[column].dump() : "-", width);
-        fmt::print("\n");
-        if (device.contains("offload")) {
-            for (const auto& count : device["offload"].items())
-                fmt::print("  {}: {}\n", count.key(), count.value().dump());
-        }
-        for (const auto& error : device["errors"].items()) fmt::print("  {}: {}\n", error.key(), error.value().dump());
-    }
-    for (const auto& fault : status["faults"])
-        fmt::print("fault {} for the {}: {} hits\n", fault["spec"].dump(), fault["scope"].get<std::string>(),
-                   fault["hits"].dump());
+constexpr std::chrono::milliseconds first_interval{200};
+
+Result<nlohmann::json> whole_status(AdminClient& daemon) {
+    return daemon.ask({{"command", "stat"}, {"clients", true}});
 }
 
 }  // namespace
 
-Result<int> print_statistics(const RuntimeDir& folder, bool as_json) {
-    PVROCE_LET(status, ask_daemon(folder, {{"command", "stat"}}));
-    if (as_json) {
-        fmt::print("{}\n", status.dump(2, ' ', true));
-    } else {
-        print_table(status);
+Result<int> print_statistics(const RuntimeDir& folder, Format format) {
+    PVROCE_LET(daemon, AdminClient::connect(folder));
+    PVROCE_LET(status, whole_status(daemon));
+    if (format != Format::text) {
+        fmt::print("{}", format == Format::json ? status.dump(2, ' ', true) + "\n" : prometheus_text(status));
+        return 0;
     }
+    std::this_thread::sleep_for(first_interval);
+    PVROCE_LET(later, whole_status(daemon));
+    for (const std::string& line : status_lines(later, status)) fmt::print("{}\n", line);
     return 0;
+}
+
+Result<int> watch_statistics(const RuntimeDir& folder, double interval_seconds) {
+    PVROCE_LET(terminal, Screen::open());
+    const auto interval = std::chrono::duration_cast<Duration>(std::chrono::duration<double>{interval_seconds});
+    for (nlohmann::json before;;) {
+        const auto status =
+            AdminClient::connect(folder, {}).and_then([](AdminClient daemon) { return whole_status(daemon); });
+        const auto lines =
+            status ? status_lines(*status, before) : std::vector{"Waiting: " + printable(status.error().message)};
+        if (!Screen::show(lines, status && before.is_null() ? std::min<Duration>(first_interval, interval) : interval))
+            return 0;
+        before = status.value_or(nullptr);
+    }
 }
 
 }  // namespace pvroce::apps

@@ -1,6 +1,5 @@
 #include "apps/common/command_line.hpp"
-#include "emu/base/log.hpp"
-#include "pmd/daemon.hpp"
+#include "apps/pvroced/settings.hpp"
 
 namespace pvroce::apps {
 namespace {
@@ -19,41 +18,49 @@ int serve(std::vector<std::string> arguments) {
     std::vector<std::string> vms;
     std::string idle = "auto";
     std::string level = "info";
-    const std::map<std::string, pmd::Idle> idle_modes{
-        {"auto", pmd::Idle::automatic}, {"poll", pmd::Idle::poll}, {"sleep", pmd::Idle::sleep}};
-    const std::map<std::string, log::Level> levels{{"debug", log::Level::debug},
-                                                   {"info", log::Level::info},
-                                                   {"warning", log::Level::warning},
-                                                   {"error", log::Level::error}};
+    std::optional<std::string> config;
+    app.add_option("--config", config, "Read options from this TOML file. Flags override it")->type_name("FILE");
     app.add_option("--vm", vms,
-                   "Serve a VM. Keys: mac, mtu, vlan, addresses, doorbell, max-qps, max-cqs, max-mrs, max-memory")
+                   "Serve a VM. Keys: mac, mtu, vlan, addresses, doorbell, backend, manage-addresses, "
+                   "max-qps, max-cqs, max-mrs, max-memory")
         ->type_name("NAME[,key=value...]")
         ->allow_extra_args(false);
     app.add_option("--tap", options.tap, "Make this interface, by which host programs and VMs reach each other")
         ->type_name("NAME");
     app.add_option("--tap-vlan", options.tap_vlan, "Put the tap, and so the host device, on this VLAN")
         ->type_name("ID")
-        ->check(CLI::Range(1, 4094))
-        ->needs("--tap");
+        ->check(CLI::Range(1, 4094));
     app.add_option("--netdev", options.netdev, "Reach the wire through this kernel interface")->type_name("IFACE");
     // Between `pvroce run` and the daemon only.
     app.add_option("--on-demand", options.inherited_lock)->group("");
     app.add_option("--idle", idle, "What an idle poll core does")
         ->check(CLI::IsMember(idle_modes))
         ->capture_default_str();
-    app.add_option("--log-level", level, "The least that is logged")
-        ->check(CLI::IsMember(levels))
+    app.add_option("--log-level", level, "The least that is logged. debug traces commands, QP states and drops")
+        ->check(CLI::IsMember(log_levels))
         ->capture_default_str();
     if (const auto status = parse(app, arguments)) return *status;
 
-    log::set_level(levels.at(level));
-    options.idle = idle_modes.at(idle);
+    Result<Settings> settings = config ? read_config(*config) : Settings{};
+    if (!settings) return complain(program, settings.error().message, exit_usage);
+    pmd::DaemonOptions& chosen = settings->daemon;
+    chosen.inherited_lock = options.inherited_lock;
+    if (!options.eal.empty()) chosen.eal = options.eal;
+    if (app.count("--tap") != 0) chosen.tap = options.tap;
+    if (app.count("--tap-vlan") != 0) chosen.tap_vlan = options.tap_vlan;
+    if (app.count("--netdev") != 0) chosen.netdev = options.netdev;
+    if (app.count("--idle") != 0) chosen.idle = idle_modes.at(idle);
+    log::set_level(app.count("--log-level") != 0 ? log_levels.at(level) : settings->log_level);
+    if (chosen.tap_vlan != wire::no_vlan && chosen.tap.empty())
+        return complain(program, "tap-vlan needs a tap", exit_usage);
     for (const std::string& text : vms) {
         auto spec = pmd::VmSpec::parse(text);
         if (!spec) return complain(program, spec.error().message, exit_usage);
+        std::erase_if(chosen.vms, [&spec](const pmd::VmSpec& in_file) { return in_file.name == spec->name; });
         options.vms.push_back(std::move(*spec));
     }
-    const Result<> outcome = pmd::run_daemon(options);
+    chosen.vms.insert(chosen.vms.end(), options.vms.begin(), options.vms.end());
+    const Result<> outcome = pmd::run_daemon(chosen);
     return outcome ? 0 : complain(program, outcome.error().message, exit_failure);
 }
 

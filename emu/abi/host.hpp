@@ -42,6 +42,7 @@ enum class Extension : u32 {
     cm_command,
     cm_event,
     cm_migrate,
+    explain,
 };
 
 constexpr Command code(Extension extension) { return Command{raw(extension)}; }
@@ -211,5 +212,12 @@ struct CmMigrate {
     u32 old_channel;
 };
 static_assert(sizeof(CmMigrate) == 8);
+
+// The tail says why the library has refused a verb.
+struct Explain {
+    static constexpr Command command = code(Extension::explain);
+    static constexpr std::size_t longest = 256;
+    using Reply = NoReply;
+};
 
 }  // namespace pvroce::abi::host

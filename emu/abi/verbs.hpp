@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <utility>
 
 #include "emu/base/address.hpp"
 
@@ -78,6 +79,19 @@ inline constexpr u32 migration_state = 1U << 18;
 inline constexpr u32 capacity = 1U << 19;
 inline constexpr u32 dest_qpn = 1U << 20;
 }  // namespace qp_mask
+
+// Each state after RESET, with the attributes that it needs. Not for UC.
+constexpr std::array<std::pair<QpState, u32>, 3> steps_to_rts(QpType type) {
+    namespace bit = qp_mask;
+    constexpr u32 peer =
+        bit::address | bit::path_mtu | bit::dest_qpn | bit::rq_psn | bit::max_dest_rd_atomic | bit::min_rnr_timer;
+    constexpr u32 retries = bit::timeout | bit::retry_count | bit::rnr_retry | bit::max_rd_atomic;
+    const bool is_rc = type == QpType::rc;
+    const u32 port = type != QpType::gsi ? bit::port : 0;
+    return {{{QpState::init, bit::state | bit::pkey_index | port | (is_rc ? bit::access : bit::qkey)},
+             {QpState::rtr, bit::state | (is_rc ? peer : 0)},
+             {QpState::rts, bit::state | bit::sq_psn | (is_rc ? retries : 0)}}};
+}
 
 namespace srq_mask {
 inline constexpr u32 max_wr = 1U << 0;

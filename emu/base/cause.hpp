@@ -9,7 +9,7 @@
 namespace pvroce {
 
 // Name, errno of a refused command, and the explanation of a data-path fault, whose values fill the braces.
-// A cause without an explanation is routine, or is explained where it is raised.
+// {4} names the access flags in {1}, and {5} the QP state in {3}. A cause without one is explained where it is raised.
 // clang-format off
 #define PVROCE_CAUSES(X) \
     X(none, 0, "") \
@@ -39,36 +39,36 @@ namespace pvroce {
     X(bad_length, EINVAL, "a request is {0} bytes long, and its limit is {1}") \
     X(request_changed, EINVAL, "the request with wr_id {0:#x} was rewritten before it completed") \
     X(cq_overrun, EOVERFLOW, "a CQ of {0} entries overran: poll it sooner, or make it larger") \
-    X(bad_key, EINVAL, "key {0:#x} names no valid MR or window") \
-    X(wrong_pd, EINVAL, "key {0:#x} belongs to another PD or QP") \
-    X(access_denied, EACCES, "key {0:#x} lacks access flags {1:#x}") \
-    X(out_of_bounds, EFAULT, "{1} bytes at {0:#x} are outside the MR, which has {3} bytes at {2:#x}") \
+    X(bad_key, EINVAL, "key {0:#x} names no valid MR or window: it is wrong, or was deregistered") \
+    X(wrong_pd, EINVAL, "key {0:#x} belongs to another PD than the QP, or is a window of another QP") \
+    X(access_denied, EACCES, "the MR with key {0:#x} was registered without {4}") \
+    X(out_of_bounds, EFAULT, "{1} bytes at {0:#x}") \
     X(memory_fault, EFAULT, "registered memory is no longer mapped") \
     X(bad_binding, EINVAL, "key {0:#x} cannot be bound or invalidated in this way") \
-    X(malformed_frame, EBADMSG, "") \
-    X(bad_icrc, EBADMSG, "") \
+    X(malformed_frame, EBADMSG, "a frame was dropped: its headers or lengths are not RoCE v2") \
+    X(bad_icrc, EBADMSG, "a packet was dropped: its ICRC is wrong") \
     X(bad_pkey, EBADMSG, "a packet with P_Key {0:#x} was dropped") \
     X(bad_qkey, EBADMSG, "a datagram with Q_Key {0:#x} was dropped: the QP's is {1:#x}") \
-    X(unknown_qp, EBADMSG, "") \
+    X(unknown_qp, EBADMSG, "a packet for QP {0} was dropped: there is no such QP") \
     X(wrong_service, EBADMSG, "a packet with opcode {0:#x} was dropped: the peer's QP is of another type") \
-    X(qp_not_ready, EBADMSG, "") \
+    X(qp_not_ready, EBADMSG, "a packet was dropped: the QP is in the state {5}") \
     X(wrong_address, EBADMSG, "a packet was dropped: its addresses are not this QP's GIDs") \
-    X(no_route, EHOSTUNREACH, "") \
-    X(no_receive, EAGAIN, "") \
+    X(no_route, EHOSTUNREACH, "a packet was dropped: nothing leads to its destination") \
+    X(no_receive, EAGAIN, "a message found no receive posted") \
     X(receive_too_short, EMSGSIZE, "a message of at least {0} bytes does not fit a receive of {1}") \
-    X(out_of_sequence, EBADMSG, "") \
+    X(out_of_sequence, EBADMSG, "a packet with PSN {0:#x} was dropped: the QP expects {3:#x}") \
     X(bad_opcode_sequence, EBADMSG, "a packet with opcode {0:#x} does not continue the message in progress") \
-    X(bad_payload_length, EBADMSG, "a packet has {0} bytes of payload, which does not suit its message at path MTU {1}") \
-    X(operation_not_enabled, EACCES, "the peer's request needs qp_access_flags {0:#x}") \
+    X(bad_payload_length, EBADMSG, "a packet has {0} bytes of payload, which does not suit its message at path_mtu {1}: both QPs need the same") \
+    X(operation_not_enabled, EACCES, "it needs {4} in qp_access_flags") \
     X(misaligned_atomic, EINVAL, "an atomic operation at {0:#x} is not aligned to 8 bytes") \
     X(too_many_reads, EBADMSG, "the peer has more than max_dest_rd_atomic ({0}) READs and atomics outstanding") \
     X(bad_response, EBADMSG, "a response with opcode {0:#x} and {1} bytes does not match its request") \
     X(retry_exceeded, ETIMEDOUT, "QP {0} did not acknowledge PSN {1:#x} after {2} retries") \
     X(rnr_retry_exceeded, ETIMEDOUT, "QP {0} had no receive posted after {1} retries") \
     X(remote_invalid_request, EINVAL, "QP {0} refused the request as invalid") \
-    X(remote_access_error, EACCES, "QP {0} refused access to its memory") \
+    X(remote_access_error, EACCES, "QP {0} refused access to {1} bytes at {2:#x} with rkey {3:#x}") \
     X(remote_operation_error, EIO, "QP {0} could not carry out the request") \
-    X(bad_mad, EBADMSG, "") \
+    X(bad_mad, EBADMSG, "a MAD was dropped: it is no CM message of its sender") \
     X(companion_roce, EPERM, "") \
     X(companion_overflow, ENOBUFS, "") \
     X(foreign_frame, EBADMSG, "") \
@@ -80,6 +80,9 @@ namespace pvroce {
     X(card_gone, ENODEV, "") \
     X(locked_memory, ENOMEM, "") \
     X(gid_not_on_card, EADDRNOTAVAIL, "") \
+    X(lost_datagram, EAGAIN, "a message was dropped: no receive was posted") \
+    X(long_rnr_wait, EAGAIN, "QP {0} has had no receive posted for {1} s, and with rnr_retry 7 a SEND waits for ever") \
+    X(refused_verb, EINVAL, "") \
     X(bad_usage, EINVAL, "") \
     X(injected, ENOMEM, "it failed on purpose, as --fault or `pvroce fault` asked")
 // clang-format on
@@ -104,12 +107,11 @@ inline constexpr std::array causes{
 
 constexpr const CauseInfo& info(Cause cause) { return causes[static_cast<std::size_t>(cause)]; }
 
-// A data-path failure. It holds numbers only, so that poll cores format nothing.
-struct [[nodiscard]] Fault {
-    Cause cause = Cause::none;
-    std::array<std::uint64_t, 4> values{};
-
-    explicit operator bool() const { return cause != Cause::none; }
-};
+// These come with loss, or as connections come and go, so only a trace explains each one.
+constexpr bool is_routine(Cause cause) {
+    using enum Cause;
+    return cause == malformed_frame || cause == bad_icrc || cause == unknown_qp || cause == qp_not_ready ||
+           cause == no_route || cause == no_receive || cause == out_of_sequence || cause == bad_mad;
+}
 
 }  // namespace pvroce

@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include "emu/base/error.hpp"
+#include "emu/base/fault.hpp"
 
 namespace pvroce {
 
@@ -12,9 +13,7 @@ Failure fail(Cause cause, fmt::format_string<Args...> format, Args&&... args) {
     return Failure{Error{cause, info(cause).code, fmt::format(format, std::forward<Args>(args)...)}};
 }
 
-inline std::string explain(const Fault& fault) {
-    const auto& [a, b, c, d] = fault.values;
-    return fmt::format(fmt::runtime(info(fault.cause).explanation), a, b, c, d);
-}
+std::string explain(const Fault& fault);
+std::string_view qp_state_name(std::uint64_t state);
 
 }  // namespace pvroce

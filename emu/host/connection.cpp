@@ -1,21 +1,39 @@
 #include "emu/host/connection.hpp"
 
+#include <fstream>
+
 #include "emu/base/log.hpp"
 #include "emu/base/unix_socket.hpp"
+#include "emu/pvrdma/command_names.hpp"
 
 namespace pvroce::host {
+namespace {
+
+std::string name_of(pid_t pid) {
+    std::ifstream file{fmt::format("/proc/{}/comm", pid)};
+    std::string name;
+    // It may have newlines of its own.
+    if (!std::getline(file, name, '\0')) return "process";
+    name.pop_back();
+    return name;
+}
+
+}  // namespace
 
 Connection::Connection(const Door& door, Fd socket, Task on_closed)
     : door_{door},
       socket_{std::move(socket)},
       pid_{peer_pid(socket_)},
+      name_{name_of(pid_)},
       on_closed_{std::move(on_closed)},
       watch_{door.loop, socket_.get(), [this] { serve(); }},
       incidents_{door.incidents, [this](const std::string& line) { note(line); }},
       retry_{door.loop, [this] { execute(); }} {}
 
-void Connection::note(const std::string& line) const {
-    log::warning("{}: process {}: {}", door_.hardware.device.name, pid_, line);
+void Connection::note(const std::string& line, bool tells_run) {
+    const std::string signed_line = fmt::format("{}[{}]: {}", name_, pid_, line);
+    if (log_limit_.allow()) log::warning("{}: {}", door_.hardware.device.name, signed_line);
+    if (tells_run) door_.incidents.tell_run(runs_.ids[0], signed_line);
 }
 
 void Connection::serve() {
@@ -44,7 +62,7 @@ void Connection::serve() {
 
 void Connection::execute() {
     using namespace abi::host;
-    auto quick = pvrdma::dispatch<Describe, QueryGids, Resolve, OpenCm, CmCommand, FetchCmEvent, CmMigrate>(
+    auto quick = pvrdma::dispatch<Describe, QueryGids, Resolve, OpenCm, CmCommand, FetchCmEvent, CmMigrate, Explain>(
         *this, exchange_.request, exchange_.response);
     if (quick && !*quick && quick->error().cause == Cause::neighbour_pending) {
         if (!closing_ && Clock::now() < give_up_at_) {
@@ -82,13 +100,17 @@ Result<> Connection::run_on_worker() {
 void Connection::finish(const Result<>& outcome) {
     pause(false);
     Exchange exchange = std::exchange(exchange_, {});
+    const std::string_view verb = pvrdma::verb_of(exchange.request.command);
+    log::debug("{}: {}[{}]: {}: {}", door_.hardware.device.name, name_, pid_, verb, outcome ? "done" : "refused");
     if (!outcome) {
         const Error& error = outcome.error();
         exchange.response.error = static_cast<u8>(error.code);
         exchange.reply_tail.assign(error.message.begin(), error.message.end());
         exchange.reply_fds.clear();
         if (error.cause != Cause::none) door_.hardware.device.counters.count(error.cause);
-        if (error.cause != Cause::none && log_limit_.allow()) note(error.message);
+        // Correct programs try what is unsupported, to learn whether it is.
+        if (error.cause != Cause::none)
+            note(fmt::format("{}: {}", verb, error.message), error.cause != Cause::unsupported);
     }
     const ConstBytes header = bytes_of(exchange.response);
     exchange.reply_tail.insert(exchange.reply_tail.begin(), header.begin(), header.end());
@@ -102,7 +124,11 @@ void Connection::close() {
     pause(true);
     if (channel_ != nullptr) door_.cm.close_channel(*std::exchange(channel_, nullptr));
     // The socket outlasts the session, so a client that sees it close knows that its memory is left alone.
-    door_.workers.run([this] { session_.reset(); }, on_closed_);
+    door_.workers.run([this] { session_.reset(); },
+                      [&incidents = door_.incidents, then = on_closed_] {
+                          incidents.catch_up();
+                          then();
+                      });
 }
 
 void Connection::announce(abi::Event event) {
@@ -169,6 +195,13 @@ Result<> Connection::run(const abi::host::FetchCmEvent& command) {
 Result<u32> Connection::run(const abi::host::CmMigrate& command) {
     PVROCE_LET(own, channel());
     return door_.cm.migrate(*own, command.id, command.old_channel);
+}
+
+Result<> Connection::run(const abi::host::Explain& /*command*/) {
+    door_.hardware.device.counters.count(Cause::refused_verb);
+    exchange_.tail.resize(std::min(exchange_.tail.size(), abi::host::Explain::longest));
+    note({exchange_.tail.begin(), exchange_.tail.end()});
+    return {};
 }
 
 }  // namespace pvroce::host

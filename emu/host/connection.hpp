@@ -1,7 +1,9 @@
 // One socket from a host program. It becomes a verbs context or an rdma_cm channel, or only keeps the daemon alive.
 #pragma once
 
+#include "emu/base/rate_limit.hpp"
 #include "emu/host/connection_manager.hpp"
+#include "emu/host/server.hpp"
 #include "emu/host/session.hpp"
 #include "emu/rm/incident_router.hpp"
 
@@ -23,6 +25,7 @@ public:
     // `on_closed` is the last call, and may destroy the connection.
     Connection(const Door& door, Fd socket, Task on_closed);
 
+    [[nodiscard]] Program program() const { return {incidents_.id(), pid_, name_}; }
     void close();
     void announce(abi::Event event);
     void follow_port();
@@ -37,6 +40,7 @@ public:
     Result<> run(const abi::host::CmCommand& command);
     Result<> run(const abi::host::FetchCmEvent& command);
     Result<u32> run(const abi::host::CmMigrate& command);
+    Result<> run(const abi::host::Explain& command);
 
 private:
     void serve();
@@ -44,12 +48,13 @@ private:
     void pause(bool paused);
     Result<> run_on_worker();
     void finish(const Result<>& outcome);
-    void note(const std::string& line) const;
+    void note(const std::string& line, bool tells_run = true);
     [[nodiscard]] Result<CmChannel*> channel() const;
 
     const Door& door_;
     Fd socket_;
     pid_t pid_;
+    std::string name_;
     Task on_closed_;
     EventLoop::Watch watch_;
     rm::IncidentRouter::Subscription incidents_;

@@ -89,6 +89,13 @@ public:
                std::ranges::any_of(connections_, [run](const auto& connection) { return connection->is_leaving(run); });
     }
 
+    [[nodiscard]] std::vector<Program> programs() const override {
+        std::vector<Program> all;
+        all.reserve(connections_.size());
+        for (const auto& connection : connections_) all.push_back(connection->program());
+        return all;
+    }
+
     [[nodiscard]] std::size_t connections() const override { return connections_.size(); }
     [[nodiscard]] Time last_used() const override { return last_used_; }
     [[nodiscard]] std::size_t cm_ids() const override { return cm_.id_count(); }

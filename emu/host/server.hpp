@@ -22,6 +22,12 @@ struct ServerSetup {
     Task on_interface_change;
 };
 
+struct Program {
+    u64 client;
+    pid_t pid;
+    std::string name;
+};
+
 // It lives and dies on the control thread.
 class Server {
 public:
@@ -34,6 +40,8 @@ public:
     virtual void follow_port() = 0;
     // Whether a process of the run has gone, and its peers are still being told.
     [[nodiscard]] virtual bool is_clearing_up(u32 run) const = 0;
+    // One for each connection.
+    [[nodiscard]] virtual std::vector<Program> programs() const = 0;
     [[nodiscard]] virtual std::size_t connections() const = 0;
     // When the last connection went, or the server opened.
     [[nodiscard]] virtual Time last_used() const = 0;

@@ -95,7 +95,9 @@ void QueuePair::complete(rm::Cq& cq, abi::Cqe entry) {
     }
     rm::Traffic& traffic = site.device.counters.on_core(site.core);
     traffic.completions += 1;
-    if (entry.status != PVRDMA_WC_SUCCESS) traffic.error_completions += 1;
+    if (entry.status == PVRDMA_WC_SUCCESS) return;
+    traffic.error_completions += 1;
+    ++totals.error_completions;
 }
 
 }  // namespace pvroce::offload

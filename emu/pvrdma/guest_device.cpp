@@ -2,6 +2,7 @@
 
 #include "emu/base/log.hpp"
 #include "emu/pvrdma/capabilities.hpp"
+#include "emu/pvrdma/command_names.hpp"
 
 namespace pvroce::pvrdma {
 
@@ -158,7 +159,11 @@ Result<> GuestDevice::run_command() {
     response.acknowledged = raw(request.command) | abi::response_flag;
     response.error = outcome ? 0 : static_cast<u8>(outcome.error().code);
     (void)ram_.write(response_slot, bytes_of(response));
-    if (!outcome) return Failure{outcome.error()};
+    log::debug("{}: {}: {}", device().name, verb_of(request.command), outcome ? "done" : "refused");
+    if (!outcome) {
+        const Error& error = outcome.error();
+        return Failure{Error{error.cause, error.code, fmt::format("{}: {}", verb_of(request.command), error.message)}};
+    }
     // An interrupt that the driver does not wait for would end its next wait early.
     if (*outcome == Awaited::yes) events_.signal_response();
     return {};

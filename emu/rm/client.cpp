@@ -1,6 +1,8 @@
 // A client's life, and its objects other than QPs.
 #include "emu/rm/client.hpp"
 
+#include "emu/base/log.hpp"
+
 namespace pvroce::rm {
 namespace {
 
@@ -81,7 +83,9 @@ void Client::answer_doorbells(u32 core) const {
 
 void Client::report(Qpn qpn, const Fault& fault) const {
     device().counters.count(fault.cause);
-    if (!info(fault.cause).explanation.empty()) explain(qpn, fault);
+    if (counting && !info(fault.cause).explanation.empty() &&
+        (!is_routine(fault.cause) || log::enabled(log::Level::debug)))
+        explain(qpn, fault);
 }
 
 Result<> Client::permit(Call call, Qpn qpn) const {

@@ -49,6 +49,7 @@ public:
     [[nodiscard]] EventSink& events() const { return setup_.events; }
     [[nodiscard]] abi::Doorbells& doorbells(u32 core) const { return setup_.doorbells[core]; }
     [[nodiscard]] const std::vector<int>& wake_fds() const { return setup_.wake_fds; }
+    [[nodiscard]] u64 id() const { return setup_.id; }
     [[nodiscard]] const abi::Runs& runs() const { return setup_.runs; }
     // Counts the clients that there have been, so that a core can take them in turn.
     [[nodiscard]] u32 serial() const { return serial_; }

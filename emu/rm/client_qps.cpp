@@ -1,4 +1,5 @@
 // A client's QPs, and the groups that decide which core owns them.
+#include "emu/base/log.hpp"
 #include "emu/rm/client.hpp"
 #include "emu/rm/qp_state.hpp"
 
@@ -96,14 +97,19 @@ Result<> Client::modify_qp(u32 handle, u32 mask, const abi::QpAttributes& wanted
     PVROCE_TRY(permit(Call::modify_qp, qp->number));
     Refusal refusal;
     QpChange change;
+    abi::QpState before{};
     // The state can change on the core at any moment, so it is checked there.
     hardware_.cores.run_on(qp->core, [&] {
+        before = qp->state();
         refusal = plan_change(device(), qp->type, qp->query(), mask, wanted, change);
         if (!refusal) qp->modify(change);
     });
     if (refusal) return refusal.failure();
     if ((mask & abi::qp_mask::address) != 0) join_peer(*qp);
-    return qp->finish_modify(change);
+    PVROCE_TRY(qp->finish_modify(change));
+    log::debug("{}: QP {}: {} to {}", device().name, raw(qp->number), qp_state_name(raw(before)),
+               qp_state_name(raw(change.attributes.state)));
+    return {};
 }
 
 Result<abi::QpAttributes> Client::query_qp(u32 handle) const {

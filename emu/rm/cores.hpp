@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "emu/abi/limits.hpp"
-#include "emu/base/cause.hpp"
+#include "emu/base/fault.hpp"
 #include "emu/base/types.hpp"
 
 namespace pvroce::rm {

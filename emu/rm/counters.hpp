@@ -8,10 +8,19 @@
 
 namespace pvroce::rm {
 
+// The benchmark makes a build without counters and explanations, to learn what they cost.
+#ifdef PVROCE_UNCOUNTED
+inline constexpr bool counting = false;
+#else
+inline constexpr bool counting = true;
+#endif
+
 // One thread adds and any thread reads, so no locked instruction is needed.
 class Counter {
 public:
-    void operator+=(u64 amount) { value_.store(value() + amount, std::memory_order_relaxed); }
+    void operator+=(u64 amount) {
+        if (counting) value_.store(value() + amount, std::memory_order_relaxed);
+    }
     [[nodiscard]] u64 value() const { return value_.load(std::memory_order_relaxed); }
 
 private:

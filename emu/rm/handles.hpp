@@ -15,6 +15,11 @@ public:
     // Safe on any thread that takes part in grace periods.
     [[nodiscard]] T* find(u32 handle) const { return table_.find(handle); }
 
+    template <class Visit>
+    void each(Visit visit) const {
+        table_.each(visit);
+    }
+
     [[nodiscard]] Result<T*> get(u32 handle) const {
         if (T* const object = find(handle)) return object;
         return fail(Cause::bad_handle, "there is no {} with handle {}", kind_, handle);

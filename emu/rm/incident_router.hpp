@@ -4,7 +4,7 @@
 #include <map>
 
 #include "emu/base/fail.hpp"
-#include "emu/base/rate_limit.hpp"
+#include "emu/base/log.hpp"
 #include "emu/rm/cores.hpp"
 
 namespace pvroce::rm {
@@ -16,11 +16,11 @@ public:
     class Subscription {
     public:
         Subscription(IncidentRouter& router, Listener listener) : router_{router}, id_{++router.last_id_} {
-            router_.listeners_[id_].listener = std::move(listener);
+            router_.clients_[id_] = std::move(listener);
         }
         Subscription(const Subscription&) = delete;
         Subscription& operator=(const Subscription&) = delete;
-        ~Subscription() { router_.listeners_.erase(id_); }
+        ~Subscription() { router_.clients_.erase(id_); }
 
         // The client's id in incidents.
         [[nodiscard]] u64 id() const { return id_; }
@@ -30,19 +30,28 @@ public:
         u64 id_;
     };
 
-    void route(const Incident& incident) {
-        const auto found = listeners_.find(incident.client);
-        if (found == listeners_.end() || !found->second.limit.allow()) return;
-        found->second.listener(fmt::format("QP {}: {}", raw(incident.qpn), explain(incident.fault)));
+    // Routes all that the poll cores have reported so far.
+    void catch_up() {
+        for (const Incident& incident : take()) {
+            const std::string line = fmt::format("QP {}: {}", raw(incident.qpn), explain(incident.fault));
+            if (is_routine(incident.fault.cause)) {
+                log::debug("{}", line);
+            } else if (const auto found = clients_.find(incident.client); found != clients_.end()) {
+                found->second(line);
+            }
+        }
     }
 
-private:
-    struct Entry {
-        Listener listener;
-        RateLimit limit;
-    };
+    void tell_run(u32 run, const std::string& line) const {
+        if (const auto found = runs.find(run); found != runs.end()) found->second(line);
+    }
 
-    std::map<u64, Entry> listeners_;
+    std::function<std::vector<Incident>()> take = [] { return std::vector<Incident>{}; };
+    // Each `pvroce run` that prints its processes' explanations.
+    std::map<u32, Listener> runs;
+
+private:
+    std::map<u64, Listener> clients_;
     u64 last_id_ = 0;
 };
 

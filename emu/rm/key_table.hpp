@@ -3,6 +3,7 @@
 
 #include "emu/abi/verbs.hpp"
 #include "emu/abi/work.hpp"
+#include "emu/base/fault.hpp"
 #include "emu/rm/region.hpp"
 #include "emu/rm/table.hpp"
 
@@ -74,7 +75,12 @@ private:
         if (region.pd != accessor.pd) return {Cause::wrong_pd, {raw(range.key)}};
         if ((grant.access & access) != access) return {Cause::access_denied, {raw(range.key), access & ~grant.access}};
         if (!contains(grant.start, grant.length, range.address, range.length)) {
-            return {Cause::out_of_bounds, {range.address, range.length, grant.start, grant.length}};
+            const bool is_early = range.address < grant.start;
+            const u64 offset = range.address - grant.start;
+            return {Cause::out_of_bounds,
+                    {range.address, range.length, raw(range.key),
+                     is_early ? 0 - offset : offset + range.length - grant.length},
+                    is_early ? Hint::before_start : Hint::past_end};
         }
         return {};
     }

@@ -33,6 +33,15 @@ struct QpChange {
     GidEntry source;
 };
 
+struct QpTotals {
+    u64 tx_packets = 0;
+    u64 tx_bytes = 0;
+    u64 rx_packets = 0;
+    u64 rx_bytes = 0;
+    u64 retransmissions = 0;
+    u64 error_completions = 0;
+};
+
 // Apart from `core`, `number` and the setup's constants, only the owning core touches a QP.
 class Qp : public QpSetup {
 public:
@@ -71,6 +80,7 @@ public:
     const Qpn number;
     std::atomic<u32> core{0};
     abi::QpAttributes attributes{};
+    QpTotals totals;
     u32 scan_position = 0;
     // Only the control path uses these.
     std::vector<Gid> multicast_groups;

@@ -1,5 +1,6 @@
 #include "emu/rm/qp_state.hpp"
 
+#include "emu/base/fail.hpp"
 #include "emu/rm/device.hpp"
 
 namespace pvroce::rm {
@@ -93,11 +94,6 @@ void merge_values(const Device& device, const QpAttributes& wanted, QpChange& ch
     merger.take(bit::sq_psn, &QpAttributes::sq_psn, 0, ~0U);
 }
 
-std::string_view state_name(QpState state) {
-    constexpr std::array names{"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"};
-    return raw(state) < names.size() ? names[raw(state)] : "an unknown state";
-}
-
 std::string attribute_names(u32 mask) {
     constexpr std::array names{"STATE",
                                "CUR_STATE",
@@ -161,7 +157,7 @@ Refusal plan_change(const Device& device, QpType type, const QpAttributes& curre
 }
 
 Failure Refusal::failure() const {
-    const std::string step = fmt::format("going from {} to {}", state_name(from), state_name(to));
+    const std::string step = fmt::format("going from {} to {}", qp_state_name(raw(from)), qp_state_name(raw(to)));
     switch (reason) {
     case Reason::missing: return fail(Cause::bad_qp_attribute, "{} needs {}", step, attribute_names(mask));
     case Reason::unexpected: {

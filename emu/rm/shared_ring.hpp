@@ -2,7 +2,7 @@
 #pragma once
 
 #include "emu/abi/ring.hpp"
-#include "emu/base/cause.hpp"
+#include "emu/base/fault.hpp"
 
 namespace pvroce::rm {
 

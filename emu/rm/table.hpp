@@ -33,7 +33,7 @@ public:
 
     template <class Visit>
     void each(Visit visit) const {
-        for (u32 index = 0; index < capacity_; ++index) {
+        for (u32 index = 0; index < unused_; ++index) {
             const auto generation = static_cast<u32>(slots_[index].load(std::memory_order_relaxed) >> pointer_bits);
             if (T* const object = find(generation << index_bits_ | index)) visit(*object);
         }
@@ -72,7 +72,7 @@ private:
     u32 generation_mask_;
     u32 first_;
     std::mutex mutex_;
-    u32 unused_;
+    std::atomic<u32> unused_;
     std::deque<u32> free_;
 };
 

@@ -30,6 +30,7 @@ public:
     Result<> detach(rm::Qp& qp, const Gid& group) override;
 
     // For poll cores.
+    [[nodiscard]] rm::Cores& cores() const { return cores_; }
     [[nodiscard]] Engine& engine(u32 core) const { return *engines_[core]; }
     [[nodiscard]] QueuePair* find(Qpn qpn) const { return qps_.find(raw(qpn)); }
     [[nodiscard]] const rm::Table<QueuePair>& qps() const { return qps_; }

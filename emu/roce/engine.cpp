@@ -23,18 +23,25 @@ void spoil_completions(rm::Cq& cq, u32 from) {
 void Engine::receive(QueuePair& qp, ConstBytes frame) {
     wire::Packet& packet = packet_;
     if (const Cause cause = wire::parse(frame, packet); cause != Cause::none) return qp.report({cause});
-    rm::Traffic& traffic = qp.traffic();
-    traffic.rx_packets += 1;
-    traffic.rx_bytes += frame.size();
     if (run_.qp != &qp || kept_count_ == kept_.size()) {
         end_receiving();
         run_ = {&qp, qp.responder.expected(), qp.send_cq->ring.tail, qp.recv_cq->ring.tail};
+    }
+    if (rm::counting) {
+        ++run_.packets;
+        run_.bytes += frame.size();
     }
     if (!qp.responder.receive_single(packet)) qp.receive(packet);
 }
 
 void Engine::end_receiving() {
     QueuePair* const qp = std::exchange(run_.qp, nullptr);
+    if (rm::counting && qp != nullptr) {
+        qp->traffic().rx_packets += run_.packets;
+        qp->traffic().rx_bytes += run_.bytes;
+        qp->totals.rx_packets += run_.packets;
+        qp->totals.rx_bytes += run_.bytes;
+    }
     const bool copied = copier.finish();
     kept_count_ = 0;
     if (copied || qp == nullptr) return;
@@ -91,14 +98,16 @@ void Engine::transmit(Outbox& outbox) {
         if (outbox.size() - mark < tunables::quantum) --owed;
     }
 
-    for (auto frames = outbox.frames(); !frames.empty();) {
-        const QueuePair* const sender = frames[0].sender;
+    for (auto frames = outbox.frames(); rm::counting && !frames.empty();) {
+        QueuePair* const sender = frames[0].sender;
         u64 packets = 0;
         u64 bytes = 0;
         for (; packets < frames.size() && frames[packets].sender == sender; ++packets)
             bytes += frames[packets].draft.size;
         sender->traffic().tx_packets += packets;
         sender->traffic().tx_bytes += bytes;
+        sender->totals.tx_packets += packets;
+        sender->totals.tx_bytes += bytes;
         frames = frames.subspan(packets);
     }
 }

@@ -55,6 +55,8 @@ private:
         Psn expected;
         u32 send_cq_tail = 0;
         u32 recv_cq_tail = 0;
+        u32 packets = 0;
+        u32 bytes = 0;
     };
 
     QueuePair& pop_timer();

@@ -78,6 +78,9 @@ void QueuePair::modify(const rm::QpChange& change) {
         requester.start_afresh({});
         responder.reset();
         rate_control = {};
+        testimony.refusal = Cause::none;
+        testimony.state = to;
+        testimony.peer = 0;
         resume_at_ = never;
         awaiting_last_wqe_ = owes_cnp_ = uses_uplink = false;
         return show(abi::qp_status::attended | abi::qp_status::takes_receives, false);
@@ -88,6 +91,8 @@ void QueuePair::modify(const rm::QpChange& change) {
     if ((change.mask & bit::rq_psn) != 0) responder.start_at(Psn{attributes.rq_psn});
     if ((change.mask & bit::sq_psn) != 0) requester.start_afresh(Psn{attributes.sq_psn});
     if ((change.mask & bit::address) != 0) {
+        testimony.peer = attributes.dest_qpn;
+        testimony.mtu_shift = mtu_shift_;
         local_gid_ = change.source.gid;
         envelope = wire::Envelope{route(change.source, attributes.address, Qpn{attributes.dest_qpn})};
     }
@@ -138,7 +143,7 @@ Fault QueuePair::admit(const wire::Packet& packet) const {
     if ((headers.pkey | membership_bit) != abi::default_pkey) return {Cause::bad_pkey, {headers.pkey}};
     if (wire::service_of(headers.opcode) != service() && (headers.opcode != wire::cnp_opcode || is_datagram()))
         return {Cause::wrong_service, {headers.opcode}};
-    if (state() < QpState::rtr || state() == QpState::error) return {Cause::qp_not_ready};
+    if (state() < QpState::rtr || state() == QpState::error) return {Cause::qp_not_ready, {0, 0, 0, raw(state())}};
     const bool addressed_here = is_datagram() ? headers.dest_qp == Qpn::multicast || device().gids.holds(packet.dest())
                                               : packet.travels(attributes.address.dgid, local_gid_);
     return addressed_here ? Fault{} : Fault{Cause::wrong_address};
@@ -228,7 +233,9 @@ void QueuePair::complete(rm::Cq& cq, const abi::Cqe& entry, bool solicited) {
         return enter_error(abi::Event::qp_fatal);
     }
     traffic().completions += 1;
-    if (entry.status != PVRDMA_WC_SUCCESS) traffic().error_completions += 1;
+    if (entry.status == PVRDMA_WC_SUCCESS) return;
+    traffic().error_completions += 1;
+    ++totals.error_completions;
 }
 
 bool QueuePair::read(mem::Place from, wire::Draft& draft, u64 offset, u64 size) const {

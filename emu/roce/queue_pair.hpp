@@ -75,7 +75,9 @@ public:
     Fault scatter(const rm::Pd* domain, const rm::SgeList& sges, u64 offset, ConstBytes from) const;
     void complete(rm::Cq& cq, const abi::Cqe& entry, bool solicited);
     void flush(rm::WorkQueue& queue, rm::Cq& cq, u32 opcode);
-    void report(const Fault& fault) const { client->report(number, fault); }
+    // These two are in diagnosis.cpp. The second adds what a peer in this daemon knows.
+    void report(const Fault& fault);
+    Fault with_peers_side(Fault fault, bool was_ever_answered) const;
     // The status that a fault has in store for a request of this kind, or for a receive.
     [[nodiscard]] abi::WcStatus injected_status(std::optional<wire::Kind> kind) const;
     void schedule();
@@ -91,6 +93,16 @@ public:
     RateControl rate_control;
     // Whether the switch sent its last frame to the uplink.
     bool uses_uplink = false;
+
+    // What it last refused, for a peer on any core whose request fails because of that.
+    struct Testimony {
+        std::atomic<Cause> refusal{Cause::none};
+        std::atomic<abi::QpState> state{abi::QpState::reset};
+        std::atomic<u32> expected_psn{0};
+        // These two are its settings.
+        std::atomic<u32> peer{0};
+        std::atomic<u8> mtu_shift{0};
+    } testimony;
 
     // The engine's.
     QueueLink<QueuePair> run_link;

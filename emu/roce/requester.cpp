@@ -18,6 +18,17 @@ u32 completion_opcode(u32 request_opcode) {
     }
 }
 
+Work work_of(u32 request_opcode) {
+    switch (completion_opcode(request_opcode)) {
+    case PVRDMA_WC_SEND: return Work::send;
+    case PVRDMA_WC_RDMA_WRITE: return Work::write;
+    case PVRDMA_WC_RDMA_READ: return Work::read;
+    case PVRDMA_WC_COMP_SWAP:
+    case PVRDMA_WC_FETCH_ADD: return Work::atomic;
+    default: return Work::none;
+    }
+}
+
 Duration ack_timeout(u8 exponent) { return Duration{std::int64_t{4096} << exponent}; }
 
 }  // namespace
@@ -35,6 +46,7 @@ void Requester::start_afresh(Psn psn) {
     window_ = tunables::largest_window;
     window_credit_ = stale_packets_ = 0;
     round_trip_ = jitter_ = {};
+    was_answered_ = false;
 }
 
 void Requester::start_at(Psn psn) {
@@ -43,7 +55,7 @@ void Requester::start_at(Psn psn) {
     injected_ = PVRDMA_WC_SUCCESS;
     answer_asked_ = true;
     one_packet_ = went_back_ = false;
-    timeout_at_ = probe_at_ = rnr_until_ = timed_since_ = never;
+    timeout_at_ = probe_at_ = rnr_until_ = rnr_since_ = timed_since_ = never;
 }
 
 Fault Requester::load(Flight::Copy& copy, u32 index) const {
@@ -66,7 +78,8 @@ void Requester::advance_to(Psn psn) {
     if (next_ <= psn) seek(psn);
     retries_ = rnr_retries_ = probe_packets_due_ = 0;
     one_packet_ = went_back_ = false;
-    rnr_until_ = never;
+    was_answered_ = true;
+    rnr_until_ = rnr_since_ = never;
     if (timed_since_ != never && psn > timed_) note_round_trip(qp_.engine().now() - std::exchange(timed_since_, never));
     restart_timers();
     retire_finished();
@@ -102,8 +115,16 @@ void Requester::fail_oldest(abi::WcStatus status, const Fault& fault) {
     abi::Cqe entry = qp_.new_completion(sq.wr_id(sq.head), opcode);
     entry.status = status;
     entry.vendor_err = raw(fault.cause);
+    Fault told = fault.during(work_of(load_once<u32>(sq.slot(sq.head) + offsetof(abi::SendWqe, opcode))));
+    if (rm::SendRequest request; fault.cause == Cause::remote_access_error && !sq.read(sq.head, request)) {
+        const auto& wr = request.wqe.wr;
+        told.values = {fault.values[0], request.sges.length, wr.rdma.remote_addr,
+                       told.work == Work::atomic ? wr.atomic.rkey : wr.rdma.rkey};
+    }
+    const bool concerns_peer = fault.cause >= Cause::bad_response && fault.cause <= Cause::remote_operation_error &&
+                               fault.cause != Cause::rnr_retry_exceeded;
     qp_.engine().publisher.retire(sq);
-    qp_.report(fault);
+    qp_.report(concerns_peer ? qp_.with_peers_side(told, was_answered_) : told);
     qp_.stop_sending();
     qp_.complete(*qp_.send_cq, entry, false);
 }

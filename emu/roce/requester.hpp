@@ -137,9 +137,12 @@ private:
     bool went_back_ = false;
     // Whether the newest packet will draw an answer. If not, one more may go, however full the window is.
     bool answer_asked_ = true;
+    bool was_answered_ = false;
     Time timeout_at_ = never;
     Time probe_at_ = never;
     Time rnr_until_ = never;
+    // When the peer first said that it had no receive. Time::min() once that has been explained.
+    Time rnr_since_ = never;
     // One packet at a time is timed.
     Psn timed_;
     Time timed_since_ = never;

@@ -73,6 +73,12 @@ void Requester::on_rnr_nak(u8 timer) {
         return fail_oldest(PVRDMA_WC_RNR_RETRY_EXC_ERR,
                            {Cause::rnr_retry_exceeded, {qp_.attributes.dest_qpn, allowed}});
     }
+    constexpr std::chrono::seconds suspicious_wait{3};
+    rnr_since_ = std::min(rnr_since_, qp_.engine().now());
+    if (allowed == for_ever && rnr_since_ != Time::min() && qp_.engine().now() - rnr_since_ >= suspicious_wait) {
+        qp_.report({Cause::long_rnr_wait, {qp_.attributes.dest_qpn, suspicious_wait.count()}});
+        rnr_since_ = Time::min();
+    }
     // The peer is alive.
     retries_ = probes_ = 0;
     go_back(true);

@@ -88,7 +88,10 @@ bool Requester::send_packets(Outbox& outbox, u32 budget, bool one_by_one) {
                 refuse(cursor_, fault, started.opcode);
                 break;
             }
-            if (next_ < sent_) qp_.traffic().retransmissions += 1;
+            if (next_ < sent_) {
+                qp_.traffic().retransmissions += 1;
+                ++qp_.totals.retransmissions;
+            }
             next_ = end_of_packet(started);
         }
         if (next_ == started.end()) ++cursor_;

@@ -68,7 +68,11 @@ void Responder::flush_receives() {
 }
 
 void Responder::receive_datagram(const wire::Packet& packet) {
-    if (const Fault fault = deliver_datagram(packet)) qp_.report(fault);
+    const Fault fault = deliver_datagram(packet);
+    if (fault) qp_.report(fault);
+    // A member of a group that only sends still hears itself.
+    if (fault.cause == Cause::no_receive && packet.headers.dest_qp != Qpn::multicast)
+        qp_.client->explain(qp_.number, {Cause::lost_datagram});
 }
 
 Fault Responder::deliver_datagram(const wire::Packet& packet) {
@@ -79,7 +83,8 @@ Fault Responder::deliver_datagram(const wire::Packet& packet) {
     if (const Fault fault = take_receive()) return fault;
     // Anyone can send a datagram, so one that is too long must not fail the QP.
     received_ = abi::grh_size + static_cast<u32>(packet.payload.size());
-    if (received_ > receive_.sges.length) return {Cause::receive_too_short, {received_, receive_.sges.length}};
+    if (received_ > receive_.sges.length)
+        return {Cause::receive_too_short, {received_, receive_.sges.length}, Hint::with_grh};
 
     // The IP header stands in for the GRH, at the end of its 40 bytes.
     static constexpr std::array<u8, abi::grh_size - wire::ipv4_size> zeros{};

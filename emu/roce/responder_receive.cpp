@@ -17,7 +17,15 @@ void Responder::reset() {
 
 void Responder::receive(const wire::Packet& packet) {
     if (!is_in_sequence(packet)) return;
-    if (const Rejection rejection = carry_out(packet)) return reject(rejection);
+    if (const Rejection rejection = carry_out(packet)) {
+        const Kind kind = packet.headers.info().kind;
+        const Work work = kind == Kind::send    ? Work::receive
+                          : kind == Kind::write ? Work::peers_write
+                          : kind == Kind::read  ? Work::peers_read
+                                                : Work::peers_atomic;
+        return reject({rejection.fault.cause == Cause::no_receive ? rejection.fault : rejection.fault.during(work),
+                       rejection.syndrome});
+    }
 
     const wire::Headers& headers = packet.headers;
     const wire::OpcodeInfo info = headers.info();
@@ -31,9 +39,12 @@ void Responder::receive(const wire::Packet& packet) {
 
 bool Responder::is_in_sequence(const wire::Packet& packet) {
     const wire::Headers& headers = packet.headers;
+    const auto out_of_sequence = [&]() -> Fault {
+        return {Cause::out_of_sequence, {headers.psn.value(), 0, 0, expected_.value()}};
+    };
     if (qp_.type == abi::QpType::uc) {
         // UC gives up on a message with a gap, and picks up again at the start of the next.
-        if (headers.psn != expected_) qp_.report({Cause::out_of_sequence});
+        if (headers.psn != expected_) qp_.report(out_of_sequence());
         if (headers.psn != expected_ || headers.info().has(trait::first)) message_ = Kind::invalid;
         if (headers.info().has(trait::first)) expected_ = headers.psn;
         return headers.info().has(trait::first) || message_ != Kind::invalid;
@@ -41,13 +52,15 @@ bool Responder::is_in_sequence(const wire::Packet& packet) {
     if (headers.psn == expected_) return true;
     if (headers.psn < expected_) {
         qp_.traffic().duplicates += 1;
+        // Before the first message, there is nothing for it to be a copy of.
+        if (msn_ == 0 && message_ == Kind::invalid) qp_.report(out_of_sequence());
         if (!headers.info().carries_payload()) {
             repeat_reply(headers);
         } else if (!syndrome_) {
             answer(syndrome::ack);
         }
     } else if (!std::exchange(nak_sent_, true)) {
-        qp_.report({Cause::out_of_sequence});
+        qp_.report(out_of_sequence());
         answer(syndrome::sequence_error);
     }
     return false;
@@ -165,7 +178,7 @@ Responder::Rejection Responder::on_atomic(const wire::Headers& headers) {
 Responder::Rejection Responder::check_access(const wire::Headers& headers, u32 length, u32 access,
                                              mem::Place& place) const {
     if ((qp_.attributes.access & access) == 0)
-        return {{Cause::operation_not_enabled, {access}}, syndrome::invalid_request};
+        return {{Cause::operation_not_enabled, {0, access}}, syndrome::invalid_request};
     if (length > abi::limits::message_bytes) {
         return {{Cause::bad_length, {length, abi::limits::message_bytes}}, syndrome::invalid_request};
     }
@@ -181,6 +194,7 @@ void Responder::reject(const Rejection& rejection) {
     if (qp_.type == abi::QpType::uc) {
         // The QP outlives a bad message, unless that has already failed a receive.
         message_ = Kind::invalid;
+        if (cause == Cause::no_receive) qp_.client->explain(qp_.number, {Cause::lost_datagram});
     } else if (cause == Cause::no_receive) {
         nak_sent_ = true;
         answer(syndrome::rnr_nak | qp_.attributes.min_rnr_timer);

@@ -121,7 +121,8 @@ def test_one_daemon_serves_both_kinds_and_outlives_the_card(card):
                             card.run("! hosted pvroce vm add x,backend=verbs:mlx5_0"))
         assert {name: each.get("backend") for name, each in devices().items()} == {
             "pvroce0": None, "soft": "soft", "fast": "verbs:rxe0"}
-        assert "posted_sends: 0" in card.run("hosted pvroce stat")
+        assert "fast posted_sends: 0" in card.run("hosted pvroce stat")
+        assert "rdma link delete rxe0" in card.run("hosted pvroce doctor || true")
 
         card.run("rdma link delete rxe0")
         wait_until(lambda: "rxe0 has gone" in daemon.output(), "the log")

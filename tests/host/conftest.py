@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from vmlab.daemon import Daemon
-from vmlab.host import Host, Namespace
+from vmlab.host import Host, Namespace, Program
 
 
 @pytest.fixture(scope="package")
@@ -24,7 +25,7 @@ def home(namespace, programs, test_programs):
     with tempfile.TemporaryDirectory(prefix="pvroce-home-", dir="/tmp") as name:
         folder = Path(name)
         shutil.copytree(programs.parent, folder / "prefix")
-        for program in ("verbs-check", "host-tests", "plugins/libplugin.so"):
+        for program in ("verbs-check", "verbs-load", "mistakes", "host-tests", "plugins/libplugin.so"):
             (folder / program).parent.mkdir(exist_ok=True)
             shutil.copy(test_programs / program, folder / program)
         if namespace.user:
@@ -55,3 +56,17 @@ def host(request, namespace, shared_daemon):
 @pytest.fixture
 def copy_host(namespace, shared_daemon):
     return Host(namespace, shared_daemon)
+
+
+@pytest.fixture
+def nothing_to_explain(monkeypatch):
+    """Fails the test if `pvroce run` adds a line to the output of any program that it waits for."""
+    wait = Program.wait
+
+    def checked(program, *arguments):
+        output = wait(program, *arguments)
+        # qperf does free its PD before its MR, which any device refuses.
+        assert re.findall(r"pvroce: (?!qperf\S+ ibv_dealloc_pd).*", output) == []
+        return output
+
+    monkeypatch.setattr(Program, "wait", checked)

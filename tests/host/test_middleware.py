@@ -9,6 +9,8 @@ import pytest
 from vmlab.daemon import Daemon
 from vmlab.host import Host, Namespace
 
+pytestmark = pytest.mark.usefixtures("nothing_to_explain")
+
 UCX = "env UCX_TLS=rc_verbs,ud_verbs UCX_NET_DEVICES=pvroce0:1"
 
 

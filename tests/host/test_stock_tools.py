@@ -8,6 +8,8 @@ import pytest
 from vmlab import perftest
 from vmlab.daemon import wait_until
 
+pytestmark = pytest.mark.usefixtures("nothing_to_explain")
+
 V4, V6 = "127.0.0.1", "::1"
 VERBS = ("write", "read", "send", "atomic")
 

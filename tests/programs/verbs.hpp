@@ -2,6 +2,7 @@
 #pragma once
 
 #include <infiniband/verbs.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <cstring>
@@ -60,9 +61,7 @@ inline ibv_ah_attr address(const ibv_gid& gid, int gid_index) {
     return attributes;
 }
 
-// Takes a QP of any type from RESET to RTS.
-inline void bring_up(ibv_qp* qp, const ibv_ah_attr& peer, uint32_t peer_qpn, ibv_mtu mtu = IBV_MTU_1024,
-                     uint8_t timeout = 18) {
+inline ibv_qp_attr usual_settings(const ibv_ah_attr& peer, uint32_t peer_qpn, ibv_mtu mtu, uint8_t timeout) {
     ibv_qp_attr attributes{};
     attributes.path_mtu = mtu;
     attributes.qkey = qkey;
@@ -74,6 +73,11 @@ inline void bring_up(ibv_qp* qp, const ibv_ah_attr& peer, uint32_t peer_qpn, ibv
     attributes.min_rnr_timer = attributes.port_num = 1;
     attributes.timeout = timeout;
     attributes.retry_cnt = attributes.rnr_retry = 7;
+    return attributes;
+}
+
+// Takes a QP of any type from RESET to RTS.
+inline void bring_up(ibv_qp* qp, ibv_qp_attr attributes) {
     const auto step = [&](ibv_qp_state state, int always, int connected, int reliable) {
         attributes.qp_state = state;
         const int mask = IBV_QP_STATE | always | (qp->qp_type != IBV_QPT_UD ? connected : 0) |
@@ -85,6 +89,11 @@ inline void bring_up(ibv_qp* qp, const ibv_ah_attr& peer, uint32_t peer_qpn, ibv
     step(IBV_QPS_RTR, 0, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN,
          IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
     step(IBV_QPS_RTS, IBV_QP_SQ_PSN, 0, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
+}
+
+inline void bring_up(ibv_qp* qp, const ibv_ah_attr& peer, uint32_t peer_qpn, ibv_mtu mtu = IBV_MTU_1024,
+                     uint8_t timeout = 18) {
+    bring_up(qp, usual_settings(peer, peer_qpn, mtu, timeout));
 }
 
 inline ibv_send_wr request(ibv_wr_opcode opcode, uint64_t remote_address = 0, uint32_t rkey = 0) {
@@ -111,9 +120,9 @@ inline void expect(ibv_qp* qp, Sges sges, uint64_t wr_id = 0) {
 inline ibv_wc await(ibv_cq* cq) {
     const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds{30};
     ibv_wc completion{};
-    while (ibv_poll_cq(cq, 1, &completion) != 1) {
+    for (int looks = 0; ibv_poll_cq(cq, 1, &completion) != 1; ++looks) {
         require(std::chrono::steady_clock::now() < deadline, "no completion came");
-        sched_yield();
+        looks < 20 ? sched_yield() : usleep(200);
     }
     return completion;
 }

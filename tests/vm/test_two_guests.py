@@ -139,7 +139,7 @@ def test_one_guests_life_cycle_leaves_the_other_alone(lab, upset):
 
 def test_a_commands_error_reaches_the_guest(lab):
     lab.a.run(f"ip address add {lab.b.ipv4}/32 dev eth0")
-    wait_until(lambda: "a: 192.0.2.2 belongs to b" in lab.daemon.log(), "the GID to be refused")
+    wait_until(lambda: "a: adding a GID: 192.0.2.2 belongs to b" in lab.daemon.log(), "the GID to be refused")
     assert lab.b.ipv4 not in lab.a.run(f"ibv_devinfo -v; ip address del {lab.b.ipv4}/32 dev eth0")
 
 

@@ -1,0 +1,12 @@
+// The daemon's status as text, for people and for Prometheus.
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+namespace pvroce::apps {
+
+// Rates are those since `before`, which is null or from another daemon if there is none.
+std::vector<std::string> status_lines(const nlohmann::json& status, const nlohmann::json& before);
+std::string prometheus_text(const nlohmann::json& status);
+
+}  // namespace pvroce::apps

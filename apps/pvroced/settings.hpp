@@ -1,0 +1,26 @@
+// The daemon's options as a user gives them, in flags or in a file.
+#pragma once
+
+#include <map>
+
+#include "emu/base/log.hpp"
+#include "pmd/daemon.hpp"
+
+namespace pvroce::apps {
+
+inline const std::map<std::string, pmd::Idle> idle_modes{
+    {"auto", pmd::Idle::automatic}, {"poll", pmd::Idle::poll}, {"sleep", pmd::Idle::sleep}};
+inline const std::map<std::string, log::Level> log_levels{{"debug", log::Level::debug},
+                                                          {"info", log::Level::info},
+                                                          {"warning", log::Level::warning},
+                                                          {"error", log::Level::error}};
+
+struct Settings {
+    pmd::DaemonOptions daemon;
+    log::Level log_level = log::Level::info;
+};
+
+// An error starts with the file and the line.
+Result<Settings> read_config(const std::string& path);
+
+}  // namespace pvroce::apps

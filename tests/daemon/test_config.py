@@ -1,0 +1,59 @@
+"""`pvroced --config`."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from vmlab.daemon import Daemon
+from vmlab.host import Namespace
+
+EXAMPLE = (Path(__file__).parents[2] / "examples/pvroced.toml").read_bytes()
+
+
+def vms(daemon):
+    return [(each["name"], each["mtu"], each["doorbell"]) for each in daemon.status()["devices"][1:]]
+
+
+@pytest.mark.parametrize("text", [EXAMPLE, b"\xef\xbb\xbf" + EXAMPLE.replace(b"\n", b"\r\n")], ids=["clean", "windows"])
+def test_a_file_gives_the_vms(programs, tmp_path, text):
+    (tmp_path / "config").write_bytes(text)
+    with Daemon(programs, ["--config", str(tmp_path / "config")]) as daemon:
+        assert vms(daemon) == [("db", 1024, "trapped"), ("web", 4096, "mapped")]
+        assert daemon.counters("db")["mac"] == "02:00:00:00:00:01"
+
+
+def test_flags_override_it(programs, tmp_path):
+    (tmp_path / "config").write_bytes(b'eal = ["--lcores=0@0,1@0", "--no-huge", "--no-shconf", "--no-telemetry"]\n'
+                                      b'tap = "roce0"\nnetdev = "wire"\n' + EXAMPLE.replace(b'"info"', b'"error"'))
+    flags = ["--config", str(tmp_path / "config"), "--log-level=info", "--tap=roce1", "--vm=db,mtu=512", "--vm=c"]
+    with (Namespace(privileged=True, setup="ip link add wire mtu 9000 up type veth peer far mtu 9000") as namespace,
+          Daemon(programs, flags, launcher=namespace.launcher) as daemon):
+        assert vms(daemon) == [("web", 4096, "mapped"), ("db", 512, "trapped"), ("c", 4096, "trapped")]
+        assert (daemon.status()["poll_cores"], daemon.status()["uplink"]["name"]) == (2, "wire")
+        assert re.findall(r"roce\d", namespace.run("ip -o link")) == ["roce1"]
+
+
+@pytest.mark.parametrize("text, complaint", [
+    ('\nidel = "poll"', ":2: the key 'idel' is unknown here: the nearest is 'idle'"),
+    ('log_level = "info"', ":1: the key 'log_level' is unknown here: the nearest is 'log-level'"),
+    ('idle = "pol"', ":1: 'idle' cannot be 'pol': the nearest of auto, poll, sleep is 'poll'"),
+    ("tap = 5", ":1: 'tap' must be text in quotes"),
+    ('eal = "-l 1"', ":1: 'eal' must be a list"),
+    ('[vm]\nname = "a"', ":1: 'vm' must be tables, each headed [[vm]]"),
+    ('[[vm]]\nnam = "a"', ":2: the key 'nam' is unknown here: the nearest is 'name'"),
+    ('[[vm]]\nname = "a"\nmtu = "1500"', ":3: 'mtu' must be a whole number"),
+    ('[[vm]]\nname = "a"\nmtu = 17', ":3: mtu=17 is wrong"),
+    ('[[vm]]\nname = "a"\ndoorbell = "mapped,mtu=512"', ":3: doorbell=mapped,mtu=512 is wrong"),
+    ('[[vm]]\nname = "a\\u001b\\n"', r":2: 'a\x1b\x0a' cannot name a VM"),
+    ('[[vm]]\r\nname = "a"\r\n[[vm]]\r\nname = "a"', ":4: the VM 'a' is on line 2 already"),
+    ("idle = poll", ":1: this is not TOML"),
+    pytest.param("#" * (2 << 20), ": a config file has at most 1 MiB", id="huge"),
+])
+def test_a_bad_file_is_refused_before_anything_starts(programs, tmp_path, text, complaint):
+    (tmp_path / "config").write_text(text)
+    result = subprocess.run([programs / "pvroced", "--config", tmp_path / "config"], capture_output=True, text=True,
+                            env={"PVROCE_RUNTIME_DIR": str(tmp_path / "run")}, timeout=30)
+    assert result.stderr.startswith(f"pvroced: {tmp_path}/config{complaint}") and result.stderr.count("\n") == 1
+    assert result.returncode == 2 and not (tmp_path / "run").exists()
