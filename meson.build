@@ -40,6 +40,7 @@ subdir('emu')
 subdir('pmd')
 subdir('client')
 subdir('apps')
+subdir('packaging')
 if get_option('tests')
   subdir('tests')
 endif
