@@ -15,3 +15,8 @@ def shared_mappings(pid):
 
 def resident_kib(pid):
     return int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
+def private_kib(pid):
+    """Leaves out clients' memory, which counts as resident once it has been touched."""
+    return int(re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])

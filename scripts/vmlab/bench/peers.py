@@ -21,7 +21,7 @@ def both(name: str, size: int, figures: tuple[float, float]) -> Figures:
 
 
 def poll_loop(programs: Path) -> Figures:
-    figures = {}
+    figures: Figures = {}
     for row in tools.pvroce_bench(programs, "--repeat 1 --copy-floor")["results"]:
         size, name = row["size"], f"poll loop, {row['verb']}, {row['size']} B"
         figures[f"{name}, Gb/s"] = row["gigabits_per_second"]

@@ -17,8 +17,8 @@ def draw(results: Results, file: Path) -> None:
     for axes, (unit, title) in zip(figure.subplots(1, 2), panels):
         for name in CONTENDERS:
             is_ours = name.startswith("--")
-            axes.loglog(SIZES, [results.best(f"{name}, {size} B, {unit}") for size in SIZES], "o-" if is_ours else ".--",
-                        label=f"pvroce {name}" if is_ours else name)
+            best = [results.best(f"{name}, {size} B, {unit}") for size in SIZES]
+            axes.loglog(SIZES, best, "o-" if is_ours else ".--", label=f"pvroce {name}" if is_ours else name)
         axes.set_xticks(SIZES, [f"{size // 1024} KiB" if size >= 1024 else f"{size} B" for size in SIZES])
         axes.yaxis.set_major_formatter("{x:g}")
         axes.minorticks_off()

@@ -44,6 +44,11 @@ def side_by_side(programs: Path) -> Figures:
         return {"2 separate programs, a CPU each, Gb/s": sum(pool.map(on_cpu, (0, 1)))}
 
 
+def message_rate(name: str, programs: Path) -> Figures:
+    row = tools.pvroce_bench(programs, "--verb write --size 64 --seconds 0.1")["results"][0]
+    return {f"64 B WRITE, {name}, M/s": row["messages_per_second"] / 1e6}
+
+
 def under_loss(programs: Path) -> Figures:
     rows = tools.pvroce_bench(programs, "--verb write,read --size 65536 --repeat 3 --fault drop=1%")["results"]
     return {f"{row['verb']} with 1% loss, share": row["share_kept_with_fault"] for row in rows}
@@ -86,6 +91,9 @@ def measure(results: Results, programs: Path, load: Path) -> None:
     for alone, loaded, target in zip(names[::2], names[1::2], (">= 0.7", ">= 0.95", ">= 1.7")):
         results.compare(loaded, alone, target)
     results.compare("2 separate programs, a CPU each, Gb/s", names[-2])
+    builds = {"with counters": programs, "without counters": programs.parents[1] / "uncounted/apps"}
+    results.interleave((partial(message_rate, *build) for build in builds.items()), 10)
+    results.compare("64 B WRITE, with counters, M/s", "64 B WRITE, without counters, M/s", ">= 0.97")
     results.add(under_loss(programs))
     for row in tools.pvroce_bench(programs, "--incast 64")["incast"]:
         results.add({f"incast at {row['link_gigabits']:g} Gb/s, {label}": row[key] for key, label in (

@@ -3,6 +3,7 @@
 import re
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from ..daemon import Daemon, wait_until
@@ -15,18 +16,19 @@ from .results import Figures, Results
 FRAME = 4154
 # perftest spins, and both CPUs are the poll cores'. Where sessions are scheduled as groups, its own must yield too.
 STAND_BACK = "echo 12 >/proc/self/autogroup; exec nice -n 12"
+SIDES = ("virtio_user", "vhost")
 
 
-def eal(folder: str, is_sender: bool) -> list[str]:
-    port = (f"net_virtio_user,path={folder}/link,server=1,queue_size=512" if is_sender
+def eal(folder: str, side: str) -> list[str]:
+    port = (f"net_virtio_user,path={folder}/link,server=1,queue_size=512" if side == "virtio_user"
             else f"net_vhost,iface={folder}/link,client=1")
     return [*tools.EMBEDDED_EAL.split(), "--vdev", port]
 
 
-def raw_rate(spaces: list[Namespace]) -> Figures:
+def raw_rate(spaces: list[Namespace], sides: list[str]) -> Figures:
     def testpmd(cpu: int, mode: str) -> Program:
-        command = ["dpdk-testpmd", *eal(folder, mode == "txonly"), "--no-pci", "-m", "128", f"--lcores=(0,1)@{cpu}", "--",
-                   f"--forward-mode={mode}", "--mbuf-size=4608", f"--txpkts={FRAME}", "--max-pkt-len=4400",
+        command = ["dpdk-testpmd", *eal(folder, sides[cpu]), "--no-pci", "-m", "128", f"--lcores=(0,1)@{cpu}",
+                   "--", f"--forward-mode={mode}", "--mbuf-size=4608", f"--txpkts={FRAME}", "--max-pkt-len=4400",
                    "--total-num-mbufs=4096", "--stats-period=1", "--no-lsc-interrupt", "--disable-link-check"]
         return Program([*spaces[cpu].launcher, *command], {"PATH": "/usr/bin", "RUNTIME_DIRECTORY": folder}, Path("/"))
 
@@ -40,12 +42,12 @@ def raw_rate(spaces: list[Namespace]) -> Figures:
         wait_until(lambda: len(rates()) >= 3 or time.monotonic() > deadline, "testpmd", 60)
         if len(rates()) < 3:
             raise RuntimeError(f"testpmd moved nothing:\n{sender.output()[-2000:]}\n{receiver.output()[-2000:]}")
-        return {"vhost, raw frames, M/s": max(rates()) / 1e6}
+        return {f"from {sides[1]}, raw frames, M/s": max(rates()) / 1e6}
 
 
-def through_daemons(spaces: list[Namespace], programs: Path, load: Path) -> Figures:
+def through_daemons(spaces: list[Namespace], sides: list[str], programs: Path, load: Path) -> Figures:
     def start(cpu: int) -> Daemon:
-        return Daemon(programs, ["-l", str(cpu), *eal(folder, cpu == 1), "--", "--tap", "roce0"],
+        return Daemon(programs, ["-l", str(cpu), *eal(folder, sides[cpu]), "--", "--tap", "roce0"],
                       launcher=spaces[cpu].launcher, wait=False)
 
     with tempfile.TemporaryDirectory(prefix="pvroce-") as folder, start(0) as receiver, start(1) as sender:
@@ -58,12 +60,15 @@ def through_daemons(spaces: list[Namespace], programs: Path, load: Path) -> Figu
             index = host.gid_index(f"192.0.2.{number}")
             commands.append(f"sh -c '{STAND_BACK} ib_write_bw -F -N -n 50000 -t 8192 -x {index} \"$@\"' -")
         output = run_pair(server, commands[0], client, f"{commands[1]} 192.0.2.1")[1]
-        return {"vhost, 64 KiB WRITE frames, M/s": tools.perftest_row(output)[4] * 16,
-                "vhost, 64 KiB, checked, Gb/s": tools.checked_stream(server, client, load, 65536, "192.0.2.1")}
+        return {f"from {sides[1]}, 64 KiB WRITE frames, M/s": tools.perftest_row(output)[4] * 16,
+                f"from {sides[1]}, checked, Gb/s": tools.checked_stream(server, client, load, 65536, "192.0.2.1")}
 
 
 def measure(results: Results, programs: Path, load: Path) -> None:
     with Namespace(privileged=True) as left, Namespace(privileged=True) as right:
         spaces = [left, right]
-        results.interleave([lambda: raw_rate(spaces), lambda: through_daemons(spaces, programs, load)], 3)
-    results.compare("vhost, 64 KiB WRITE frames, M/s", "vhost, raw frames, M/s", ">= 0.6")
+        # The receiver's, and the sender's.
+        for sides in list(SIDES), list(reversed(SIDES)):
+            results.interleave([partial(raw_rate, spaces, sides),
+                                partial(through_daemons, spaces, sides, programs, load)], 2)
+            results.compare(f"from {sides[1]}, 64 KiB WRITE frames, M/s", f"from {sides[1]}, raw frames, M/s", ">= 0.6")

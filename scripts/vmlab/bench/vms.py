@@ -77,7 +77,8 @@ def idle_load(host: Host, guests: Pair, load: Path) -> Figures:
         wait_until(lambda: all(output() == "100\n" for output in holders), "the idle QPs", 120)
         before = busy_seconds()
         time.sleep(5)
-        return {"idle, with 4 programs and 2 VMs, % of a core": (busy_seconds() - before) / 5 * 100}
+        share = (busy_seconds() - before) / 5
+    return {"idle, with 4 programs and 2 VMs, % of a core": share * 100}
 
 
 def measure(results: Results, programs: Path, load: Path) -> None:
