@@ -1,6 +1,8 @@
 // The uplink that -a or --vdev names.
 #include <rte_alarm.h>
 
+#include <semaphore>
+
 #include "emu/base/fd.hpp"
 #include "pmd/interface.hpp"
 #include "pmd/packet_socket.hpp"
@@ -11,6 +13,17 @@ namespace pvroce::pmd {
 namespace {
 
 constexpr std::chrono::milliseconds restart_interval{500};
+
+// If its neighbour leaves as a port closes, a driver's handler can run on what the close has freed. The port closes
+// only as the process ends, so DPDK's interrupt thread is given something that it never returns from.
+void park_interrupt_thread() {
+    static std::binary_semaphore parked{0};
+    const auto park = [](void*) {
+        parked.release();
+        for (;;) pause();
+    };
+    if (rte_eal_alarm_set(1, park, nullptr) == 0) (void)parked.try_acquire_for(std::chrono::seconds{2});
+}
 
 class DpdkPort final : public Port {
 public:
@@ -30,6 +43,7 @@ public:
     ~DpdkPort() override {
         set_unmap_guard({});
         rte_eal_alarm_cancel(restart, this);
+        park_interrupt_thread();
         rte_eth_dev_stop(id_);
         rte_eth_dev_close(id_);
     }
