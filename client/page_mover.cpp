@@ -82,17 +82,26 @@ std::optional<u64> PageMover::move_out(const std::vector<Area>& areas, u64 start
     const Fd holder = alone ? Fd{} : hold_writers(start, length);
     if (!alone && !holder) return std::nullopt;
     const u64 offset = std::exchange(unused_offset_, unused_offset_ + length + gap);
+    // In steps, so that each reuses the pages that the last one freed, and the memory is never needed twice.
+    constexpr u64 step = 16 << 20;
+    for (u64 done = 0; done < length; done += step) {
+        if (move_piece(start + done, std::min(step, length - done), offset + done)) continue;
+        move_back(offset, length);
+        return std::nullopt;
+    }
+    madvise(pointer_to(start), length, MADV_POPULATE_WRITE);
+    return offset;
+}
+
+bool PageMover::move_piece(u64 start, u64 length, u64 offset) const {
     // Mapped elsewhere first, because a failed MAP_FIXED may leave a hole.
     auto shared = Mapping::shared(file(), offset, length);
     if (!shared || !transfer_all(pwrite, file(), static_cast<u8*>(pointer_to(start)), length, offset) ||
         mremap(shared->data(), length, length, MREMAP_MAYMOVE | MREMAP_FIXED, pointer_to(start)) == MAP_FAILED) {
-        fallocate(file(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
-                  static_cast<off_t>(length));
-        return std::nullopt;
+        return false;
     }
     shared->release();
-    madvise(pointer_to(start), length, MADV_POPULATE_WRITE);
-    return offset;
+    return true;
 }
 
 bool PageMover::still_maps(const std::vector<Area>& areas, u64 start, u64 end, u64 offset) const {

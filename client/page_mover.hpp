@@ -30,6 +30,7 @@ private:
     };
 
     bool open_file();
+    [[nodiscard]] bool move_piece(u64 start, u64 length, u64 offset) const;
     [[nodiscard]] bool is_of_file(const Area& area) const {
         return file_ && area.inode == identity_.st_ino && area.device == identity_.st_dev;
     }

@@ -90,12 +90,14 @@ void Engine::transmit(Outbox& outbox) {
          ++visits) {
         QueuePair& qp = runnable_.pop();
         const u32 mark = outbox.size();
+        // A QP that is alone takes the whole burst, which halves the system calls for copied memory.
+        const u32 share = runnable_.empty() ? tunables::burst : tunables::quantum;
         if (uplink_full_ && qp.uses_uplink) {
             held_.push(qp);
-        } else if (qp.visit(outbox, std::min(limit - mark, tunables::quantum))) {
+        } else if (qp.visit(outbox, std::min(limit - mark, share))) {
             schedule(qp);
         }
-        if (outbox.size() - mark < tunables::quantum) --owed;
+        if (outbox.size() - mark < share) --owed;
     }
 
     for (auto frames = outbox.frames(); rm::counting && !frames.empty();) {

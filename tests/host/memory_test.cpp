@@ -61,6 +61,18 @@ TEST_F(Memory, OnlyWholePagesMoveAndTheyComeBackOrdinary) {
     expect_ordinary(pages, model);
 }
 
+TEST_F(Memory, ARangeThatMovesInSeveralStepsKeepsEveryByte) {
+    const Pages pages{9000};
+    const Data model = pattern(pages.size, 1);
+    std::ranges::copy(model, pages.data);
+    auto mr = make_mr(pages.data, pages.size);
+    EXPECT_EQ(is_shared(pages.data) && is_shared(pages.data + pages.size - 1), maps);
+    EXPECT_EQ(std::memcmp(pages.data, model.data(), pages.size), 0);
+    mr.reset();
+    EXPECT_FALSE(is_shared(pages.data + pages.size - 1));
+    EXPECT_EQ(std::memcmp(pages.data, model.data(), pages.size), 0);
+}
+
 TEST_F(Memory, OverlappingMrsSeeTheSameBytesWhicheverGoesFirst) {
     const Pages pages{12};
     auto first = make_mr(pages.data + 10, 6 * page);
