@@ -72,7 +72,8 @@ int Context::open(ibv_device* device) {
 
 int refuse(ibv_context* context, int code, const char* format, ...) {
     Context& own = context_of(context);
-    if (own.explanations_left <= 0 || own.explanations_left-- <= 0) return code;
+    if (own.explanations_left <= 0) return code;
+    --own.explanations_left;
     std::array<char, abi::host::Explain::longest> text{};
     va_list values;
     va_start(values, format);

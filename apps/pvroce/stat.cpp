@@ -22,14 +22,14 @@ Result<nlohmann::json> whole_status(AdminClient& daemon) {
 
 Result<int> print_statistics(const RuntimeDir& folder, Format format) {
     PVROCE_LET(daemon, AdminClient::connect(folder));
-    PVROCE_LET(status, whole_status(daemon));
+    PVROCE_LET(first, whole_status(daemon));
     if (format != Format::text) {
-        fmt::print("{}", format == Format::json ? status.dump(2, ' ', true) + "\n" : prometheus_text(status));
+        fmt::print("{}", format == Format::json ? first.dump(2, ' ', true) + "\n" : prometheus_text(first));
         return 0;
     }
     std::this_thread::sleep_for(first_interval);
-    PVROCE_LET(later, whole_status(daemon));
-    for (const std::string& line : status_lines(later, status)) fmt::print("{}\n", line);
+    PVROCE_LET(status, whole_status(daemon));
+    for (const std::string& line : status_lines(status, first)) fmt::print("{}\n", line);
     return 0;
 }
 

@@ -52,7 +52,7 @@ int serve(std::vector<std::string> arguments) {
     if (app.count("--idle") != 0) chosen.idle = idle_modes.at(idle);
     log::set_level(app.count("--log-level") != 0 ? log_levels.at(level) : settings->log_level);
     if (chosen.tap_vlan != wire::no_vlan && chosen.tap.empty())
-        return complain(program, "tap-vlan needs a tap", exit_usage);
+        return complain(program, "--tap-vlan requires --tap", exit_usage);
     for (const std::string& text : vms) {
         auto spec = pmd::VmSpec::parse(text);
         if (!spec) return complain(program, spec.error().message, exit_usage);

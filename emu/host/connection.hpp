@@ -25,7 +25,7 @@ public:
     // `on_closed` is the last call, and may destroy the connection.
     Connection(const Door& door, Fd socket, Task on_closed);
 
-    [[nodiscard]] Program program() const { return {incidents_.id(), pid_, name_}; }
+    [[nodiscard]] Program owner() const { return {incidents_.id(), pid_, name_}; }
     void close();
     void announce(abi::Event event);
     void follow_port();

@@ -92,7 +92,7 @@ public:
     [[nodiscard]] std::vector<Program> programs() const override {
         std::vector<Program> all;
         all.reserve(connections_.size());
-        for (const auto& connection : connections_) all.push_back(connection->program());
+        for (const auto& connection : connections_) all.push_back(connection->owner());
         return all;
     }
 

@@ -199,8 +199,9 @@ TEST_F(Conformance, TheDmaMrReachesEveryRamRegion) {
     client.send(request(PVRDMA_WR_SEND, 2), {{raw(from), 8000, raw(near_key)}});
     EXPECT_EQ(server.outcomes(1), (Outcomes{{1, success}}));
     EXPECT_EQ(copy_of({b.driver.at(to), 8000}), data);
+    EXPECT_EQ(client.outcomes(1), (Outcomes{{2, success}}));
     client.send(write(3), {{2 * Station::ram, 8, raw(near_key)}});
-    EXPECT_EQ(client.outcomes(2), (Outcomes{{2, success}, {3, bad_lkey_status()}}));
+    EXPECT_EQ(client.outcomes(1), (Outcomes{{3, bad_lkey_status()}}));
 }
 
 TEST_F(Conformance, AWritePastAnMrIsRefusedAndTheRestIsFlushed) {

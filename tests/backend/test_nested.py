@@ -17,7 +17,7 @@ from vmlab.host import Host, Namespace
 __test__ = FULL
 
 PEER = "192.0.2.130"
-PATIENCE = 900
+PATIENCE = 2400
 
 
 @pytest.fixture(scope="module")

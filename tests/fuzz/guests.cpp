@@ -91,7 +91,8 @@ void Guests::deliver(Data frame, bool reseal) {
         store_big<u16>(&frame[link.size + (ipv4 ? 2 : 4)], udp_length + (ipv4 ? wire::ipv4_size : 0));
         store_big<u16>(&frame[frame.size() - udp_length + 4], udp_length);
         frame[link.size] = ipv4 ? 0x45 : 0x60;
-        wire::Draft{frame.data(), static_cast<u16>(link.size), 0, 0, static_cast<u16>(frame.size())}.seal();
+        u8* const end = &frame[frame.size() - wire::icrc_size];
+        store(end, wire::icrc({&frame[link.size], end}));
     }
     begin_turn();
     // As an uplink and the switch would have it.

@@ -65,8 +65,8 @@ def nothing_to_explain(monkeypatch):
 
     def checked(program, *arguments):
         output = wait(program, *arguments)
-        # qperf does free its PD before its MR, which any device refuses.
-        assert re.findall(r"pvroce: (?!qperf\S+ ibv_dealloc_pd).*", output) == []
+        # qperf does make two mistakes as it ends: it frees its PD before its MR, and its buffer with SENDs still out.
+        assert re.findall(r"pvroce: (?!qperf.*(?:ibv_dealloc_pd|no longer mapped)).*", output) == []
         return output
 
     monkeypatch.setattr(Program, "wait", checked)

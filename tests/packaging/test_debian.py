@@ -58,12 +58,18 @@ def test_the_package(clone, tmp_path, release):
     in_clean_tree(release, "debian-archive-keyring", f"copy-in {clone(tmp_path / 'source')} /",
                   'chroot "$1" sh -c "/source/scripts/package && mv /source/build/package/*.deb /pvroce.deb"',
                   f"download /pvroce.deb {tmp_path}/pvroce.deb")
+    install_and_use(release, tmp_path)
+
+
+def install_and_use(release, tmp_path):
     as_user = f"setpriv --reuid=65534 --regid=65534 --clear-groups sh -ec {shlex.quote(PERFTEST)}"
     (tmp_path / "use").write_text(f"""
         apt-get -qq -y --no-install-recommends install /pvroce.deb
         systemd-analyze verify --man=no pvroced@nobody.service
         ls /usr/share/man/man1/pvroced.1.gz /usr/share/bash-completion/completions/pvroce
         unshare --net sh -ec {shlex.quote(f"ip link set lo up; {as_user}")}
+        # The tree cannot be removed until the daemon has left it.
+        flock /tmp/pvroce-65534/daemon.lock true
     """)
     output = perftest.recalibrating(in_clean_tree)(
         release, "perftest,iproute2,systemd", f"copy-in {tmp_path}/pvroce.deb {tmp_path}/use /",

@@ -68,7 +68,7 @@ if FULL:
     @pytest.fixture(scope="module")
     def copy(tmp_path_factory):
         folder = tmp_path_factory.mktemp("planted") / "source"
-        shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns("build", ".git"))
+        shutil.copytree(ROOT, folder, ignore=lambda parent, _: ["build", ".git"] if parent == str(ROOT) else [])
         return folder
 
     @pytest.mark.parametrize("bug", BUGS)

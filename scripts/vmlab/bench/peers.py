@@ -34,7 +34,7 @@ def poll_loop(programs: Path) -> Figures:
 
 
 def at_size(hosts: list[Host], load: Path, size: int) -> Figures:
-    figures = {}
+    figures: Figures = {}
     for host in hosts:
         name = f"--memory={host.memory}"
         figures |= both(name, size, (tools.write_bandwidth(host, size), tools.write_latency(host, size)))

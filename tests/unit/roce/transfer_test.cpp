@@ -248,7 +248,7 @@ TEST_F(Connected, ASendThatIsTooLongFailsBothEndsWithoutOverrun) {
     EXPECT_EQ(server.statuses(), (Statuses{PVRDMA_WC_LOC_LEN_ERR, flushed}));
     EXPECT_EQ(client.statuses(), Statuses{PVRDMA_WC_REM_INV_REQ_ERR});
     EXPECT_EQ(server.read(0, 65), Data(65));
-    EXPECT_EQ(explanations.front(), "a message of at least 65 bytes does not fit a receive of 64");
+    EXPECT_EQ(explanations.front(), "a receive failed: a message of at least 65 bytes does not fit a receive of 64");
 }
 
 TEST_F(Connected, AnUnsignaledUnsupportedOpcodeStillCompletes) {
