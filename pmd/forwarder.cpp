@@ -31,6 +31,7 @@ bool Forwarder::turn() {
     if (has_outbound_) hand_over();
     if (port_ == nullptr) return worked;
     if (!for_uplink_.empty()) port_->enqueue(id_, for_uplink_);
+    note_uplink_burst(for_uplink_.size());
     for_uplink_.clear();
     return port_->drain(id_, engine_.now()) || worked;
 }
@@ -76,6 +77,7 @@ bool Forwarder::receive_from_uplink() {
         }
         engine_.end_receiving();
         rte_pktmbuf_free_bulk(frames.data(), frames.size());
+        note_uplink_burst(frames.size());
         any = any || !frames.empty();
     }
     return any;
@@ -153,6 +155,10 @@ void Forwarder::send_out(rte_mbuf* buffer, const roce::Adapter& origin, roce::Qu
     } else {
         origin.device.counters.count(Cause::frame_too_long);
     }
+}
+
+void Forwarder::note_uplink_burst(std::size_t frames) {
+    if (frames >= Port::burst_size && port_->wakeup_fd() < 0) last_stream_ = engine_.now();
 }
 
 bool Forwarder::hand_over() {

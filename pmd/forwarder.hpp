@@ -36,6 +36,7 @@ public:
     // Whether another thread has left it work.
     [[nodiscard]] bool has_mail() const;
     [[nodiscard]] Time deadline() const { return delayed_.deadline(); }
+    [[nodiscard]] Time last_stream() const { return last_stream_; }
 
 private:
     using Station = Switch::Station;
@@ -46,6 +47,7 @@ private:
     void route(rte_mbuf* buffer, const roce::Adapter* origin, roce::QueuePair* sender);
     void deliver(const Station& station, Qpn qpn, rte_mbuf* buffer);
     void send_out(rte_mbuf* buffer, const roce::Adapter& origin, roce::QueuePair* sender);
+    void note_uplink_burst(std::size_t frames);
     bool hand_over();
     bool replace_buffers();
 
@@ -71,6 +73,7 @@ private:
     std::vector<std::vector<Mailbox::Delivery>> outbound_;
     bool has_outbound_ = false;
     std::vector<rte_mbuf*> for_uplink_;
+    Time last_stream_;
     DelayLine delayed_;
 };
 

@@ -10,6 +10,8 @@ namespace {
 
 // Long enough to bridge the gaps in a stream of requests.
 constexpr std::chrono::microseconds longest_spin{200};
+// The neighbour is working on a burst, and the shortest nap outlasts that.
+constexpr std::chrono::microseconds stream_gap{50};
 constexpr std::chrono::milliseconds sample_interval{2};
 
 long usable_cpus(bool pinned) {
@@ -23,9 +25,10 @@ long usable_cpus(bool pinned) {
 IdlePolicy::IdlePolicy(Idle mode, bool pinned)
     : mode_{mode}, load_file_{open("/proc/loadavg", O_RDONLY | O_CLOEXEC)}, cpus_{usable_cpus(pinned)} {}
 
-bool IdlePolicy::should_sleep(Time now, Time last_work) {
+bool IdlePolicy::should_sleep(Time now, Time last_work, Time last_stream) {
     if (mode_ != Idle::automatic) return mode_ == Idle::sleep;
     if (now - last_work >= longest_spin) return true;
+    if (now < last_stream + stream_gap) return false;
     if (now >= next_sample_) {
         spinning_is_free_ = has_cpu_to_spare();
         next_sample_ = now + sample_interval;

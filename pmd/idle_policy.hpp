@@ -13,7 +13,8 @@ public:
     // A pinned core counts the machine's CPUs; any other, those that it may run on.
     IdlePolicy(Idle mode, bool pinned);
 
-    bool should_sleep(Time now, Time last_work);
+    // `last_stream` is when a full burst last passed through a port that cannot wake the core.
+    bool should_sleep(Time now, Time last_work, Time last_stream);
 
 private:
     [[nodiscard]] bool has_cpu_to_spare() const;

@@ -113,7 +113,8 @@ void PollCore::run(IdlePolicy policy) {
         } else if (forwarder_.is_held_up()) {
             // The core that holds us up may be waiting for this CPU.
             std::this_thread::yield();
-        } else if (!engine_.has_work() && !is_mid_scan_ && policy.should_sleep(engine_.now(), last_work)) {
+        } else if (!engine_.has_work() && !is_mid_scan_ &&
+                   policy.should_sleep(engine_.now(), last_work, forwarder_.last_stream())) {
             sleep(engine_.now() - last_work);
         }
     }

@@ -14,8 +14,10 @@ from .results import Figures, Results
 
 # A middle packet at path MTU 4096, over IPv4.
 FRAME = 4154
-# perftest spins, and both CPUs are the poll cores'. Where sessions are scheduled as groups, its own must yield too.
-STAND_BACK = "echo 12 >/proc/self/autogroup; exec nice -n 12"
+# perftest spins, and both CPUs are the poll cores'. Where sessions are scheduled as groups, its own must yield too,
+# which the kernel allows only ten times a second.
+STAND_BACK = ("until [ ! -e /proc/self/autogroup ] || echo 19 >/proc/self/autogroup; do sleep 0.1; done 2>/dev/null; "
+              "exec nice -n 19")
 SIDES = ("virtio_user", "vhost")
 
 
