@@ -74,6 +74,8 @@ public:
     Burst receive(u32 queue, Burst room) override {
         const Burst all =
             room.first(rte_eth_rx_burst(id_, static_cast<u16>(queue), room.data(), static_cast<u16>(room.size())));
+        // They are in another CPU's cache, or in none. Fetching the payloads ahead too is slower.
+        for (const rte_mbuf* const buffer : all) __builtin_prefetch(rte_pktmbuf_mtod(buffer, const u8*));
         std::size_t kept = 0;
         for (rte_mbuf* buffer : all) {
             // What cannot be made one piece is too long for RoCE, and its first piece has the headers.
