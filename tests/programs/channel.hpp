@@ -11,6 +11,14 @@
 
 namespace verbs {
 
+struct Identity {
+    ibv_gid gid;
+    uint64_t address;
+    uint32_t rkey;
+    uint32_t qpn;
+    ibv_mtu mtu;
+};
+
 class Channel {
 public:
     Channel(const char* server, const char* port) {

@@ -63,14 +63,6 @@ public:
     }
 
 private:
-    struct Identity {
-        ibv_gid gid;
-        uint64_t address;
-        uint32_t rkey;
-        uint32_t qpn;
-        ibv_mtu mtu;
-    };
-
     // Pieces of random lengths, out of order, that do not overlap.
     Pieces scatter(size_t size, size_t count) {
         Pieces pieces;

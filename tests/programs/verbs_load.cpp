@@ -44,13 +44,6 @@ public:
     }
 
     [[nodiscard]] double stream(const Channel& channel, bool is_client, size_t size, double seconds) const {
-        struct Identity {
-            ibv_gid gid;
-            uint64_t address;
-            uint32_t rkey;
-            uint32_t qpn;
-            ibv_mtu mtu;
-        };
         const size_t words = (size + 7) / 8;
         // The first half is sent, and the second is where it comes back to.
         std::vector<uint64_t> memory(2 * depth * words);
