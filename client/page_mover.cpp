@@ -14,6 +14,8 @@ namespace {
 // is dropped or grown finds only zeros, as ordinary memory would.
 constexpr u64 file_size = u64{1} << 62;
 constexpr u64 gap = u64{1} << 36;
+// Pages move in steps, so that each reuses those that the last one freed, and the memory is never needed twice.
+constexpr u64 step = 2 << 20;
 constexpr int read_write = PROT_READ | PROT_WRITE;
 
 // A handler could write to a page between its copy and its replacement.
@@ -58,6 +60,21 @@ bool transfer_all(Transfer transfer, int file, u8* memory, u64 length, u64 offse
     return true;
 }
 
+std::optional<Area> part_in_file(Area area, u64 offset, u64 length) {
+    const u64 first = std::max(area.offset, offset);
+    const u64 last = std::min(area.offset + (area.end - area.start), offset + length);
+    if (first >= last) return std::nullopt;
+    area.start += first - area.offset;
+    area.end = area.start + (last - first);
+    area.offset = first;
+    return area;
+}
+
+Mapping room_for(const Area& area) {
+    auto room = Mapping::zeros(area.end - area.start);
+    return room ? std::move(*room) : Mapping{};
+}
+
 }  // namespace
 
 bool PageMover::open_file() {
@@ -82,8 +99,6 @@ std::optional<u64> PageMover::move_out(const std::vector<Area>& areas, u64 start
     const Fd holder = alone ? Fd{} : hold_writers(start, length);
     if (!alone && !holder) return std::nullopt;
     const u64 offset = std::exchange(unused_offset_, unused_offset_ + length + gap);
-    // In steps, so that each reuses the pages that the last one freed, and the memory is never needed twice.
-    constexpr u64 step = 16 << 20;
     for (u64 done = 0; done < length; done += step) {
         if (move_piece(start + done, std::min(step, length - done), offset + done)) continue;
         move_back(offset, length);
@@ -116,22 +131,26 @@ void PageMover::move_back(u64 offset, u64 length) const {
     if (areas.empty()) return;
     const NoSignals no_signals;
     const bool alone = is_single_threaded();
-    for (Area area : areas) {
-        const u64 first = std::max(area.offset, offset);
-        const u64 last = std::min(area.offset + (area.end - area.start), offset + length);
-        if (!area.shared || !is_of_file(area) || first >= last) continue;
-        area.start += first - area.offset;
-        area.end = area.start + (last - first);
-        area.offset = first;
-        if (!make_private(area, alone ? private_copy(area) : Mapping{})) return;
+    // Pieces of one new mapping join up again where they land.
+    std::vector<Snapshot> places;
+    for (const Area& area : areas) {
+        if (const auto part = part_in_file(area, offset, length); part && area.shared && is_of_file(area))
+            places.push_back({*part, alone ? room_for(*part) : Mapping{}});
     }
-    fallocate(file(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
-              static_cast<off_t>(length));
+    for (u64 at = offset; at < offset + length; at += step) {
+        const u64 size = std::min(step, offset + length - at);
+        for (auto& [area, room] : places) {
+            const auto piece = part_in_file(area, at, size);
+            if (piece && !make_private(*piece, fill(room.take_front(piece->end - piece->start), piece->offset))) return;
+        }
+        fallocate(file(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(at), static_cast<off_t>(size));
+    }
 }
 
-Mapping PageMover::private_copy(const Area& area) const {
-    auto copy = Mapping::zeros(area.end - area.start);
-    return copy && transfer_all(pread, file(), copy->data(), copy->size(), area.offset) ? std::move(*copy) : Mapping{};
+Mapping PageMover::fill(Mapping room, u64 offset) const {
+    // Cheaper than a fault for each page.
+    madvise(room.data(), room.size(), MADV_POPULATE_WRITE);
+    return transfer_all(pread, file(), room.data(), room.size(), offset) ? std::move(room) : Mapping{};
 }
 
 // Without a copy, it maps the same file pages privately, in one step that no other thread can come between, and
@@ -157,7 +176,7 @@ void PageMover::before_fork() {
     for (const Area& area : read_areas()) {
         if (area.shared && is_of_file(area)) snapshots_.push_back({area, {}});
     }
-    for (Snapshot& snapshot : snapshots_) snapshot.copy = private_copy(snapshot.area);
+    for (Snapshot& snapshot : snapshots_) snapshot.copy = fill(room_for(snapshot.area), snapshot.area.offset);
 }
 
 void PageMover::after_fork_in_child() {

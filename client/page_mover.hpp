@@ -34,7 +34,7 @@ private:
     [[nodiscard]] bool is_of_file(const Area& area) const {
         return file_ && area.inode == identity_.st_ino && area.device == identity_.st_dev;
     }
-    [[nodiscard]] Mapping private_copy(const Area& area) const;
+    [[nodiscard]] Mapping fill(Mapping room, u64 offset) const;
     bool make_private(const Area& area, Mapping copy) const;
 
     Fd file_;

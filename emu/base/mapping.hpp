@@ -34,6 +34,14 @@ public:
     // Lets go of the file but keeps the addresses, so that a pointer into it stays harmless.
     void detach() const { (void)mmap(data(), size(), PROT_READ | PROT_WRITE, zero_flags | MAP_FIXED, -1, 0); }
 
+    // Splits off whole pages, or nothing if it has none.
+    Mapping take_front(u64 size) {
+        Mapping front;
+        front.bytes_ = bytes_.first(std::min<u64>(size, bytes_.size()));
+        bytes_ = bytes_.subspan(front.size());
+        return front;
+    }
+
     Bytes release() { return std::exchange(bytes_, {}); }
     [[nodiscard]] u8* data() const { return bytes_.data(); }
     [[nodiscard]] u64 size() const { return bytes_.size(); }

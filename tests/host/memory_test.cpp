@@ -9,13 +9,17 @@
 namespace verbs {
 
 struct Memory : Loopback {
-    static bool is_shared(const void* pointer) {
+    static std::string mapping_of(const void* pointer) {
         std::ifstream maps{"/proc/self/maps"};
         for (std::string line; std::getline(maps, line);) {
-            if (address_of(pointer) < std::stoull(line.substr(line.find('-') + 1), nullptr, 16))
-                return line[line.find(' ') + 4] == 's';
+            if (address_of(pointer) < std::stoull(line.substr(line.find('-') + 1), nullptr, 16)) return line;
         }
-        return false;
+        return {};
+    }
+
+    static bool is_shared(const void* pointer) {
+        const std::string line = mapping_of(pointer);
+        return line.at(line.find(' ') + 4) == 's';
     }
 
     void expect_writable(uint8_t* start, size_t length, const ibv_mr& mr, uint32_t seed) const {
@@ -69,8 +73,22 @@ TEST_F(Memory, ARangeThatMovesInSeveralStepsKeepsEveryByte) {
     EXPECT_EQ(is_shared(pages.data) && is_shared(pages.data + pages.size - 1), maps);
     EXPECT_EQ(std::memcmp(pages.data, model.data(), pages.size), 0);
     mr.reset();
-    EXPECT_FALSE(is_shared(pages.data + pages.size - 1));
+    EXPECT_EQ(mapping_of(pages.data), mapping_of(pages.data + pages.size - 1));
+    expect_ordinary(pages, model);
+}
+
+TEST_F(Memory, ARangeThatIsSplitAndProtectedComesBackSo) {
+    const Pages pages{2000};
+    const Data model = pattern(pages.size, 1);
+    std::ranges::copy(model, pages.data);
+    auto mr = make_mr(pages.data, pages.size);
+    mprotect(pages.data + 300 * page, 900 * page, PROT_READ);
+    mr.reset();
     EXPECT_EQ(std::memcmp(pages.data, model.data(), pages.size), 0);
+    for (const size_t number : {0, 299, 300, 600, 1199, 1200, 1999}) {
+        const char* const expected = number >= 300 && number < 1200 ? " r--p " : " rw-p ";
+        EXPECT_NE(mapping_of(pages.data + number * page).find(expected), std::string::npos) << number;
+    }
 }
 
 TEST_F(Memory, OverlappingMrsSeeTheSameBytesWhicheverGoesFirst) {
