@@ -18,6 +18,31 @@ void spoil_completions(rm::Cq& cq, u32 from) {
     }
 }
 
+// Counts once for each visit to a QP, not for each frame.
+class SentCounter {
+public:
+    explicit SentCounter(const Outbox& outbox)
+        : outbox_{outbox}, packets_{outbox.size()}, bytes_{outbox.sealed_bytes()} {}
+
+    void count_for(QueuePair& sender) {
+        if (!rm::counting || outbox_.size() == packets_) return;
+        const u32 packets = outbox_.size() - packets_;
+        const u32 bytes = outbox_.sealed_bytes() - bytes_;
+        packets_ += packets;
+        bytes_ += bytes;
+        rm::Traffic& traffic = sender.traffic();
+        traffic.tx_packets += packets;
+        traffic.tx_bytes += bytes;
+        sender.totals.tx_packets += packets;
+        sender.totals.tx_bytes += bytes;
+    }
+
+private:
+    const Outbox& outbox_;
+    u32 packets_;
+    u32 bytes_;
+};
+
 }  // namespace
 
 void Engine::receive(QueuePair& qp, ConstBytes frame) {
@@ -37,8 +62,9 @@ void Engine::receive(QueuePair& qp, ConstBytes frame) {
 void Engine::end_receiving() {
     QueuePair* const qp = std::exchange(run_.qp, nullptr);
     if (rm::counting && qp != nullptr) {
-        qp->traffic().rx_packets += run_.packets;
-        qp->traffic().rx_bytes += run_.bytes;
+        rm::Traffic& traffic = qp->traffic();
+        traffic.rx_packets += run_.packets;
+        traffic.rx_bytes += run_.bytes;
         qp->totals.rx_packets += run_.packets;
         qp->totals.rx_bytes += run_.bytes;
     }
@@ -76,9 +102,11 @@ QueuePair& Engine::pop_timer() {
 }
 
 void Engine::transmit(Outbox& outbox) {
+    SentCounter sent{outbox};
     while (!answering_.empty() && outbox.room() > tunables::burst) {
         QueuePair& qp = answering_.pop();
         qp.answer(outbox);
+        sent.count_for(qp);
         if (qp.responder.has_output()) schedule(qp);
     }
 
@@ -97,20 +125,8 @@ void Engine::transmit(Outbox& outbox) {
         } else if (qp.visit(outbox, std::min(limit - mark, share))) {
             schedule(qp);
         }
+        sent.count_for(qp);
         if (outbox.size() - mark < share) --owed;
-    }
-
-    for (auto frames = outbox.frames(); rm::counting && !frames.empty();) {
-        QueuePair* const sender = frames[0].sender;
-        u64 packets = 0;
-        u64 bytes = 0;
-        for (; packets < frames.size() && frames[packets].sender == sender; ++packets)
-            bytes += frames[packets].draft.size;
-        sender->traffic().tx_packets += packets;
-        sender->traffic().tx_bytes += bytes;
-        sender->totals.tx_packets += packets;
-        sender->totals.tx_bytes += bytes;
-        frames = frames.subspan(packets);
     }
 }
 

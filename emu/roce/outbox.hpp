@@ -21,10 +21,11 @@ public:
     // Each buffer has room for wire::buffer_size bytes. They are used in order.
     void reset(std::span<u8* const> buffers) {
         buffers_ = buffers;
-        size_ = sealed_ = 0;
+        size_ = sealed_ = sealed_bytes_ = 0;
     }
 
     [[nodiscard]] u32 size() const { return size_; }
+    [[nodiscard]] u32 sealed_bytes() const { return sealed_bytes_; }
     [[nodiscard]] u32 room() const { return static_cast<u32>(buffers_.size()) - size_; }
     [[nodiscard]] std::span<const Frame> frames() const { return {frames_.data(), size_}; }
 
@@ -37,21 +38,24 @@ public:
         return frame.draft;
     }
 
-    // Takes back the frames from `size` on.
-    void truncate(u32 size) {
-        size_ = size;
-        sealed_ = std::min(sealed_, size);
-    }
+    // Takes back the frames from `size` on, none of which is sealed.
+    void truncate(u32 size) { size_ = size; }
 
     // Adds the ICRCs, once every payload is in place.
     void seal() {
-        for (; sealed_ < size_; ++sealed_) frames_[sealed_].draft.seal();
+        u32 bytes = 0;
+        for (const Frame& frame : frames().subspan(std::exchange(sealed_, size_))) {
+            bytes += frame.draft.size;
+            frame.draft.seal();
+        }
+        sealed_bytes_ += bytes;
     }
 
 private:
     std::span<u8* const> buffers_;
     u32 size_ = 0;
     u32 sealed_ = 0;
+    u32 sealed_bytes_ = 0;
     std::array<Frame, capacity> frames_{};
 };
 
