@@ -86,21 +86,21 @@ bool Forwarder::receive_from_uplink() {
 bool Forwarder::transmit() {
     outbox_.reset(frames_);
     engine_.transmit(outbox_);
-    // All of a connected QP's frames have one address, so a run of them for this core is switched once.
-    const roce::QueuePair* run_sender = nullptr;
-    for (u32 index = 0; const auto& [draft, sender] : outbox_.frames()) {
+    const auto frames = outbox_.frames();
+    for (u32 index = 0; index < frames.size();) {
+        const auto& [draft, sender] = frames[index];
         rte_mbuf*& buffer = buffers_[index++];
-        if (sender == run_sender) {
-            engine_.receive(*last_receiver_, {draft.frame, draft.size});
-            continue;
-        }
         last_receiver_ = nullptr;
         buffer->data_off = static_cast<u16>(draft.frame - static_cast<u8*>(buffer->buf_addr));
         set_size(buffer, draft.size);
         if (instruments_ == nullptr || inspect(bytes_in(buffer), sender)) route(buffer, &sender->adapter, sender);
-        const bool is_run = last_receiver_ != nullptr && instruments_ == nullptr && !sender->is_datagram() &&
-                            !wire::destination_mac(draft.frame).is_group();
-        run_sender = is_run ? sender : nullptr;
+        // All of a connected QP's frames have one address, so a run of them for this core is switched once.
+        if (last_receiver_ != nullptr && instruments_ == nullptr && !sender->is_datagram() &&
+            !wire::destination_mac(draft.frame).is_group()) {
+            const u32 start = index;
+            while (index < frames.size() && frames[index].sender == sender) ++index;
+            engine_.receive(*last_receiver_, frames.subspan(start, index - start));
+        }
         if (rte_mbuf_refcnt_read(buffer) == 1) continue;
         rte_pktmbuf_free(std::exchange(buffer, nullptr));
         buffers_missing_ = true;

@@ -48,15 +48,30 @@ public:
         return check_grant(*region, region->grant, accessor, range, access);
     }
 
-    // Null unless check() would pass, and the range is one mapped piece of an ordinary MR.
-    [[nodiscard]] u8* find_mapped(Accessor accessor, const Range& range, u32 access) const {
+    // Memory that passed the checks for one accessor. Like a place, it is good until the poll core's turn ends.
+    struct Recent {
+        Range range{};
+        u32 access = 0;
+        u8* data = nullptr;
+    };
+
+    // Null unless check() would pass, and the range is one mapped piece of an ordinary MR. The range is not empty.
+    [[nodiscard]] u8* find_mapped(Accessor accessor, const Range& range, u32 access, Recent& recent) const {
+        if (range.key == recent.range.key && access == recent.access &&
+            contains(recent.range.address, recent.range.length, range.address, range.length)) {
+            return recent.data + (range.address - recent.range.address);
+        }
         const Region* const region = find(range.key);
         if (region == nullptr || region->kind != RegionKind::fixed ||
             check_grant(*region, region->grant, accessor, range, access))
             return nullptr;
-        const mem::Piece piece =
-            region->layout.locate(region->grant.position + (range.address - region->grant.start), range.length);
-        return piece.length == range.length ? piece.data : nullptr;
+        // The next small message is likely to follow this one.
+        const u64 offset = range.address - region->grant.start;
+        const u64 ahead = std::min(region->grant.length - offset, std::max(range.length, page_size));
+        const mem::Piece piece = region->layout.locate(region->grant.position + offset, ahead);
+        if (piece.data == nullptr || piece.length < range.length) return nullptr;
+        recent = {{range.key, range.address, piece.length}, access, piece.data};
+        return piece.data;
     }
 
     // Work requests. They run on poll cores, and allocate nothing.

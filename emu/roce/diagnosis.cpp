@@ -23,7 +23,7 @@ Hint hint_for_nak(Cause nak, Cause refusal) {
 
 }  // namespace
 
-void QueuePair::report(const Fault& fault) {
+[[gnu::noinline]] void QueuePair::report(const Fault& fault) {
     testimony.state = state();
     // The packets that follow a fatal one must not hide it.
     if (fault.cause != Cause::qp_not_ready || state() != abi::QpState::error) testimony.refusal = fault.cause;

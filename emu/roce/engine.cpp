@@ -45,9 +45,9 @@ private:
 
 }  // namespace
 
-void Engine::receive(QueuePair& qp, ConstBytes frame) {
+void Engine::receive(QueuePair& qp, ConstBytes frame, const wire::KnownIcrc& known) {
     wire::Packet& packet = packet_;
-    if (const Cause cause = wire::parse(frame, packet); cause != Cause::none) return qp.report({cause});
+    if (const Cause cause = wire::parse(frame, packet, known); cause != Cause::none) return qp.report({cause});
     if (run_.qp != &qp || kept_count_ == kept_.size()) {
         end_receiving();
         run_ = {&qp, qp.responder.expected(), qp.send_cq->ring.tail, qp.recv_cq->ring.tail};
@@ -56,10 +56,19 @@ void Engine::receive(QueuePair& qp, ConstBytes frame) {
         ++run_.packets;
         run_.bytes += frame.size();
     }
-    if (!qp.responder.receive_single(packet)) qp.receive(packet);
+    if (!qp.responder.receive_single(*this, packet, run_.recent)) qp.receive(packet);
 }
 
-void Engine::end_receiving() {
+[[gnu::flatten]] void Engine::receive(QueuePair& qp, std::span<const Outbox::Frame> frames) {
+    while (!frames.empty()) {
+        const wire::IcrcBatch batch{frames, Outbox::Frame::covered};
+        if (batch.size() == 0) receive(qp, frames[0].draft.bytes());
+        for (u32 index = 0; index < batch.size(); ++index) receive(qp, frames[index].draft.bytes(), batch[index]);
+        frames = frames.subspan(std::max(batch.size(), 1U));
+    }
+}
+
+[[gnu::noinline]] void Engine::end_receiving() {
     QueuePair* const qp = std::exchange(run_.qp, nullptr);
     if (rm::counting && qp != nullptr) {
         rm::Traffic& traffic = qp->traffic();

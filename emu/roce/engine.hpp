@@ -14,7 +14,8 @@ public:
     void begin_turn(Time now) { now_ = now; }
 
     // `qp` belongs to this core. The frame stays put until end_receiving().
-    void receive(QueuePair& qp, ConstBytes frame);
+    void receive(QueuePair& qp, ConstBytes frame, const wire::KnownIcrc& known = {});
+    void receive(QueuePair& qp, std::span<const Outbox::Frame> frames);
     void end_receiving();
     void transmit(Outbox& outbox);
     // Timers come last, so that an ACK that was waiting always counts. Then completions are published.
@@ -57,6 +58,7 @@ private:
         u32 recv_cq_tail = 0;
         u32 packets = 0;
         u32 bytes = 0;
+        rm::KeyTable::Recent recent;
     };
 
     QueuePair& pop_timer();

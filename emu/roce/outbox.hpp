@@ -1,6 +1,7 @@
 // Empty packet buffers that the transport fills in one turn.
 #pragma once
 
+#include "emu/rm/counters.hpp"
 #include "emu/roce/tunables.hpp"
 #include "emu/wire/builder.hpp"
 
@@ -16,6 +17,8 @@ public:
     struct Frame {
         wire::Draft draft;
         QueuePair* sender;
+
+        static constexpr auto covered = [](const Frame& frame) { return frame.draft.covered(); };
     };
 
     // Each buffer has room for wire::buffer_size bytes. They are used in order.
@@ -44,11 +47,20 @@ public:
     // Adds the ICRCs, once every payload is in place.
     void seal() {
         u32 bytes = 0;
-        for (const Frame& frame : frames().subspan(std::exchange(sealed_, size_))) {
-            bytes += frame.draft.size;
-            frame.draft.seal();
+        while (sealed_ != size_) {
+            const auto rest = frames().subspan(sealed_);
+            const wire::IcrcBatch batch{rest, Frame::covered};
+            if (batch.size() == 0) {
+                bytes += rest[0].draft.size;
+                rest[0].draft.seal();
+            }
+            for (u32 index = 0; index < batch.size(); ++index) {
+                bytes += rest[index].draft.size;
+                rest[index].draft.seal_with(batch[index].value);
+            }
+            sealed_ += std::max(batch.size(), 1U);
         }
-        sealed_bytes_ += bytes;
+        if (rm::counting) sealed_bytes_ += bytes;
     }
 
 private:

@@ -149,7 +149,7 @@ Fault QueuePair::admit(const wire::Packet& packet) const {
     return addressed_here ? Fault{} : Fault{Cause::wrong_address};
 }
 
-void QueuePair::receive(const wire::Packet& packet) {
+[[gnu::noinline]] void QueuePair::receive(const wire::Packet& packet) {
     if (const Fault fault = admit(packet)) return report(fault);
     if (is_datagram()) return responder.receive_datagram(packet);
     if (packet.headers.opcode == wire::cnp_opcode) return on_cnp();

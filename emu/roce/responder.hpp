@@ -39,7 +39,7 @@ public:
 
     void receive(const wire::Packet& packet);
     // In short_path.cpp. If it returns false it has changed nothing.
-    bool receive_single(const wire::Packet& packet);
+    bool receive_single(Engine& engine, const wire::Packet& packet, rm::KeyTable::Recent& recent);
     void receive_datagram(const wire::Packet& packet);
     // Tells the peer that nothing from `psn` on reached memory after all.
     void retract(Psn psn);

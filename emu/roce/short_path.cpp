@@ -23,6 +23,7 @@ constexpr u8 single_send = wire::opcode(wire::Service::rc, wire::Operation::send
     const u32 stop = first + std::min({budget, window_ - in_flight, sq.tail - first,
                                        tunables::requests_in_flight - (first - sq.head)});
     const rm::KeyTable& keys = qp_.adapter.keys;
+    rm::KeyTable::Recent recent;
     u32 index = first;
     for (; index != stop; ++index) {
         sq.prefetch(index + tunables::prefetched_requests);
@@ -39,8 +40,9 @@ constexpr u8 single_send = wire::opcode(wire::Service::rc, wire::Operation::send
             if (load_once<u32>(slot + offsetof(abi::SendWqe, num_sge)) != 1 || sq.max_sges == 0) break;
             const auto sge = load_once<abi::Sge>(data);
             length = sge.length;
-            data = length - 1 < qp_.mtu() ? keys.find_mapped(qp_.accessor(), {Key{sge.lkey}, sge.addr, length}, 0)
-                                          : nullptr;
+            data = length - 1 < qp_.mtu()
+                       ? keys.find_mapped(qp_.accessor(), {Key{sge.lkey}, sge.addr, length}, 0, recent)
+                       : nullptr;
             if (data == nullptr) break;
         }
 
@@ -79,10 +81,10 @@ constexpr u8 single_send = wire::opcode(wire::Service::rc, wire::Operation::send
     answer_asked_ = true;
 }
 
-[[gnu::flatten]] bool Responder::receive_single(const wire::Packet& packet) {
+[[gnu::flatten]] bool Responder::receive_single(Engine& engine, const wire::Packet& packet,
+                                                rm::KeyTable::Recent& recent) {
     const wire::Headers& headers = packet.headers;
     const auto size = static_cast<u32>(packet.payload.size());
-    Engine& engine = qp_.engine();
     if ((headers.opcode != single_write && headers.opcode != single_send) || headers.psn != expected_ || nak_sent_ ||
         message_ != wire::Kind::invalid || size - 1 >= qp_.mtu() || !qp_.is_routine(packet) || !engine.copier.idle()) {
         return false;
@@ -91,7 +93,7 @@ constexpr u8 single_send = wire::opcode(wire::Service::rc, wire::Operation::send
     if (headers.opcode == single_write) {
         if (headers.length != size || (qp_.attributes.access & abi::access::remote_write) == 0) return false;
         u8* const to =
-            keys.find_mapped(qp_.accessor(), {headers.rkey, headers.address, size}, abi::access::remote_write);
+            keys.find_mapped(qp_.accessor(), {headers.rkey, headers.address, size}, abi::access::remote_write, recent);
         if (to == nullptr) return false;
         mem::copy_last_byte_last(to, packet.payload);
     } else {
@@ -101,7 +103,8 @@ constexpr u8 single_send = wire::opcode(wire::Service::rc, wire::Operation::send
         rq.prefetch(rq.head + tunables::prefetched_requests);
         const auto wqe = load_once<abi::RecvWqe>(rq.slot(rq.head));
         const auto sge = load_once<abi::Sge>(rq.slot(rq.head) + sizeof wqe);
-        u8* const to = keys.find_mapped(qp_.accessor(), {Key{sge.lkey}, sge.addr, size}, abi::access::local_write);
+        u8* const to =
+            keys.find_mapped(qp_.accessor(), {Key{sge.lkey}, sge.addr, size}, abi::access::local_write, recent);
         if (wqe.num_sge != 1 || sge.length < size || to == nullptr) return false;
         copy_short(to, packet.payload.data(), size);
         abi::Cqe entry = qp_.new_completion(wqe.wr_id, PVRDMA_WC_RECV);
@@ -112,7 +115,10 @@ constexpr u8 single_send = wire::opcode(wire::Service::rc, wire::Operation::send
     }
     expected_ += 1;
     ++msn_;
-    if (headers.ack_request) answer(wire::syndrome::ack);
+    if (headers.ack_request) {
+        syndrome_ = wire::syndrome::ack;
+        engine.schedule_answer(qp_);
+    }
     return true;
 }
 

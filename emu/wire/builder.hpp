@@ -39,6 +39,9 @@ struct Draft {
 
     [[nodiscard]] Bytes payload() const { return {frame + payload_offset, payload_size}; }
 
+    [[nodiscard]] ConstBytes bytes() const { return {frame, size}; }
+    [[nodiscard]] ConstBytes covered() const { return {frame + ip_offset, frame + size - icrc_size}; }
+
     // Copies part of the payload, each byte of it at most once.
     void fill(u8* to, const u8* from, u32 count) {
         // A short packet is summed faster as a whole.
@@ -49,12 +52,12 @@ struct Draft {
     }
 
     void seal() const {
-        const u32 covered = size - icrc_size - ip_offset;
+        const auto whole = static_cast<u32>(covered().size());
         const bool is_summed = summed == payload_size;
-        store(frame + size - icrc_size,
-              crc_path.finish(frame + ip_offset, covered, is_summed ? payload_offset - ip_offset : covered,
-                              is_summed ? share : 0));
+        seal_with(crc_path.finish(frame + ip_offset, whole, is_summed ? payload_offset - ip_offset : whole,
+                                  is_summed ? share : 0));
     }
+    void seal_with(u32 icrc) const { store(frame + size - icrc_size, icrc); }
 };
 
 // The Ethernet, IP and UDP headers of a route, ready to copy.

@@ -4,12 +4,11 @@
 // Each word times the power of x that takes it to the end.
 PVROCE_TARGET inline Vector weigh(Vector words, u32 distance) { return multiply(words, fetch(weights.from(distance))); }
 
-PVROCE_TARGET inline u32 reduce(Vector sum) {
+PVROCE_TARGET inline u32 reduce(__m128i wide) {
     constexpr long long quotient_factor = 0x1'f701'1641;
     constexpr long long divisor = 0x1'db71'0641;
     const __m128i low_word = _mm_cvtsi32_si128(-1);
     const __m128i factors = _mm_set_epi64x(divisor, quotient_factor);
-    const __m128i wide = add_lanes(sum);
     const __m128i by_63 = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(weights.from(12)));
     const __m128i narrow = _mm_clmulepi64_si128(wide & low_word, by_63, 0) ^ _mm_srli_si128(wide, 4);
     // Barrett's reduction.
@@ -55,26 +54,40 @@ PVROCE_TARGET inline Vector sum_of(u8* to, const u8* from, u32 size, u32 distanc
 }
 
 PVROCE_TARGET u32 copy(u8* to, const u8* from, u32 size, u32 distance) {
-    return reduce(sum_of<true>(to, from, size, distance));
+    return reduce(add_lanes(sum_of<true>(to, from, size, distance)));
 }
 
-PVROCE_TARGET u32 finish(const u8* packet, u32 size, u32 open, u32 share) {
-    if (size > largest_frame) [[unlikely]]
-        return portable::finish(packet, size, open, share);
+[[gnu::always_inline]] PVROCE_TARGET inline Vector sum_of_packet(const u8* packet, u32 size, u32 open) {
     const HeaderMask& mask = packet[0] >> 4 == 4 ? ipv4_mask : ipv6_mask;
     Vector sum{};
     u32 at = 0;
     for (; at < mask.size(); at += width) {
         const Vector words = at + width <= open ? fetch(packet + at) : fetch_part(packet + at, open - at);
         sum ^= weigh((words | fetch(&mask[at])) ^ fetch(&seed[at]), size - at);
-        if (at + width >= open) return ~(reduce(sum) ^ share);
+        if (at + width >= open) return sum;
     }
-    if (open - at <= width) return ~(reduce(sum ^ weigh(fetch_part(packet + at, open - at), size - at)) ^ share);
+    if (open - at <= width) return sum ^ weigh(fetch_part(packet + at, open - at), size - at);
     // A load that spans two cache lines costs as much as two.
     if (const u32 lead = (0 - reinterpret_cast<std::uintptr_t>(packet + at)) % width;
         open - at >= 8 * width && lead != 0) {
         sum ^= weigh(fetch_part(packet + at, lead), size - at);
         at += lead;
     }
-    return ~(reduce(sum ^ sum_of<false>(nullptr, packet + at, open - at, size - at)) ^ share);
+    return sum ^ sum_of<false>(nullptr, packet + at, open - at, size - at);
+}
+
+PVROCE_TARGET u32 finish(const u8* packet, u32 size, u32 open, u32 share) {
+    if (size > largest_frame) [[unlikely]]
+        return portable::finish(packet, size, open, share);
+    return ~(reduce(add_lanes(sum_of_packet(packet, size, open))) ^ share);
+}
+
+// Two short loops, so that the CPU has several packets in hand in each.
+[[gnu::flatten]] PVROCE_TARGET void finish_alike(std::span<const u8* const> packets, u32 size, u32* icrcs) {
+    struct Sum {
+        __m128i words;
+    };
+    std::array<Sum, IcrcBatch::capacity> sums;
+    for (std::size_t i = 0; i < packets.size(); ++i) sums[i].words = add_lanes(sum_of_packet(packets[i], size, size));
+    for (std::size_t i = 0; i < packets.size(); ++i) icrcs[i] = ~reduce(sums[i].words);
 }

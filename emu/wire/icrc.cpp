@@ -53,6 +53,10 @@ u32 finish(const u8* packet, u32 size, u32 /*open*/, u32 /*share*/) {
     return crc32_gzip_refl(crc, packet + covered, size - covered);
 }
 
+void finish_alike(std::span<const u8* const> packets, u32 size, u32* icrcs) {
+    for (const u8* const packet : packets) *icrcs++ = finish(packet, size, size, 0);
+}
+
 }  // namespace portable
 
 #ifdef __x86_64__
@@ -184,12 +188,13 @@ std::vector<CrcPath> crc_paths() {
     __builtin_cpu_init();
     const bool is_wide = __builtin_cpu_supports("vpclmulqdq");
     if (is_wide && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
-        paths.push_back({"AVX-512", avx512::copy, avx512::finish});
-    if (is_wide && __builtin_cpu_supports("avx2")) paths.push_back({"AVX2", avx2::copy, avx2::finish});
+        paths.push_back({"AVX-512", avx512::copy, avx512::finish, avx512::finish_alike});
+    if (is_wide && __builtin_cpu_supports("avx2"))
+        paths.push_back({"AVX2", avx2::copy, avx2::finish, avx2::finish_alike});
     if (__builtin_cpu_supports("pclmul") && __builtin_cpu_supports("sse4.1"))
-        paths.push_back({"SSE", sse::copy, sse::finish});
+        paths.push_back({"SSE", sse::copy, sse::finish, sse::finish_alike});
 #endif
-    paths.push_back({"portable", portable::copy, portable::finish});
+    paths.push_back({"portable", portable::copy, portable::finish, portable::finish_alike});
     return paths;
 }
 

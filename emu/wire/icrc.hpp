@@ -1,6 +1,7 @@
 // The invariant CRC that ends every RoCEv2 packet.
 #pragma once
 
+#include <array>
 #include <string_view>
 #include <vector>
 
@@ -17,6 +18,8 @@ struct CrcPath {
     // The packet runs from the IP header to just before the ICRC. Its first `open` bytes hold at least the BTH, and
     // `share` is that of all the rest.
     u32 (*finish)(const u8* packet, u32 size, u32 open, u32 share);
+    // The ICRCs of at most a batch of whole packets. They have one size, at most a largest frame.
+    void (*finish_alike)(std::span<const u8* const> packets, u32 size, u32* icrcs);
 };
 
 // Those that this CPU can run, fastest first.
@@ -27,5 +30,40 @@ inline u32 icrc(ConstBytes packet) {
     const auto size = static_cast<u32>(packet.size());
     return crc_path.finish(packet.data(), size, size, 0);
 }
+
+struct KnownIcrc {
+    ConstBytes packet;
+    u32 value = 0;
+};
+
+// Alone, a short packet's ICRC is mostly a wait for one multiplication after another. Those of a batch overlap.
+class IcrcBatch {
+public:
+    static constexpr u32 capacity = 32;
+
+    // Takes the leading items whose packets are short and of one size, which may be none.
+    template <class Item, class PacketOf>
+    IcrcBatch(std::span<Item> items, PacketOf packet_of) : packet_size_{packet_of(items.front()).size()} {
+        constexpr u32 longest = 320;
+        if (packet_size_ > longest) return;
+        u32 count = 0;
+        for (const Item& item : items.first(std::min<std::size_t>(items.size(), capacity))) {
+            const ConstBytes packet = packet_of(item);
+            if (packet.size() != packet_size_) break;
+            packets_[count++] = packet.data();
+        }
+        count_ = count;
+        crc_path.finish_alike({packets_.data(), count}, static_cast<u32>(packet_size_), icrcs_.data());
+    }
+
+    [[nodiscard]] u32 size() const { return count_; }
+    KnownIcrc operator[](u32 index) const { return {{packets_[index], packet_size_}, icrcs_[index]}; }
+
+private:
+    std::size_t packet_size_;
+    u32 count_ = 0;
+    std::array<const u8*, capacity> packets_;
+    std::array<u32, capacity> icrcs_;
+};
 
 }  // namespace pvroce::wire

@@ -1,7 +1,5 @@
 #include "emu/wire/packet.hpp"
 
-#include "emu/wire/icrc.hpp"
-
 namespace pvroce::wire {
 namespace {
 
@@ -17,7 +15,7 @@ u32 ip_length(const u8* ip, u16 ether_type) {
 
 }  // namespace
 
-Cause parse(ConstBytes frame, Packet& packet) {
+Cause parse(ConstBytes frame, Packet& packet, const KnownIcrc& known) {
     const auto link = read_link_header(frame);
     if (!link || frame.size() < link->size + ipv4_size) return Cause::malformed_frame;
     const u8* const ip = &frame[link->size];
@@ -32,7 +30,8 @@ Cause parse(ConstBytes frame, Packet& packet) {
     if (load_big<u16>(udp + 2) != roce_port || load_big<u16>(udp + 4) != length - ip_size)
         return Cause::malformed_frame;
     const u8* const end = ip + length - icrc_size;
-    if (icrc({ip, end}) != load<u32>(end)) return Cause::bad_icrc;
+    const bool is_known = known.packet.data() == ip && known.packet.size() == length - icrc_size;
+    if ((is_known ? known.value : icrc({ip, end})) != load<u32>(end)) return Cause::bad_icrc;
 
     const u8* const bth = udp + udp_size;
     const OpcodeInfo info = opcodes[bth[0]];

@@ -4,6 +4,7 @@
 #include "emu/base/cause.hpp"
 #include "emu/wire/ethernet.hpp"
 #include "emu/wire/headers.hpp"
+#include "emu/wire/icrc.hpp"
 
 namespace pvroce::wire {
 
@@ -26,7 +27,8 @@ struct Packet {
 };
 
 // Checks every length and the ICRC. Bytes after the IP packet, such as Ethernet padding, are ignored.
-Cause parse(ConstBytes frame, Packet& packet);
+// `known` saves working the ICRC out, if it is that of just these bytes.
+Cause parse(ConstBytes frame, Packet& packet, const KnownIcrc& known = {});
 
 // A frame that is yet to be checked, from its BTH on. Empty if it is too short to have one.
 inline ConstBytes peek_transport(ConstBytes frame) {

@@ -50,5 +50,26 @@ TEST(Icrc, EveryPathAgreesWithIsalAtEveryLengthAndAlignment) {
     }
 }
 
+TEST(Icrc, EveryPathAgreesWithIsalOnABatch) {
+    constexpr u32 longest = 600;
+    // An odd stride gives each packet another alignment.
+    Data memory = pattern(std::size_t{wire::IcrcBatch::capacity} * (longest + 1), 1);
+    std::vector<const u8*> packets;
+    for (u32 at = 0; at < memory.size(); at += longest + 1) {
+        memory[at] = packets.size() % 3 == 0 ? 0x60 : 0x45;
+        packets.push_back(&memory[at]);
+    }
+    for (const wire::CrcPath& path : wire::crc_paths()) {
+        for (u32 size = 40; size <= longest; ++size) {
+            const auto batch = size < 60 ? std::span{packets}.subspan(1, 2) : std::span{packets}.first(1 + size % 32);
+            std::vector<u32> expected;
+            for (const u8* const packet : batch) expected.push_back(icrc_by_isal({packet, size}));
+            std::vector<u32> found(batch.size());
+            path.finish_alike(batch, size, found.data());
+            ASSERT_EQ(found, expected) << path.name << ", " << size << " bytes";
+        }
+    }
+}
+
 }  // namespace
 }  // namespace pvroce::test
