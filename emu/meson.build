@@ -23,6 +23,7 @@ data_path_library = static_library(
   'roce/responder_queue.cpp', 'roce/responder_receive.cpp', 'roce/responder_reply.cpp', 'roce/short_path.cpp',
   dependencies: [base, fmt, isal],
   cpp_args: '-fno-semantic-interposition',
+  override_options: get_option('optimization') == '2' ? ['optimization=3'] : [],
 )
 
 device_library = static_library(
