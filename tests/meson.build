@@ -12,7 +12,7 @@ executable(
   'unit/base/base_test.cpp',
   'unit/host/connection_manager_test.cpp',
   'unit/offload/card_test.cpp',
-  'unit/pmd/fault_test.cpp', 'unit/pmd/vlan_test.cpp', 'unit/pmd/vm_spec_test.cpp',
+  'unit/pmd/fault_test.cpp', 'unit/pmd/idle_policy_test.cpp', 'unit/pmd/vlan_test.cpp', 'unit/pmd/vm_spec_test.cpp',
   'unit/pvrdma/commands_test.cpp', 'unit/pvrdma/life_cycle_test.cpp', 'unit/pvrdma/rings_test.cpp',
   'unit/rm/keys_test.cpp', 'unit/rm/qp_state_test.cpp', 'unit/rm/ring_scan_test.cpp', 'unit/rm/table_test.cpp',
   'unit/roce/congestion_test.cpp', 'unit/roce/datagram_test.cpp', 'unit/roce/recovery_test.cpp',
