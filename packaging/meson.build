@@ -12,6 +12,6 @@ configure_file(
 )
 
 manual_dir = get_option('datadir') / 'doc/pvroce'
-install_data('../README.md', install_dir: manual_dir)
+install_data('../README.md', '../CONTRIBUTING.md', install_dir: manual_dir)
 install_subdir('../docs', install_dir: manual_dir)
 install_subdir('../examples', install_dir: manual_dir)
