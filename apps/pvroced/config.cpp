@@ -67,7 +67,8 @@ private:
         std::vector<std::string> all;
         for (const toml::node& item : *value.as_array()) {
             if (!item.is_string()) return wrong_type(key, "a list of texts in quotes");
-            all.push_back(item.as_string()->get());
+            PVROCE_LET(word, text(key, item));
+            all.push_back(word);
         }
         return all;
     }

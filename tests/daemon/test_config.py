@@ -40,6 +40,7 @@ def test_flags_override_it(programs, tmp_path):
     ('log_level = "info"', ":1: the key 'log_level' is unknown here: the nearest is 'log-level'"),
     ('idle = "pol"', ":1: 'idle' cannot be 'pol': the nearest of auto, poll, sleep is 'poll'"),
     ("tap = 5", ":1: 'tap' must be text in quotes"),
+    (r'eal = ["-l\u00001"]', ":1: 'eal' must be text"),
     ('eal = "-l 1"', ":1: 'eal' must be a list"),
     ('[vm]\nname = "a"', ":1: 'vm' must be tables, each headed [[vm]]"),
     ('[[vm]]\nnam = "a"', ":2: the key 'nam' is unknown here: the nearest is 'name'"),
