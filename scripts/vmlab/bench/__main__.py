@@ -13,6 +13,12 @@ PARTS = {"peers": peers.measure, "scale": scale.measure, "vhost": vhost.measure,
          "offload": vms.measure_offload}
 
 
+def cpu_ticks() -> tuple[int, int]:
+    """Those that a hypervisor gave to others, and all."""
+    ticks = [int(word) for word in Path("/proc/stat").read_text().split()[1:9]]
+    return ticks[-1], sum(ticks)
+
+
 def main(names: list[str]) -> int:
     if not set(names) <= set(PARTS):
         print(f"usage: scripts/bench [{'|'.join(PARTS)}]...", file=sys.stderr)
@@ -20,7 +26,10 @@ def main(names: list[str]) -> int:
     results = Results()
     for name in names:
         print(f"Measuring: {name}", file=sys.stderr)
+        before = cpu_ticks()
         PARTS[name](results, BUILD / "prefix/bin", BUILD / "release/tests/verbs-load")
+        stolen, total = (now - then for now, then in zip(cpu_ticks(), before))
+        results.add({f"{name}: CPU time lost to the hypervisor, %": 100 * stolen / total})
     cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     print(f"{len(cpu)} x {cpu[0]}\n{results.as_text()}")
     folder = BUILD / "bench"

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..daemon import Daemon
 from ..host import Host, Namespace
 from . import tools
-from .results import Contender, Figures, Results
+from .results import ROUNDS, Contender, Figures, Results
 
 SIZES = (2, 64, 1024, 8192, 65536, 1 << 20)
 # The sizes that the targets name. The others are measured less often, for the plots.
@@ -49,8 +49,8 @@ def measure(results: Results, programs: Path, load: Path) -> None:
     with Namespace(privileged=True) as namespace, Daemon(programs, launcher=namespace.launcher) as daemon:
         hosts = [Host(namespace, daemon, mode) for mode in MODES]
         sweep: dict[int, Contender] = {size: partial(at_size, hosts, load, size) for size in SIZES}
-        for number in range(5):
-            sizes = SIZES if number % 3 == 0 else TARGET_SIZES
+        for number in range(ROUNDS):
+            sizes = SIZES if number % 5 == 0 else TARGET_SIZES
             results.interleave([partial(poll_loop, programs), *(sweep[size] for size in sizes)], 1)
 
     large, small, latency = "65536 B, Gb/s", "64 B, Gb/s", "2 B, us"

@@ -6,6 +6,8 @@ from typing import Any, Callable, Iterable, Optional
 
 Figures = dict[str, float]
 Contender = Callable[[], Figures]
+# On a shared machine the best of fewer does not repeat from run to run.
+ROUNDS = 10
 
 
 @dataclass

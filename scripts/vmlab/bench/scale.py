@@ -12,7 +12,7 @@ from pathlib import Path
 from ..daemon import Daemon, wait_until
 from ..host import Host, Namespace
 from . import tools
-from .results import Figures, Results
+from .results import ROUNDS, Figures, Results
 
 SPREAD = f"--size 4096 --memory {4096 * 4096}"
 STREAMS = "--size 65536 --qps 2 --cqs 2 --depth 512 --nap"
@@ -86,13 +86,13 @@ def idle_memory(namespace: Namespace, programs: Path, load: Path) -> Figures:
 
 def measure(results: Results, programs: Path, load: Path) -> None:
     loads = [partial(load_poll_loop, programs, name) for name in LOADS]
-    results.interleave([*loads, partial(side_by_side, programs)], 5)
+    results.interleave([*loads, partial(side_by_side, programs)], ROUNDS)
     names = [f"{name}, Gb/s" for name in LOADS]
     for alone, loaded, target in zip(names[::2], names[1::2], (">= 0.7", ">= 0.95", ">= 1.7")):
         results.compare(loaded, alone, target)
     results.compare("2 separate programs, a CPU each, Gb/s", names[-2])
     builds = {"with counters": programs, "without counters": programs.parents[1] / "uncounted/apps"}
-    results.interleave((partial(message_rate, *build) for build in builds.items()), 10)
+    results.interleave((partial(message_rate, *build) for build in builds.items()), 3 * ROUNDS)
     results.compare("64 B WRITE, with counters, M/s", "64 B WRITE, without counters, M/s", ">= 0.97")
     results.add(under_loss(programs))
     for row in tools.pvroce_bench(programs, "--incast 64")["incast"]:

@@ -72,5 +72,5 @@ def measure(results: Results, programs: Path, load: Path) -> None:
         # The receiver's, and the sender's.
         for sides in list(SIDES), list(reversed(SIDES)):
             results.interleave([partial(raw_rate, spaces, sides),
-                                partial(through_daemons, spaces, sides, programs, load)], 2)
+                                partial(through_daemons, spaces, sides, programs, load)], 4)
             results.compare(f"from {sides[1]}, 64 KiB WRITE frames, M/s", f"from {sides[1]}, raw frames, M/s", ">= 0.6")
