@@ -61,7 +61,7 @@ void Engine::receive(QueuePair& qp, ConstBytes frame, const wire::KnownIcrc& kno
 
 [[gnu::flatten]] void Engine::receive(QueuePair& qp, std::span<const Outbox::Frame> frames) {
     while (!frames.empty()) {
-        const wire::IcrcBatch batch{frames, Outbox::Frame::covered};
+        const wire::IcrcBatch batch{frames, Outbox::covered};
         if (batch.size() == 0) receive(qp, frames[0].draft.bytes());
         for (u32 index = 0; index < batch.size(); ++index) receive(qp, frames[index].draft.bytes(), batch[index]);
         frames = frames.subspan(std::max(batch.size(), 1U));

@@ -17,9 +17,8 @@ public:
     struct Frame {
         wire::Draft draft;
         QueuePair* sender;
-
-        static constexpr auto covered = [](const Frame& frame) { return frame.draft.covered(); };
     };
+    static constexpr auto covered = [](const Frame& frame) { return frame.draft.covered(); };
 
     // Each buffer has room for wire::buffer_size bytes. They are used in order.
     void reset(std::span<u8* const> buffers) {
@@ -49,7 +48,7 @@ public:
         u32 bytes = 0;
         while (sealed_ != size_) {
             const auto rest = frames().subspan(sealed_);
-            const wire::IcrcBatch batch{rest, Frame::covered};
+            const wire::IcrcBatch batch{rest, covered};
             if (batch.size() == 0) {
                 bytes += rest[0].draft.size;
                 rest[0].draft.seal();

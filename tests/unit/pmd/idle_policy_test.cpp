@@ -8,9 +8,10 @@
 #include <thread>
 
 namespace pvroce::pmd {
+namespace {
 
 // A core that may use one CPU, while another thread wants one too.
-static void on_a_crowded_cpu(Idle mode, const std::function<void(IdlePolicy&)>& check) {
+void on_a_crowded_cpu(Idle mode, const std::function<void(IdlePolicy&)>& check) {
     std::thread{[&] {
         cpu_set_t one{};
         CPU_SET(sched_getcpu(), &one);
@@ -35,4 +36,5 @@ TEST(IdlePolicy, ACrowdedCoreSleepsAtOnceUnlessAStreamIsPassing) {
     on_a_crowded_cpu(Idle::poll, [now](IdlePolicy& policy) { EXPECT_FALSE(policy.should_sleep(now, {}, {})); });
 }
 
+}  // namespace
 }  // namespace pvroce::pmd
