@@ -117,8 +117,11 @@ class Guest:
         return (self.share / "console").read_text(errors="replace")[-4000:]
 
     def start(self, script: str) -> Job:
-        wait_until(lambda: (self.share / "booted").exists() or not self.running(), "the guest to boot",
-                   self.boot_seconds)
+        try:
+            wait_until(lambda: (self.share / "booted").exists() or not self.running(), "the guest to boot",
+                       self.boot_seconds)
+        except TimeoutError as error:
+            raise TimeoutError(f"{error}:\n{self.console()}") from None
         if not self.running():
             raise RuntimeError(f"QEMU ended:\n{self.console()}")
         name = f"job{next(self._numbers)}"
