@@ -1,12 +1,14 @@
+subdir('memory')
+subdir('preload')
+subdir('verbs')
+
 # The libc hooks are a translation unit of their own, because they redefine what the rest calls.
-hooks = static_library('hooks', 'files.cpp', 'loader.cpp', dependencies: base, gnu_symbol_visibility: 'hidden',
+hooks = static_library('hooks', hook_sources, dependencies: base, gnu_symbol_visibility: 'hidden',
                        override_options: 'optimization=2').extract_all_objects(recursive: false)
 
 shared_library(
   'pvroce-preload',
-  'address.cpp', 'builder.cpp', 'context.cpp', 'cq.cpp', 'device.cpp', 'events.cpp', 'link.cpp', 'memory.cpp',
-  'page_mover.cpp', 'post.cpp', 'process_maps.cpp', 'qp.cpp', 'query.cpp', 'rdma_cm.cpp', 'shared_pages.cpp', 'srq.cpp',
-  'unsupported.cpp',
+  'link.cpp', memory_sources, preload_sources, verbs_sources,
   objects: hooks,
   dependencies: [base, threads],
   gnu_symbol_visibility: 'inlineshidden',

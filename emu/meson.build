@@ -1,3 +1,7 @@
+subdir('base')
+subdir('host')
+subdir('offload')
+
 # The part of base that links nothing, so that it can go into other people's processes.
 base_library = static_library(
   'base',
@@ -9,7 +13,7 @@ base = declare_dependency(link_with: base_library, include_directories: root)
 
 service_library = static_library(
   'service',
-  'base/buffered_socket.cpp', 'base/event_loop.cpp', 'base/explain.cpp', 'base/log.cpp',
+  service_sources,
   dependencies: [base, fmt, spdlog],
 )
 
@@ -37,10 +41,7 @@ device_library = static_library(
 
 offload_library = static_library(
   'offload',
-  'offload/address_handles.cpp', 'offload/attendant.cpp', 'offload/backend.cpp', 'offload/card.cpp',
-  'offload/card_qp.cpp', 'offload/card_qp_send.cpp', 'offload/card_watch.cpp', 'offload/domain.cpp',
-  'offload/gsi_qp.cpp', 'offload/mad_agent.cpp', 'offload/mad_relay.cpp', 'offload/managed_addresses.cpp',
-  'offload/poller.cpp', 'offload/queue_pair.cpp', 'offload/queues.cpp',
+  offload_sources,
   dependencies: [base, fmt, ibverbs, ibumad, netlink],
 )
 
@@ -53,9 +54,7 @@ vfio_library = static_library(
 
 host_library = static_library(
   'host',
-  'host/addresses.cpp', 'host/connection.cpp', 'host/event_pipe.cpp', 'host/mad_port.cpp', 'host/server.cpp',
-  'host/network.cpp', 'host/session.cpp', 'host/shared_parts.cpp', 'host/sysfs.cpp',
-  'host/cm_binding.cpp', 'host/cm_commands.cpp', 'host/cm_ids.cpp', 'host/cm_receiving.cpp', 'host/cm_sending.cpp',
+  host_sources,
   dependencies: [base, fmt, netlink],
   override_options: ['optimization=1', 'unity_size=9'],
 )

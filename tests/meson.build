@@ -5,12 +5,14 @@ rig = declare_dependency(
   dependencies: [bench, gtest],
 )
 
+subdir('unit/host')
+
 executable(
   'unit-tests',
   'unit/main.cpp',
   'unit/abi/ring_test.cpp',
   'unit/base/base_test.cpp',
-  'unit/host/connection_manager_test.cpp',
+  host_unit_tests,
   'unit/offload/card_test.cpp',
   'unit/pmd/fault_test.cpp', 'unit/pmd/idle_policy_test.cpp', 'unit/pmd/vlan_test.cpp', 'unit/pmd/vm_spec_test.cpp',
   'unit/pvrdma/commands_test.cpp', 'unit/pvrdma/life_cycle_test.cpp', 'unit/pvrdma/rings_test.cpp',
@@ -43,11 +45,12 @@ executable('verbs-edges', 'programs/verbs_edges.cpp', dependencies: ibverbs, inc
 subdir('fuzz')
 subdir('plugins')
 
+subdir('host')
+
 # These use the preloaded library, so pytest runs them under `pvroce run`.
 executable(
   'host-tests',
-  'host/cm_test.cpp', 'host/events_test.cpp', 'host/loader_test.cpp', 'host/memory_test.cpp', 'host/scenarios.cpp',
-  'host/verbs_test.cpp', 'host/wire_scenarios.cpp',
+  host_tests,
   dependencies: [dependency('gtest_main', include_type: 'system'), rdmacm, ibverbs, threads],
   include_directories: root,
   build_rpath: '$ORIGIN/plugins',

@@ -1,7 +1,7 @@
 // PDs, MRs and memory windows.
-#include "client/context.hpp"
-#include "client/process_maps.hpp"
-#include "client/shared_pages.hpp"
+#include "client/memory/process_maps.hpp"
+#include "client/memory/shared_pages.hpp"
+#include "client/verbs/context.hpp"
 
 namespace pvroce::client {
 
@@ -22,7 +22,7 @@ int register_into(Mr& mr, ibv_pd* pd, void* start, std::size_t length, u64 iova,
     Context& context = context_of(pd->context);
     const auto address = reinterpret_cast<u64>(start);
     if ((access & IBV_ACCESS_ON_DEMAND) != 0) return EOPNOTSUPP;
-    if (length == 0 || length > context.capabilities.max_mr_size || (access & ~(known_access | optional_access)) != 0)
+    if (length > context.capabilities.max_mr_size || (access & ~(known_access | optional_access)) != 0)
         return refuse(pd->context, EINVAL, "ibv_reg_mr: an MR cannot have %zu bytes and access flags %#x", length,
                       access);
     if (const bool writes = (access & IBV_ACCESS_LOCAL_WRITE) != 0; !is_accessible(address, length, writes))

@@ -3,7 +3,7 @@
 
 #include <sys/stat.h>
 
-#include "client/process_maps.hpp"
+#include "client/memory/process_maps.hpp"
 #include "emu/base/mapping.hpp"
 
 namespace pvroce::client {

@@ -1,7 +1,7 @@
 // What the device and its port say about themselves.
 #include <cstdio>
 
-#include "client/context.hpp"
+#include "client/verbs/context.hpp"
 
 namespace pvroce::client {
 namespace {

@@ -1,5 +1,5 @@
 // Listing, opening and closing the device. Real devices follow ours in the list, and their calls pass through.
-#include "client/context.hpp"
+#include "client/verbs/context.hpp"
 
 namespace pvroce::client {
 namespace {

@@ -1,4 +1,4 @@
-#include "client/process_maps.hpp"
+#include "client/memory/process_maps.hpp"
 
 #include <sys/mman.h>
 #include <sys/stat.h>

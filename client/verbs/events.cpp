@@ -1,5 +1,5 @@
 // Completion channels and async events. libibverbs' own functions acknowledge them.
-#include "client/queues.hpp"
+#include "client/verbs/queues.hpp"
 
 namespace pvroce::client {
 namespace {

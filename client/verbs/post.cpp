@@ -1,5 +1,5 @@
 // ibv_post_send(), and receives. None of these makes a system call while the daemon is awake.
-#include "client/send_queue.hpp"
+#include "client/verbs/send_queue.hpp"
 
 namespace pvroce::client {
 namespace {

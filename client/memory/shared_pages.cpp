@@ -1,11 +1,12 @@
-#include "client/shared_pages.hpp"
+#include "client/memory/shared_pages.hpp"
 
 #include <dirent.h>
 
 #include <map>
+#include <memory>
 #include <mutex>
 
-#include "client/page_mover.hpp"
+#include "client/memory/page_mover.hpp"
 
 namespace pvroce::client {
 namespace {

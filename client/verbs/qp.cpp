@@ -1,5 +1,5 @@
 // Making, changing and destroying QPs.
-#include "client/queues.hpp"
+#include "client/verbs/queues.hpp"
 
 namespace pvroce::client {
 namespace {

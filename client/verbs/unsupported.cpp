@@ -1,5 +1,5 @@
 // Verbs that the device lacks. Those that verbs.h implements inline find no call in the context, and fail the same way.
-#include "client/context.hpp"
+#include "client/verbs/context.hpp"
 
 namespace pvroce::client {
 

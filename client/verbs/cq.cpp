@@ -1,5 +1,5 @@
 // Making, polling and destroying CQs.
-#include "client/queues.hpp"
+#include "client/verbs/queues.hpp"
 
 namespace pvroce::client {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <unordered_set>
 
-#include "client/context.hpp"
+#include "client/verbs/context.hpp"
 #include "emu/abi/driver_ring.hpp"
 #include "emu/abi/work.hpp"
 #include "emu/base/spin_lock.hpp"

@@ -1,5 +1,5 @@
 // The ibv_wr_*() posting API. A batch is published whole, or not at all.
-#include "client/send_queue.hpp"
+#include "client/verbs/send_queue.hpp"
 
 namespace pvroce::client {
 namespace {

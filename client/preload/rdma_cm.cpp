@@ -1,4 +1,4 @@
-#include "client/rdma_cm.hpp"
+#include "client/preload/rdma_cm.hpp"
 
 #include <fcntl.h>
 #include <netinet/in.h>

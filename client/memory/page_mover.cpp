@@ -1,4 +1,4 @@
-#include "client/page_mover.hpp"
+#include "client/memory/page_mover.hpp"
 
 #include <linux/userfaultfd.h>
 #include <sys/ioctl.h>

@@ -1,7 +1,7 @@
 // Writes send requests, for both posting APIs. The caller holds the send queue's lock. Errors are errnos.
 #pragma once
 
-#include "client/queues.hpp"
+#include "client/verbs/queues.hpp"
 
 namespace pvroce::client {
 

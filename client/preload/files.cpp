@@ -9,7 +9,7 @@
 #include <tuple>
 
 #include "client/entry.hpp"
-#include "client/rdma_cm.hpp"
+#include "client/preload/rdma_cm.hpp"
 #include "emu/abi/host.hpp"
 #include "emu/base/runtime_dir.hpp"
 
@@ -74,15 +74,6 @@ int describe_channel(int result, int fd, struct stat* status) {
     return 0;
 }
 
-auto next_write() { return PVROCE_NEXT(write); }
-auto next_close() { return PVROCE_NEXT(close); }
-
-// Looking these up later could happen in a signal handler, where dlsym() is not safe.
-[[gnu::constructor]] void find_calls_early() {
-    next_write();
-    next_close();
-}
-
 }  // namespace
 
 // The assembler names keep libc's headers from renaming or redeclaring these.
@@ -131,19 +122,6 @@ int hook_fstat(int fd, struct stat* status) {
 PVROCE_EXPORT int hook_fstat64(int fd, struct stat* status) asm("fstat64");
 int hook_fstat64(int fd, struct stat* status) {
     return describe_channel(PVROCE_NEXT_AS(Fstat, "fstat64")(fd, status), fd, status);
-}
-
-PVROCE_EXPORT ssize_t hook_write(int fd, const void* data, std::size_t size) asm("write");
-ssize_t hook_write(int fd, const void* data, std::size_t size) {
-    ssize_t result = 0;
-    return rdma_cm::may_own(fd) && rdma_cm::write_command(fd, data, size, result) ? result
-                                                                                  : next_write()(fd, data, size);
-}
-
-PVROCE_EXPORT int hook_close(int fd) asm("close");
-int hook_close(int fd) {
-    if (rdma_cm::may_own(fd)) rdma_cm::forget(fd);
-    return next_close()(fd);
 }
 
 }  // namespace pvroce::client

@@ -1,5 +1,5 @@
 // Address handles. They live in the library, and go into each datagram's request.
-#include "client/queues.hpp"
+#include "client/verbs/queues.hpp"
 
 namespace pvroce::client {
 

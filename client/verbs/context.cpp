@@ -1,4 +1,4 @@
-#include "client/context.hpp"
+#include "client/verbs/context.hpp"
 
 #include <sys/prctl.h>
 #include <sys/random.h>

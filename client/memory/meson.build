@@ -1,0 +1,1 @@
+memory_sources = files('page_mover.cpp', 'process_maps.cpp', 'shared_pages.cpp')

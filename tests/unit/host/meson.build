@@ -1,0 +1,1 @@
+host_unit_tests = files('connection_manager_test.cpp')
