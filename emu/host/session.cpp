@@ -136,8 +136,8 @@ Result<> Session::run(const abi::DestroySrq& command) {
 Result<abi::CreateMr::Reply> Session::run(const abi::host::RegisterMr& command) {
     PVROCE_LET(access, pvrdma::checked_mr_access(command.access));
     const u64 iova = (command.access & abi::access::zero_based) != 0 ? 0 : command.iova;
-    if (command.length == 0 || command.length > abi::host::largest_mr ||
-        command.address + command.length < command.address || iova + (command.length - 1) < iova) {
+    if (command.length > abi::host::largest_mr || command.address + command.length < command.address ||
+        (command.length != 0 && iova + (command.length - 1) < iova)) {
         return fail(Cause::bad_argument, "an MR cannot have {} bytes at {:#x}", command.length, iova);
     }
     PVROCE_LET(parts, map_shared_parts(*exchange_));
