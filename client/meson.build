@@ -1,6 +1,8 @@
 subdir('memory')
 subdir('preload')
 subdir('verbs')
+preload_sources += files('preload/kernel.cpp', 'preload/sanitizer.cpp')
+verbs_sources += files('verbs/fallback.cpp')
 
 # The libc hooks are a translation unit of their own, because they redefine what the rest calls.
 hooks = static_library('hooks', hook_sources, dependencies: base, gnu_symbol_visibility: 'hidden',

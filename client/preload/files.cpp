@@ -1,7 +1,8 @@
 // The libc calls by which programs reach the device's files. Every other path and descriptor passes straight through.
+#include <dirent.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 
 #include <climits>
 #include <cstdio>
@@ -9,6 +10,7 @@
 #include <tuple>
 
 #include "client/entry.hpp"
+#include "client/preload/kernel.hpp"
 #include "client/preload/rdma_cm.hpp"
 #include "emu/abi/host.hpp"
 #include "emu/base/runtime_dir.hpp"
@@ -21,8 +23,7 @@ using Word = std::intptr_t;
 using AnyCall = Word (*)(Word, Word, Word, Word, Word, Word);
 using Arguments = std::array<Word, 6>;
 
-constexpr const char* class_path = "/sys/class/infiniband";
-constexpr std::string_view class_folder = class_path;
+constexpr std::string_view class_folder = kernel::class_path;
 constexpr std::string_view node_folder = "/dev/infiniband/";
 
 bool names_our_device(std::string_view rest) {
@@ -30,27 +31,35 @@ bool names_our_device(std::string_view rest) {
     return rest.starts_with(name) && (rest.size() == name.size() || rest[name.size()] == '/');
 }
 
-// The class folder itself is ours only on a machine that has none.
-bool is_our_sysfs(std::string_view path) {
-    if (!path.starts_with(class_folder)) return false;
+// Writes the path in the daemon's folder that stands for `path`, if there is one. That folder also stands for the class
+// folder itself, so that a listing has our device beside the real ones.
+bool redirect_sysfs(std::string_view path, std::array<char, PATH_MAX>& redirected) {
+    const char* const folder = std::getenv("PVROCE_RUNTIME_DIR");
+    if (folder == nullptr || !path.starts_with(class_folder)) return false;
     const std::string_view rest = path.substr(class_folder.size());
-    if (rest.empty() || rest == "/") return syscall(SYS_faccessat, AT_FDCWD, class_path, F_OK) != 0;
-    return rest[0] == '/' && names_our_device(rest.substr(1));
+    if (!rest.empty() && rest[0] != '/') return false;
+    const std::string_view name = rest.substr(std::min(rest.find_first_not_of('/'), rest.size()));
+    const bool is_class_folder = name.empty() || name == ".";
+    if (!is_class_folder && !names_our_device(name)) return false;
+    const int length = std::snprintf(redirected.data(), redirected.size(), "%s%s%.*s", folder, RuntimeDir::sysfs_name,
+                                     static_cast<int>(rest.size()), rest.data());
+    if (length >= PATH_MAX) return false;
+    const int saved = errno;
+    const bool is_complete = !is_class_folder || kernel::link_devices_into(redirected.data());
+    errno = saved;
+    return is_complete;
 }
 
 // Apart from call_with_path(), so that other paths do not pay for the buffer on a small stack.
 [[gnu::noinline]] Word call_redirected(AnyCall next, Arguments with, std::size_t index, bool opens) {
     const std::string_view path = std::bit_cast<const char*>(with[index]);
-    const char* const folder = std::getenv("PVROCE_RUNTIME_DIR");
     std::array<char, PATH_MAX> redirected;
     if (opens && path == rdma_cm::device_path) return rdma_cm::open_channel(static_cast<int>(with[index + 1]));
     if (path == rdma_cm::device_path ||
         (path.starts_with(node_folder) && names_our_device(path.substr(node_folder.size())))) {
         // Programs check only that a character device is there.
         with[index] = std::bit_cast<Word>(+"/dev/null");
-    } else if (folder != nullptr && is_our_sysfs(path)) {
-        std::snprintf(redirected.data(), redirected.size(), "%s%s%s", folder, RuntimeDir::sysfs_name,
-                      path.data() + class_folder.size());
+    } else if (redirect_sysfs(path, redirected)) {
         with[index] = std::bit_cast<Word>(redirected.data());
     }
     return std::apply(next, with);
@@ -68,10 +77,27 @@ Word call_with_path(AnyCall next, const Arguments& with, std::size_t index, bool
 // librdmacm wants a character device, and the kernel's own device number if the kernel has one.
 int describe_channel(int result, int fd, struct stat* status) {
     if (result != 0 || !rdma_cm::may_own(fd) || !S_ISFIFO(status->st_mode)) return result;
-    struct stat real{};
     status->st_mode = S_IFCHR | S_IRUSR | S_IWUSR;
-    status->st_rdev = syscall(SYS_newfstatat, AT_FDCWD, rdma_cm::device_path, &real, 0) == 0 ? real.st_rdev : 0;
+    status->st_rdev = kernel::rdma_cm_number();
     return 0;
+}
+
+using Glob = int (*)(const char* pattern, int flags, int (*on_error)(const char*, int), glob_t* found);
+
+// glibc's glob() reads folders by internal calls, which no hook sees, unless it is given the calls to use.
+int glob_through_hooks(Glob next, const char* pattern, int flags, int (*on_error)(const char*, int), glob_t* found) {
+    if (pattern == nullptr || found == nullptr || (flags & GLOB_ALTDIRFUNC) != 0 ||
+        !std::string_view{pattern}.starts_with(class_folder)) {
+        return next(pattern, flags, on_error, found);
+    }
+    found->gl_opendir = [](const char* path) -> void* { return opendir(path); };
+    found->gl_readdir = [](void* folder) { return readdir(static_cast<DIR*>(folder)); };
+    found->gl_closedir = [](void* folder) { closedir(static_cast<DIR*>(folder)); };
+    found->gl_stat = stat;
+    found->gl_lstat = lstat;
+    const int result = next(pattern, flags | GLOB_ALTDIRFUNC, on_error, found);
+    found->gl_flags &= ~GLOB_ALTDIRFUNC;
+    return result;
 }
 
 }  // namespace
@@ -111,6 +137,26 @@ PVROCE_PATH_HOOK(realpath, 0, false)
 PVROCE_PATH_HOOK(__realpath_chk, 0, false)
 PVROCE_PATH_HOOK(getxattr, 0, false)
 PVROCE_PATH_HOOK(lgetxattr, 0, false)
+PVROCE_PATH_HOOK(listxattr, 0, false)
+PVROCE_PATH_HOOK(llistxattr, 0, false)
+PVROCE_PATH_HOOK(eaccess, 0, false)
+PVROCE_PATH_HOOK(euidaccess, 0, false)
+PVROCE_PATH_HOOK(readlinkat, 1, false)
+PVROCE_PATH_HOOK(canonicalize_file_name, 0, false)
+PVROCE_PATH_HOOK(chdir, 0, false)
+PVROCE_PATH_HOOK(scandirat, 1, false)
+PVROCE_PATH_HOOK(scandirat64, 1, false)
+PVROCE_PATH_HOOK(ftw, 0, false)
+PVROCE_PATH_HOOK(ftw64, 0, false)
+PVROCE_PATH_HOOK(nftw, 0, false)
+PVROCE_PATH_HOOK(nftw64, 0, false)
+// Programs built for glibc before 2.33 call these in place of stat() and its kin, with a version number in front.
+PVROCE_PATH_HOOK(__xstat, 1, false)
+PVROCE_PATH_HOOK(__xstat64, 1, false)
+PVROCE_PATH_HOOK(__lxstat, 1, false)
+PVROCE_PATH_HOOK(__lxstat64, 1, false)
+PVROCE_PATH_HOOK(__fxstatat, 2, false)
+PVROCE_PATH_HOOK(__fxstatat64, 2, false)
 // NOLINTEND(bugprone-reserved-identifier)
 
 using Fstat = int (*)(int, struct stat*);
@@ -123,5 +169,31 @@ PVROCE_EXPORT int hook_fstat64(int fd, struct stat* status) asm("fstat64");
 int hook_fstat64(int fd, struct stat* status) {
     return describe_channel(PVROCE_NEXT_AS(Fstat, "fstat64")(fd, status), fd, status);
 }
+
+using OldFstat = int (*)(int, int, struct stat*);
+PVROCE_EXPORT int hook_fxstat(int version, int fd, struct stat* status) asm("__fxstat");
+int hook_fxstat(int version, int fd, struct stat* status) {
+    return describe_channel(PVROCE_NEXT_AS(OldFstat, "__fxstat")(version, fd, status), fd, status);
+}
+
+PVROCE_EXPORT int hook_fxstat64(int version, int fd, struct stat* status) asm("__fxstat64");
+int hook_fxstat64(int version, int fd, struct stat* status) {
+    return describe_channel(PVROCE_NEXT_AS(OldFstat, "__fxstat64")(version, fd, status), fd, status);
+}
+
+// glob() changed in glibc 2.27, and a caller of the old one can crash in the new. So each version has its own hook.
+#define PVROCE_GLOB_HOOK(hook, name, at, version)                                                              \
+    asm(".symver " #hook ", " name at version);                                                                \
+    PVROCE_EXPORT int hook(const char* pattern, int flags, int (*on_error)(const char*, int), glob_t* found) { \
+        const auto next = reinterpret_cast<Glob>(dlvsym(RTLD_NEXT, name, version));                            \
+        return glob_through_hooks(next, pattern, flags, on_error, found);                                      \
+    }
+
+PVROCE_GLOB_HOOK(versioned_glob, "glob", "@@", "GLIBC_2.27")
+PVROCE_GLOB_HOOK(versioned_glob64, "glob64", "@@", "GLIBC_2.27")
+#ifdef __x86_64__
+PVROCE_GLOB_HOOK(versioned_old_glob, "glob", "@", "GLIBC_2.2.5")
+PVROCE_GLOB_HOOK(versioned_old_glob64, "glob64", "@", "GLIBC_2.2.5")
+#endif
 
 }  // namespace pvroce::client

@@ -2,6 +2,7 @@
 #include <cstdio>
 
 #include "client/verbs/context.hpp"
+#include "client/verbs/fallback.hpp"
 
 namespace pvroce::client {
 namespace {
@@ -87,6 +88,14 @@ int query_port(ibv_context* context, u8 number, ibv_port_attr* to, std::size_t s
     return 0;
 }
 
+// In units of 100 Mb/s, from the codes of the InfiniBand specification.
+u64 speed_of(const abi::PortAttributes& port) {
+    // Each code is one bit: 1X, 4X, 8X, 12X and 2X; and SDR, DDR, QDR, FDR10, FDR, EDR, HDR and NDR.
+    constexpr std::array<u64, 9> lanes{0, 1, 4, 8, 12, 2};
+    constexpr std::array<u64, 9> lane_speeds{0, 25, 50, 100, 100, 140, 250, 500, 1000};
+    return lanes[std::bit_width(port.active_width)] * lane_speeds[std::bit_width(port.active_speed)];
+}
+
 // The indices that are in use.
 Outcome<std::vector<ibv_gid_entry>> gid_entries(ibv_context* context) {
     Extras extras;
@@ -116,6 +125,7 @@ Outcome<ibv_gid_entry> gid_entry(ibv_context* context, u32 port, u32 index) {
 void install_query_calls(Context& context) {
     context.query_device_ex = query_device_ex;
     context.query_port = query_port;
+    context.priv = default_operations();
 }
 
 PVROCE_EXPORT int ibv_query_device(ibv_context* context, ibv_device_attr* device_attr) {
@@ -129,6 +139,18 @@ PVROCE_EXPORT int ibv_query_port(ibv_context* context, u8 port_num, _compat_ibv_
     if (!is_ours(context)) return PVROCE_NEXT(ibv_query_port)(context, port_num, port_attr);
     return query_port(context, port_num, reinterpret_cast<ibv_port_attr*>(port_attr),
                       offsetof(ibv_port_attr, port_cap_flags2));
+}
+
+PVROCE_EXPORT int ibv_query_port_speed(ibv_context* context, u32 port_num, u64* port_speed) {
+    if (!is_ours(context)) {
+        const auto next = PVROCE_NEXT_AS(decltype(&ibv_query_port_speed), "ibv_query_port_speed");
+        return next != nullptr ? next(context, port_num, port_speed) : error_code(EOPNOTSUPP);
+    }
+    if (port_num != only_port) return error_code(EINVAL);
+    const auto port = context_of(context).link.call(abi::QueryPort{only_port});
+    if (!port) return error_code(port.error());
+    *port_speed = speed_of(*port);
+    return 0;
 }
 
 PVROCE_EXPORT int ibv_query_gid(ibv_context* context, u8 port_num, int index, ibv_gid* gid) {

@@ -1,7 +1,25 @@
-// Programs that load libraries by name.
+// Programs that find libraries, verbs and the device's files in other ways than the usual.
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <glob.h>
+#include <rdma/rdma_cma.h>
+
+#include <filesystem>
 
 #include "tests/host/fixture.hpp"
+
+// What stat() and its kin compiled to before glibc 2.33. The first argument is the version of the structure.
+extern "C" {
+int old_stat(int, const char*, struct stat*) asm("__xstat");
+int old_stat64(int, const char*, struct stat*) asm("__xstat64");
+int old_lstat(int, const char*, struct stat*) asm("__lxstat");
+int old_lstat64(int, const char*, struct stat*) asm("__lxstat64");
+int old_fstat(int, int, struct stat*) asm("__fxstat");
+int old_fstat64(int, int, struct stat*) asm("__fxstat64");
+int old_fstatat(int, int, const char*, struct stat*, int) asm("__fxstatat");
+int old_fstatat64(int, int, const char*, struct stat*, int) asm("__fxstatat64");
+}
 
 namespace verbs {
 
@@ -19,5 +37,72 @@ TEST(Loader, AVersionedLookUpInLibibverbsFindsTheDevice) {
 }
 
 TEST(Loader, TheCallersRunpathStillCounts) { EXPECT_NE(dlopen("libplugin.so", RTLD_NOW), nullptr) << dlerror(); }
+
+// A call straight into libibverbs goes the way that a verb of some later release will.
+TEST(Loader, AVerbThatWeDoNotExportFailsWithEopnotsupp) {
+    Dl_info place{};
+    ASSERT_NE(dladdr(dlsym(RTLD_DEFAULT, "ibv_wc_status_str"), &place), 0);
+    // Its usual name would give the preloaded library.
+    void* const library = dlopen(std::filesystem::canonical(place.dli_fname).c_str(), RTLD_NOW);
+    const auto gives_object = reinterpret_cast<decltype(&ibv_import_pd)>(dlsym(library, "ibv_import_pd"));
+    const auto gives_errno = reinterpret_cast<decltype(&ibv_dealloc_pd)>(dlsym(library, "ibv_dealloc_pd"));
+    ASSERT_TRUE(gives_object != ibv_import_pd && gives_errno != ibv_dealloc_pd);
+
+    const auto context = open_first_device();
+    const auto pd = own(ibv_alloc_pd(context.get()), ibv_dealloc_pd);
+    errno = 0;
+    EXPECT_EQ(gives_object(context.get(), pd->handle), nullptr);
+    EXPECT_EQ(errno, EOPNOTSUPP);
+    EXPECT_EQ(gives_errno(pd.get()), EOPNOTSUPP);
+}
+
+constexpr const char* device_folder = "/sys/class/infiniband/pvroce0";
+
+TEST(Loader, AProgramForAnOldGlibcSeesTheDevicesFiles) {
+    for (const auto look : {old_stat, old_stat64, old_lstat, old_lstat64}) {
+        struct stat status{};
+        EXPECT_TRUE(look(0, device_folder, &status) == 0 && S_ISDIR(status.st_mode));
+        EXPECT_TRUE(look(0, "/dev/infiniband/pvroce0", &status) == 0 && S_ISCHR(status.st_mode));
+    }
+    for (const auto look : {old_fstatat, old_fstatat64}) {
+        struct stat status{};
+        EXPECT_TRUE(look(0, AT_FDCWD, device_folder, &status, 0) == 0 && S_ISDIR(status.st_mode));
+    }
+    rdma_event_channel* const channel = rdma_create_event_channel();
+    ASSERT_NE(channel, nullptr);
+    for (const auto look : {old_fstat, old_fstat64}) {
+        struct stat status{};
+        EXPECT_TRUE(look(0, channel->fd, &status) == 0 && S_ISCHR(status.st_mode));
+    }
+    rdma_destroy_event_channel(channel);
+}
+
+TEST(Loader, GlobFindsTheDevicesFiles) {
+    std::vector<decltype(&glob)> versions{glob};
+#ifdef __x86_64__
+    versions.push_back(reinterpret_cast<decltype(&glob)>(dlvsym(RTLD_DEFAULT, "glob", "GLIBC_2.2.5")));
+#endif
+    for (const auto match : versions) {
+        glob_t found{};
+        ASSERT_EQ(match("/sys/class/infiniband/pv*/ports/*/state", 0, nullptr, &found), 0);
+        EXPECT_EQ(found.gl_pathc, 1);
+        EXPECT_STREQ(found.gl_pathv[0], "/sys/class/infiniband/pvroce0/ports/1/state");
+        globfree(&found);
+        EXPECT_EQ(match("/dev/nul?", 0, nullptr, &found), 0);
+        globfree(&found);
+    }
+}
+
+TEST(Loader, OtherCallsThatTakeAPathFindTheDevicesFiles) {
+    EXPECT_EQ(eaccess(device_folder, R_OK), 0);
+    char* const resolved = canonicalize_file_name(device_folder);
+    EXPECT_NE(resolved, nullptr);
+    std::free(resolved);
+    const auto stop_at_guid = [](const char* path, const struct stat*, int, FTW*) {
+        return std::string_view{path}.ends_with("/node_guid") ? 1 : 0;
+    };
+    EXPECT_EQ(nftw(device_folder, stop_at_guid, 8, FTW_PHYS), 1);
+    EXPECT_TRUE(succeeded(in_child([] { return chdir(device_folder) == 0 && access("node_guid", R_OK) == 0; })));
+}
 
 }  // namespace verbs
