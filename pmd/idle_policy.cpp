@@ -23,7 +23,10 @@ long usable_cpus(bool pinned) {
 }  // namespace
 
 IdlePolicy::IdlePolicy(Idle mode, bool pinned)
-    : mode_{mode}, load_file_{open("/proc/loadavg", O_RDONLY | O_CLOEXEC)}, cpus_{usable_cpus(pinned)} {}
+    : IdlePolicy{mode, Fd{open("/proc/loadavg", O_RDONLY | O_CLOEXEC)}, usable_cpus(pinned)} {}
+
+IdlePolicy::IdlePolicy(Idle mode, Fd load_file, long cpus)
+    : mode_{mode}, load_file_{std::move(load_file)}, cpus_{cpus} {}
 
 bool IdlePolicy::should_sleep(Time now, Time last_work, Time last_stream) {
     if (mode_ != Idle::automatic) return mode_ == Idle::sleep;

@@ -12,6 +12,8 @@ class IdlePolicy {
 public:
     // A pinned core counts the machine's CPUs; any other, those that it may run on.
     IdlePolicy(Idle mode, bool pinned);
+    // `load_file` has the format of /proc/loadavg.
+    IdlePolicy(Idle mode, Fd load_file, long cpus);
 
     // `last_stream` is when a full burst last passed through a port that cannot wake the core.
     bool should_sleep(Time now, Time last_work, Time last_stream);

@@ -59,6 +59,10 @@ class Daemon:
     def log(self) -> str:
         return self._log.read_text(errors="replace")
 
+    def await_log(self, text: str) -> None:
+        """A line may reach the log after the reply that it explains."""
+        wait_until(lambda: text in self.log(), f"{text!r} in the log")
+
     def tool(self, *arguments: str) -> str:
         return subprocess.run([*self.pvroce, *arguments], env=self.environment,
                               stdout=subprocess.PIPE, text=True, check=True, timeout=30).stdout

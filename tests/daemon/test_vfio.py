@@ -15,17 +15,14 @@ from vmlab.daemon import wait_until
 @pytest.fixture
 def client(daemon):
     """Afterwards the other VM still works, and the daemon holds no more than before."""
-    def held():
-        return resources.descriptors(daemon.process.pid), resources.shared_mappings(daemon.process.pid)
-
     with Client(daemon, "b") as bystander:
         bystander.share_ram()
         bystander.boot()
-        before = held()
+        before = resources.settled_handles(daemon)
         with Client(daemon) as connected:
             yield connected
         assert bystander.create_pd() == 1
-        wait_until(lambda: held() == before, "the daemon to let go")
+        wait_until(lambda: resources.handles(daemon.process.pid) == before, "the daemon to let go")
 
 
 def errors(daemon):
@@ -112,13 +109,13 @@ def test_an_impossible_size_closes_the_connection(daemon, client, size):
 
 def test_a_failed_map_keeps_no_descriptor(daemon, client):
     client.share_ram()
-    before = resources.descriptors(daemon.process.pid)
+    before = resources.settled_handles(daemon)
     small = os.memfd_create("small")
     for address, count, error in ((4096, 1, "EEXIST"), (1 << 30, 1, "EINVAL"), (1 << 30, 5, "EINVAL")):
         with pytest.raises(Refused, match=error):
             client.map(address, 8192, [small] * count)
     os.close(small)
-    assert resources.descriptors(daemon.process.pid) == before
+    wait_until(lambda: resources.handles(daemon.process.pid) == before, "the daemon to close them")
 
 
 def test_a_client_can_die_at_any_point_and_come_back_with_other_ram(daemon, client):
@@ -152,7 +149,7 @@ def test_a_second_client_is_turned_away(daemon, client):
     with Client(daemon, negotiate=False) as second:
         assert second.is_hung_up()
     assert client.read(vfio.REGISTERS, 0) == 20
-    assert "give each VM its own --vm" in daemon.log()
+    daemon.await_log("give each VM its own --vm")
 
 
 def test_unshared_ram_is_explained(daemon, client):
@@ -160,6 +157,7 @@ def test_unshared_ram_is_explained(daemon, client):
     client.write(vfio.REGISTERS, 0x04, 4096)
     client.write(vfio.REGISTERS, 0x08, 0)
     assert errors(daemon) == {"unshared_ram": 1}
+    daemon.await_log("memory-backend-memfd with share=on")
     assert daemon.log().count("memory-backend-memfd with share=on") == 1
 
 
@@ -167,4 +165,5 @@ def test_posted_writes_are_explained_once(daemon, client):
     for _ in range(3):
         client.send(vfio.WRITE, struct.pack("<QIII", 0x04, vfio.REGISTERS, 4, 0), flags=vfio.NO_REPLY)
     assert client.read(vfio.REGISTERS, 0) == 20
+    daemon.await_log('"x-no-posted-writes":true')
     assert daemon.log().count('"x-no-posted-writes":true') == 1

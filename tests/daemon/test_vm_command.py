@@ -8,6 +8,7 @@ import pytest
 from support import resources
 from support import vfio_client as vfio
 from support.vfio_client import Client, Refused
+from vmlab.daemon import wait_until
 
 
 def booted(daemon, name):
@@ -20,7 +21,7 @@ def booted(daemon, name):
 
 def test_vms_come_and_go_and_leave_nothing(daemon):
     with booted(daemon, "a") as bystander:
-        before = resources.descriptors(daemon.process.pid), sorted(daemon.folder.iterdir())
+        before = resources.settled_handles(daemon), sorted(daemon.folder.iterdir())
         for _ in range(20):
             daemon.tool("vm", "add", "c,mac=02:00:00:00:00:0c,mtu=1500,doorbell=mapped")
             with booted(daemon, "c") as client:
@@ -30,7 +31,8 @@ def test_vms_come_and_go_and_leave_nothing(daemon):
                 assert client.is_hung_up()
         assert [line.split()[0] for line in daemon.tool("vm", "list").splitlines()] == ["name", "a", "b"]
         assert bystander.create_pd() == 2
-        assert (resources.descriptors(daemon.process.pid), sorted(daemon.folder.iterdir())) == before
+        wait_until(lambda: (resources.handles(daemon.process.pid), sorted(daemon.folder.iterdir())) == before,
+                   "the daemon to let go")
 
 
 @pytest.mark.parametrize("words, complaint", [
@@ -56,7 +58,7 @@ def test_a_vms_limits_are_advertised_and_hold(daemon):
                     client.create_dma_mr()
         assert daemon.counters("few")["mrs"] == 6 and daemon.counters("small")["mrs"] > 1000
         assert bystander.create_dma_mr() == 1
-    assert "this client's 1 MiB of daemon memory are used up" in daemon.log()
+    daemon.await_log("this client's 1 MiB of daemon memory are used up")
 
 
 def test_only_the_programs_doorbell_pages_can_be_mapped(daemon):

@@ -32,7 +32,7 @@ def busy(namespace, daemon, test_programs):
     awkward = os.path.join(bytes(daemon.folder.parent), NAME)
     shutil.copy(test_programs / "verbs-load", awkward)
     host = Host(namespace, daemon)
-    arguments = "stream 65536 60 0 18600"
+    arguments = "stream 65536 600 0 18600"
     with host.serve(f"{test_programs}/verbs-load {arguments}"), host.start(f"exec ./a\\ * {arguments} 127.0.0.1"):
         wait_until(lambda: daemon.counters()["completions"] > 10, "traffic")
         yield
@@ -52,8 +52,14 @@ def test_stat_shows_clients_qps_rates_and_load(loaded):
     assert one["tx_bytes"] > 65536 and 0 < status["cores"][0]["busy_seconds"] < status["uptime_seconds"]
     text = loaded.tool("stat")
     assert SHOWN in text and "\x1b" not in text
-    assert re.search(r"core load: [1-9]\d*%", text)
-    assert float(re.search(r"^pvroce0 +up +3 +3 +\d+ +\d+ +(\S+)", text, re.MULTILINE)[1]) > 0
+
+    # On a busy machine, the stream may get no CPU during one sample.
+    def shows_the_stream():
+        text = loaded.tool("stat")
+        rate = float(re.search(r"^pvroce0 +up +3 +3 +\d+ +\d+ +(\S+)", text, re.MULTILINE)[1])
+        return rate > 0 and re.search(r"core load: [1-9]\d*%", text)
+
+    wait_until(shows_the_stream, "a rate and a load")
 
 
 def test_promtool_accepts_the_metrics(loaded):
@@ -71,7 +77,7 @@ def test_an_awkward_name_stays_text_in_the_log(namespace, programs, test_program
     with Daemon(programs, launcher=namespace.launcher) as daemon:
         shutil.copy(test_programs / "mistakes", os.path.join(bytes(daemon.folder.parent), NAME))
         assert f"pvroce: {SHOWN}[" in Host(namespace, daemon).run("./a\\ * wrong-lkey")
-        assert f"pvroce0: {SHOWN}[" in daemon.log()
+        daemon.await_log(f"pvroce0: {SHOWN}[")
 
 
 def test_top_follows_a_resize_and_a_restart(namespace, programs, test_programs, tmp_path):

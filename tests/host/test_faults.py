@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import time
 
 import pytest
 
@@ -18,6 +19,10 @@ def faulted(namespace, shared_daemon):
 
 def scenario(name):
     return f"exec host-tests --gtest_filter=Faulted.{name}"
+
+
+def await_port(state):
+    return f"until ibv_devinfo | grep PORT_{state}; do sleep 0.05; done"
 
 
 def grown(host, before, name):
@@ -74,12 +79,28 @@ def test_the_port_goes_down_and_comes_back(faulted, copy_host):
         assert "PASSED  ] 1 test" in client.wait()
 
 
-def test_a_runs_port_flaps_on_time_and_for_it_alone(faulted, copy_host):
-    states = "for state in ACTIVE DOWN ACTIVE; do until ibv_devinfo | grep PORT_$state; do sleep 0.05; done; done"
-    with faulted("port-down,after=1s,for=1s").start(states) as client:
-        wait_until(lambda: "PORT_DOWN" in client.output(), "the port to go down")
+def test_a_runs_port_goes_down_after_its_time_and_for_it_alone(faulted, copy_host):
+    start = time.monotonic()
+    with faulted("port-down,after=1s").start(f"{await_port('DOWN')}; sleep 600") as client:
+        wait_until(client.output, "the port to go down")
+        assert "PORT_DOWN" in client.output() and time.monotonic() - start >= 1
         assert "PORT_ACTIVE" in copy_host.run("ibv_devinfo")
-        assert client.wait().count("PORT_") == 3
+
+
+def test_a_runs_port_comes_back_after_its_time(faulted):
+    start = time.monotonic()
+    faulted("port-down,for=1s").run(await_port("ACTIVE"))
+    assert time.monotonic() - start >= 1
+
+
+def test_a_timed_flap_gives_both_events(faulted, copy_host):
+    with copy_host.start("exec stdbuf -oL ibv_asyncwatch") as watcher:
+        wait_until(lambda: "async event FD" in watcher.output(), "the watcher")
+        start = time.monotonic()
+        copy_host.daemon.tool("fault", "port-down,after=500ms,for=1s")
+        wait_until(lambda: "IBV_EVENT_PORT_ACTIVE" in watcher.output(), "the port to come back")
+        assert time.monotonic() - start >= 1.5
+        assert re.findall(r"IBV_EVENT_PORT_(\w+)", watcher.output()) == ["ERR", "ACTIVE"]
 
 
 @pytest.mark.parametrize("words", [["fault", "{}"], ["run", "--fault", "{}", "--", "echo", "ran"]])

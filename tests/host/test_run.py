@@ -44,9 +44,13 @@ def test_the_commands_status_arguments_and_streams_pass_through(pvroce):
 
 
 def test_concurrent_runs_share_one_daemon_which_leaves_after_them(pvroce, home):
-    runs = [pvroce("run", home / "prefix/bin/pvroce", "stat", "--json") for _ in range(6)]
-    assert len({json.loads(finish(run)[1])["pid"] for run in runs}) == 1
-    wait_until(lambda: "stopped" in (pvroce.folder / "daemon.log").read_text(), "the daemon to leave", 10)
+    # Each lasts until its input is closed, so that they overlap however slowly they start.
+    script = f"{home}/prefix/bin/pvroce stat --json | tr -d '\\n'; echo; cat"
+    runs = [pvroce("run", "sh", "-c", script) for _ in range(6)]
+    pids = {json.loads(run.stdout.readline())["pid"] for run in runs}
+    assert [finish(run)[0] for run in runs] == [0] * 6
+    assert len(pids) == 1
+    wait_until(lambda: "stopped" in (pvroce.folder / "daemon.log").read_text(), "the daemon to leave")
 
 
 def test_children_see_the_device_and_its_files_from_a_prefix_with_a_space(pvroce, home):

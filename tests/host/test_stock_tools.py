@@ -1,7 +1,6 @@
 """Debian's own RDMA tools, unmodified, in both memory modes."""
 
 import re
-import time
 
 import pytest
 
@@ -72,11 +71,9 @@ def test_cm_examples(host, tool, address):
 
 @pytest.mark.parametrize("address, group", [(V4, "239.1.2.3"), (V6, "ff0e::1:2")])
 def test_mckey(host, address, group):
-    command = f"mckey -b {address} -m {group} -C 20"
+    command = f"stdbuf -oL mckey -b {address} -m {group} -C 20"
     with host.start(command) as first, host.start(command) as second:
-        # Each waits three seconds between joining and starting.
-        wait_until(lambda: host.daemon.counters("pvroce0")["qps"] == 3, "the receivers")
-        time.sleep(0.2)
+        wait_until(lambda: "joined" in first.output() and "joined" in second.output(), "the receivers to join")
         assert "return status 0" in host.run(f"{command} -s")
         for receiver in (first, second):
             assert "data transfers complete" in receiver.wait()

@@ -1,6 +1,8 @@
-"""VMs and host programs stream checked data through faults and kills. It lasts half an hour, or in CI seconds."""
+"""VMs and host programs stream checked data through faults and kills. A full run lasts half an hour."""
 
+import collections
 import contextlib
+import heapq
 import itertools
 import random
 import shutil
@@ -12,7 +14,10 @@ from vmlab.daemon import Daemon, wait_until
 from vmlab.guest import PvrdmaGuest, guest_image
 from vmlab.host import Host, Namespace
 
-SECONDS = 1800 if FULL else 15
+# There is a round for each fault, however long that takes, and then more until this time has passed.
+SECONDS = 1800 if FULL else 0
+STREAM_SECONDS = 4 if FULL else 1
+STREAMS_IN_A_ROUND = 3
 HOST = "192.0.2.100"
 # The rate leaves the CPUs to whatever else is being tested.
 FAULTS = [f"{fault},rate=50mbit" for fault in (
@@ -26,7 +31,9 @@ class Soak:
         self.ports = itertools.cycle(range(18600, 19600))
         self.machines = {mode: Host(namespace, daemon, mode) for mode in ("copy", "map")}
         self.gid = self.machines["copy"].gid_index(HOST)
-        self.checked = self.killed = 0
+        self.faults = itertools.cycle(FAULTS)
+        self.checked = collections.Counter()
+        self.killed = 0
         self.boot("a", "b")
 
     def boot(self, *names):
@@ -52,21 +59,25 @@ class Soak:
         return [*jobs, start(names[1], getattr(server, "ipv4", HOST))]
 
     def round(self, doomed_guest=None):
-        """One stream runs to its end, beside another that is killed."""
-        self.daemon.tool("fault", f"{self.random.choice(FAULTS)},seed={self.random.randrange(1 << 30)}")
+        """Some streams run to their end, beside another that is killed."""
+        self.daemon.tool("fault", f"{next(self.faults)},seed={self.random.randrange(1 << 30)}")
         spared = [name for name in self.machines if name != doomed_guest]
+        # Each server and client takes its turn.
+        pairs = heapq.nsmallest(STREAMS_IN_A_ROUND, itertools.product(spared, repeat=2),
+                                key=lambda pair: (self.checked[pair], self.random.random()))
         with contextlib.ExitStack() as running:
-            lasting = self.start_stream(running, self.random.choices(spared, k=2), 4)
             with contextlib.ExitStack() as killing:
-                doomed = self.start_stream(killing, [self.random.choice(spared), doomed_guest or "map"], 60)
-                time.sleep(2 * self.random.random())
+                doomed = self.start_stream(killing, [self.random.choice(spared), doomed_guest or "map"], 600)
+                lasting = {pair: self.start_stream(running, pair, STREAM_SECONDS) for pair in pairs}
+                time.sleep(STREAM_SECONDS / 2 * self.random.random())
                 assert "a wrong byte" not in doomed[1].output()
                 if doomed_guest:
                     self.machines[doomed_guest].process.kill()
                     self.machines[doomed_guest].process.wait()
             self.killed += 1
-            assert float([job.wait(300) for job in lasting][1].splitlines()[-1]) > 0
-            self.checked += 1
+            for pair, jobs in lasting.items():
+                assert float([job.wait(300) for job in jobs][1].splitlines()[-1]) > 0
+                self.checked[pair] += 1
         if doomed_guest:
             self.boot(doomed_guest)
 
@@ -76,8 +87,7 @@ class Soak:
             return devices[0]["connections"] == 0 and [device["qps"] for device in devices] == [1, 1, 1]
 
         wait_until(at_rest, "the clients to be cleared away", 120)
-        pid = self.daemon.process.pid
-        return resources.descriptors(pid), resources.shared_mappings(pid), resources.private_kib(pid)
+        return *resources.settled_handles(self.daemon), resources.private_kib(self.daemon.process.pid)
 
 
 def test_no_wrong_byte_and_no_growth(programs, test_programs):
@@ -92,10 +102,11 @@ def test_no_wrong_byte_and_no_growth(programs, test_programs):
             soak.round("ab"[number // 20 % 2] if number % 20 == 2 else None)
             if warm is None and time.monotonic() - start > SECONDS / 6:
                 warm = soak.holdings()
-            if time.monotonic() - start > SECONDS and number >= 2:
+            if time.monotonic() - start > SECONDS and number >= len(FAULTS):
                 break
         end = soak.holdings()
-        print(f"{soak.checked} streams checked, {soak.killed} killed; fds, mappings and KiB: {warm}, then {end}")
+        print(f"{soak.checked.total()} streams checked, {soak.killed} killed; fds, mappings, KiB: {warm}, then {end}")
+        assert len(soak.checked) == len(soak.machines) ** 2
         assert end[:2] == warm[:2]
         # The allocator's and the workers' own slack. A leak of 4 KiB for each client would be more, in a full run.
         assert end[2] - warm[2] < 2048

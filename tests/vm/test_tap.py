@@ -68,7 +68,7 @@ def test_the_gid_table_follows_the_taps_addresses(joined):
     with host.start("exec stdbuf -oL ibv_asyncwatch") as watcher:
         wait_until(lambda: "async event FD" in watcher.output(), "the watcher")
         host.run(f"ip address add 198.51.100.1/24 dev roce0; ip address add {guest.ipv4}/32 dev roce0")
-        assert gids(host) == [*before, ("3", "::ffff:198.51.100.1")]
         wait_until(lambda: "IBV_EVENT_GID_CHANGE" in watcher.output(), "the event")
+        assert gids(host) == [*before, ("3", "::ffff:198.51.100.1")]
     host.run(f"ip address del {guest.ipv4}/32 dev roce0; ip address del 198.51.100.1/24 dev roce0")
-    assert gids(host) == before
+    wait_until(lambda: gids(host) == before, "the GID to go")
