@@ -13,8 +13,8 @@
 #include <memory>
 #include <string>
 
+#include "emu/base/bytes.hpp"
 #include "emu/base/fd.hpp"
-#include "emu/base/types.hpp"
 
 namespace pvroce::client::kernel {
 namespace {

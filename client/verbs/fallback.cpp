@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "client/entry.hpp"
-#include "emu/base/types.hpp"
+#include "emu/base/bytes.hpp"
 
 namespace pvroce::client {
 namespace {
@@ -26,8 +26,8 @@ verbs_ex_private* find_private_pointer(const u8* blank, std::size_t room, const 
     constexpr std::size_t private_from_end = sizeof(verbs_context) - offsetof(verbs_context, priv);
     for (std::size_t size = private_from_end; size <= room; size += sizeof(void*)) {
         const u8* const end = blank + size;
-        if (load<std::size_t>(end - size_from_end) == size && load<ibv_device*>(end - sizeof(ibv_context)) == device)
-            return load<verbs_ex_private*>(end - private_from_end);
+        if (load<std::size_t>(end - size_from_end) == size && load<void*>(end - sizeof(ibv_context)) == device)
+            return static_cast<verbs_ex_private*>(load<void*>(end - private_from_end));
     }
     return nullptr;
 }
