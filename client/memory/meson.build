@@ -1,1 +1,4 @@
-memory_sources = files('page_mover.cpp', 'process_maps.cpp', 'shared_pages.cpp')
+memory_sources = files(
+  'area_settings.cpp', 'fork_snapshots.cpp', 'held_pages.cpp', 'ledger.cpp', 'moved_pages.cpp', 'proc_reader.cpp',
+  'process_maps.cpp', 'process_status.cpp', 'shared_pages.cpp',
+)

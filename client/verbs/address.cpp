@@ -1,7 +1,15 @@
 // Address handles. They live in the library, and go into each datagram's request.
+#include "client/verbs/pd.hpp"
 #include "client/verbs/queues.hpp"
 
 namespace pvroce::client {
+namespace {
+
+struct CountedAh : Ah {
+    std::shared_ptr<const bool> use_of_pd;
+};
+
+}  // namespace
 
 Outcome<Mac> resolve(Context& context, const ibv_ah_attr& address) {
     // RoCE has no LIDs, so only a GRH can say where the peer is.
@@ -18,7 +26,7 @@ PVROCE_EXPORT ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
     if (!is_ours(pd->context)) return PVROCE_NEXT(ibv_create_ah)(pd, attr);
     const Outcome<Mac> mac = resolve(context_of(pd->context), *attr);
     if (!mac) return no_object(mac.error());
-    auto* const ah = new Ah{{pd->context, pd, 0}};
+    auto* const ah = new CountedAh{{{pd->context, pd, 0}}, static_cast<Pd*>(pd)->use};
     const ibv_global_route& route = attr->grh;
     ah->vector.sl_tclass_flowlabel =
         u32{attr->sl} << 28 | u32{route.traffic_class} << 20 | (route.flow_label & 0xfffff);
@@ -31,7 +39,7 @@ PVROCE_EXPORT ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
 
 PVROCE_EXPORT int ibv_destroy_ah(ibv_ah* ah) {
     if (!is_ours(ah->context)) return PVROCE_NEXT(ibv_destroy_ah)(ah);
-    delete static_cast<Ah*>(ah);
+    delete static_cast<CountedAh*>(ah);
     return 0;
 }
 

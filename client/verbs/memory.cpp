@@ -1,7 +1,8 @@
-// PDs, MRs and memory windows.
+// PDs, MRs, buffers and memory windows.
 #include "client/memory/process_maps.hpp"
 #include "client/memory/shared_pages.hpp"
-#include "client/verbs/context.hpp"
+#include "client/verbs/mr_attributes.hpp"
+#include "client/verbs/pd.hpp"
 
 namespace pvroce::client {
 
@@ -25,16 +26,22 @@ int register_into(Mr& mr, ibv_pd* pd, void* start, std::size_t length, u64 iova,
     if (length > context.capabilities.max_mr_size || (access & ~(known_access | optional_access)) != 0)
         return refuse(pd->context, EINVAL, "ibv_reg_mr: an MR cannot have %zu bytes and access flags %#x", length,
                       access);
+    const PagesLock lock;
     if (const bool writes = (access & IBV_ACCESS_LOCAL_WRITE) != 0; !is_accessible(address, length, writes))
         return refuse(pd->context, EFAULT, "ibv_reg_mr: the %zu bytes at %p are not all mapped and %s", length, start,
                       writes ? "writable" : "readable");
 
-    auto pages = std::make_unique<SharedPages>(address, length);
+    auto pages = std::make_unique<SharedPages>(&context, address, length);
     const std::span parts{pages->parts};
     Extras extras{{reinterpret_cast<const u8*>(parts.data()), parts.size_bytes()}, pages->file};
-    const auto reply =
-        context.link.call(abi::host::RegisterMr{address, length, iova, pd->handle, access, mr.handle}, &extras);
+    abi::host::RegisterMr command{address, length, iova, pd->handle, access, mr.handle};
+    const auto reply = context.link.call(command, &extras);
     if (!reply) return reply.error();
+    command.replaces = reply->handle;
+    pages->copy_from_now_on = [&context, command] {
+        const int error = context.link.status_of(command);
+        return error == 0 || error == disconnected;
+    };
     static_cast<ibv_mr&>(mr) = {pd->context, pd, start, length, reply->handle, raw(reply->lkey), raw(reply->rkey)};
     mr.iova = (access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : iova;
     mr.access = access;
@@ -61,10 +68,46 @@ ibv_mr* register_mr(ibv_pd* pd, void* start, std::size_t length, u64 iova, unsig
         mr.reset();
         return no_object(error);
     }
-    Context& context = context_of(pd->context);
-    const std::lock_guard lock{context.mutex};
-    context.mrs.insert(mr.get());
     return mr.release();
+}
+
+// Has a real device make an MR.
+template <class Register>
+ibv_mr* register_elsewhere(Register call) {
+    add_foreign_registration(&call);
+    ibv_mr* const mr = call();
+    const int error = errno;
+    if (mr != nullptr) add_foreign_registration(mr);
+    remove_foreign_registration(&call);
+    return mr != nullptr ? mr : no_object(error);
+}
+
+int deregister_elsewhere(ibv_mr* mr) {
+    const int error = PVROCE_NEXT(ibv_dereg_mr)(mr);
+    if (error == 0) remove_foreign_registration(mr);
+    return error;
+}
+
+int check_attributes(ibv_pd* pd, const MrAttributes& attributes) {
+    const auto has = [&attributes](u64 fields) { return (attributes.mask & fields) != 0; };
+    const bool has_address = has(MrAttributes::has_address);
+    if (has(~MrAttributes::known_fields) || has(MrAttributes::has_dma_handle)) return EOPNOTSUPP;
+    if (has_address ? has(MrAttributes::has_fd | MrAttributes::has_fd_offset)
+                    : has(MrAttributes::has_buffer) || !has(MrAttributes::has_fd)) {
+        return refuse(pd->context, EINVAL, "ibv_reg_mr_ex: comp_mask %#lx must give either an address or a dma-buf",
+                      attributes.mask);
+    }
+    if (!has_address) return EOPNOTSUPP;
+    if (!has(MrAttributes::has_buffer)) return 0;
+    const Buffer* const buffer = attributes.buffer;
+    if (buffer == nullptr || !Buffer::is_ours(buffer) || buffer->pd != pd)
+        return refuse(pd->context, EINVAL, "ibv_reg_buf_mr: the buffer was not allocated from this PD");
+    if (!contains(reinterpret_cast<u64>(buffer->start), buffer->size, reinterpret_cast<u64>(attributes.address),
+                  attributes.length)) {
+        return refuse(pd->context, EINVAL, "ibv_reg_buf_mr: the %zu bytes at %p are not all in the buffer",
+                      attributes.length, attributes.address);
+    }
+    return 0;
 }
 
 ibv_mw* allocate_window(ibv_pd* pd, ibv_mw_type type) {
@@ -86,35 +129,41 @@ void install_window_calls(Context& context) {
     context.context.ops.dealloc_mw = free_window;
 }
 
-void release_pages(Context& context) {
-    for (Mr* const mr : context.mrs) mr->pages.reset();
-}
+void release_pages(Context& context) { SharedPages::release_all_of(&context); }
 
 PVROCE_EXPORT ibv_pd* ibv_alloc_pd(ibv_context* context) {
     if (!is_ours(context)) return PVROCE_NEXT(ibv_alloc_pd)(context);
     const auto reply = context_of(context).link.call(abi::CreatePd{});
-    return reply ? new ibv_pd{context, reply->handle} : no_object(reply.error());
+    return reply ? new Pd{{context, reply->handle}} : no_object(reply.error());
 }
 
 PVROCE_EXPORT int ibv_dealloc_pd(ibv_pd* pd) {
     if (!is_ours(pd->context)) return PVROCE_NEXT(ibv_dealloc_pd)(pd);
-    const int error = context_of(pd->context).link.destroy(abi::DestroyPd{pd->handle});
-    if (error == 0) delete pd;
+    Context& context = context_of(pd->context);
+    Pd* const own = static_cast<Pd*>(pd);
+    if (const long handles = own->address_handles(); handles != 0 && !context.link.has_ended())
+        return error_code(
+            refuse(pd->context, EBUSY, "ibv_dealloc_pd: the PD still has %ld address handle(s)", handles));
+    const int error = context.link.destroy(abi::DestroyPd{pd->handle});
+    if (error == 0) delete own;
     return error_code(error);
 }
 
 PVROCE_EXPORT ibv_mr* ibv_reg_mr(ibv_pd* pd, void* addr, std::size_t length, int access) {
-    if (!is_ours(pd->context)) return PVROCE_NEXT(ibv_reg_mr)(pd, addr, length, access);
+    if (!is_ours(pd->context))
+        return register_elsewhere([&] { return PVROCE_NEXT(ibv_reg_mr)(pd, addr, length, access); });
     return register_mr(pd, addr, length, reinterpret_cast<u64>(addr), access);
 }
 
 PVROCE_EXPORT ibv_mr* ibv_reg_mr_iova(ibv_pd* pd, void* addr, std::size_t length, u64 iova, int access) {
-    if (!is_ours(pd->context)) return PVROCE_NEXT(ibv_reg_mr_iova)(pd, addr, length, iova, access);
+    if (!is_ours(pd->context))
+        return register_elsewhere([&] { return PVROCE_NEXT(ibv_reg_mr_iova)(pd, addr, length, iova, access); });
     return register_mr(pd, addr, length, iova, access);
 }
 
 PVROCE_EXPORT ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, std::size_t length, u64 iova, unsigned access) {
-    if (!is_ours(pd->context)) return PVROCE_NEXT(ibv_reg_mr_iova2)(pd, addr, length, iova, access);
+    if (!is_ours(pd->context))
+        return register_elsewhere([&] { return PVROCE_NEXT(ibv_reg_mr_iova2)(pd, addr, length, iova, access); });
     return register_mr(pd, addr, length, iova, access);
 }
 
@@ -135,14 +184,62 @@ PVROCE_EXPORT int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, st
 }
 
 PVROCE_EXPORT int ibv_dereg_mr(ibv_mr* mr) {
-    if (!is_ours(mr->context)) return PVROCE_NEXT(ibv_dereg_mr)(mr);
+    if (!is_ours(mr->context)) return deregister_elsewhere(mr);
     Mr* const own = static_cast<Mr*>(mr);
+    const PagesLock lock;
     if (const int error = deregister(*own)) return error_code(error);
-    Context& context = context_of(mr->context);
-    const std::unique_ptr<Mr> doomed{own};
-    const std::lock_guard lock{context.mutex};
-    context.mrs.erase(own);
+    delete own;
     return 0;
+}
+
+// The verbs below are newer than some of the headers that we build with. Their assembler names keep them apart from
+// the declarations in the others.
+
+PVROCE_EXPORT ibv_mr* register_extended(ibv_pd* pd, MrAttributes* attributes) asm("ibv_reg_mr_ex");
+ibv_mr* register_extended(ibv_pd* pd, MrAttributes* attributes) {
+    if (!is_ours(pd->context)) {
+        const auto next = PVROCE_NEXT_AS(decltype(&register_extended), "ibv_reg_mr_ex");
+        return next != nullptr ? register_elsewhere([&] { return next(pd, attributes); }) : no_object(EOPNOTSUPP);
+    }
+    if (const int error = check_attributes(pd, *attributes)) return no_object(error);
+    const bool has_iova = (attributes->mask & MrAttributes::has_iova) != 0;
+    return register_mr(pd, attributes->address, attributes->length,
+                       has_iova ? attributes->iova : reinterpret_cast<u64>(attributes->address), attributes->access);
+}
+
+PVROCE_EXPORT void* allocate_buffer(ibv_pd* pd, std::size_t size, Buffer** buffer) asm("ibv_alloc_buf");
+void* allocate_buffer(ibv_pd* pd, std::size_t size, Buffer** buffer) {
+    if (!is_ours(pd->context)) {
+        const auto next = PVROCE_NEXT_AS(decltype(&allocate_buffer), "ibv_alloc_buf");
+        return next != nullptr ? next(pd, size, buffer) : no_object(EOPNOTSUPP);
+    }
+    void* const start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED) return nullptr;
+    *buffer = new Buffer{.size = size, .pd = pd, .start = start};
+    return start;
+}
+
+PVROCE_EXPORT void free_buffer(Buffer* buffer) asm("ibv_free_buf");
+void free_buffer(Buffer* buffer) {
+    if (!Buffer::is_ours(buffer)) return PVROCE_NEXT_AS(decltype(&free_buffer), "ibv_free_buf")(buffer);
+    munmap(buffer->start, buffer->size);
+    delete buffer;
+}
+
+PVROCE_EXPORT ibv_mr* register_buffer(ibv_pd* pd, Buffer* buffer, void* start, std::size_t length,
+                                      int access) asm("ibv_reg_buf_mr");
+ibv_mr* register_buffer(ibv_pd* pd, Buffer* buffer, void* start, std::size_t length, int access) {
+    if (!is_ours(pd->context)) {
+        const auto next = PVROCE_NEXT_AS(decltype(&register_buffer), "ibv_reg_buf_mr");
+        if (next == nullptr) return no_object(EOPNOTSUPP);
+        return register_elsewhere([&] { return next(pd, buffer, start, length, access); });
+    }
+    MrAttributes attributes{.length = length,
+                            .access = access,
+                            .mask = MrAttributes::has_address | MrAttributes::has_buffer,
+                            .address = start,
+                            .buffer = buffer};
+    return register_extended(pd, &attributes);
 }
 
 }  // namespace pvroce::client

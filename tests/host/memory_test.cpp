@@ -1,43 +1,12 @@
 // What registration may and may not do to a program's memory, in either mode.
+#include <dlfcn.h>
 #include <fcntl.h>
 
 #include <atomic>
-#include <fstream>
 
-#include "tests/host/fixture.hpp"
+#include "tests/host/memory_fixture.hpp"
 
 namespace verbs {
-
-struct Memory : Loopback {
-    static std::string mapping_of(const void* pointer) {
-        std::ifstream maps{"/proc/self/maps"};
-        for (std::string line; std::getline(maps, line);) {
-            if (address_of(pointer) < std::stoull(line.substr(line.find('-') + 1), nullptr, 16)) return line;
-        }
-        return {};
-    }
-
-    static bool is_shared(const void* pointer) {
-        const std::string line = mapping_of(pointer);
-        return line.at(line.find(' ') + 4) == 's';
-    }
-
-    void expect_writable(uint8_t* start, size_t length, const ibv_mr& mr, uint32_t seed) const {
-        EXPECT_EQ(write_to(address_of(start), mr.rkey, pattern(length, seed)), IBV_WC_SUCCESS);
-        EXPECT_EQ(bytes(start, length), pattern(length, seed));
-    }
-
-    static void expect_ordinary(const Pages& pages, const Data& contents) {
-        EXPECT_EQ(bytes(pages.data, pages.size), contents);
-        EXPECT_FALSE(is_shared(pages.data));
-        EXPECT_TRUE(succeeded(in_child([&] { return std::memset(pages.data, 0, pages.size) != nullptr; })));
-        EXPECT_EQ(bytes(pages.data, pages.size), contents);
-        madvise(pages.data, pages.size, MADV_DONTNEED);
-        EXPECT_EQ(bytes(pages.data, pages.size), Data(pages.size));
-    }
-
-    const bool maps = std::string{std::getenv("PVROCE_MEMORY")} == "map";
-};
 
 TEST_F(Memory, UnmappedOrReadOnlyMemoryIsRefusedAtOnce) {
     const Pages pages{3};
@@ -226,6 +195,81 @@ TEST_F(Memory, APeerThatExecsFallsSilent) {
     EXPECT_EQ(waitpid(child, nullptr, WNOHANG), 0);
     kill(child, SIGKILL);
     waitpid(child, nullptr, 0);
+}
+
+TEST_F(Memory, AnMrMayBeEmpty) {
+    for (uint8_t* const start : {target.data, target.data + 24, static_cast<uint8_t*>(nullptr)}) {
+        const auto empty = make_mr(start, 0);
+        EXPECT_EQ(empty->length, 0U);
+        post(client.get(), request(IBV_WR_RDMA_WRITE, address_of(start), empty->rkey), {sge(*empty, 0, 0)});
+        EXPECT_EQ(await(client_cq.get()).status, IBV_WC_SUCCESS);
+    }
+    expect_writable(target.data, size, *target_mr, 1);
+}
+
+TEST_F(Memory, AnMrCanBeMadeEmptyAndFilledAgain) {
+    const Pages pages{4};
+    const auto mr = make_mr(pages.data + 24, 0);
+    const auto resize = [&](size_t length) {
+        return ibv_rereg_mr(mr.get(), IBV_REREG_MR_CHANGE_TRANSLATION, nullptr, pages.data, length, 0);
+    };
+    ASSERT_EQ(resize(pages.size), 0);
+    EXPECT_EQ(is_shared(pages.data), maps);
+    expect_writable(pages.data, pages.size, *mr, 1);
+    ASSERT_EQ(resize(0), 0);
+    EXPECT_EQ(write_to(address_of(pages.data), mr->rkey, Data(1)), IBV_WC_REM_ACCESS_ERR);
+    expect_ordinary(pages, pattern(pages.size, 1));
+}
+
+TEST_F(Memory, AddressHandlesKeepTheirPdBusy) {
+    ibv_pd* const domain = ibv_alloc_pd(context.get());
+    ibv_ah_attr peer = address(gid, 0);
+    auto first = own(ibv_create_ah(domain, &peer), ibv_destroy_ah);
+    auto second = own(ibv_create_ah(domain, &peer), ibv_destroy_ah);
+    first.reset();
+    ASSERT_EQ(ibv_dealloc_pd(domain), EBUSY);
+    EXPECT_TRUE(succeeded(in_child([&] { return ibv_dealloc_pd(domain) == 0 && ibv_destroy_ah(second.get()) == 0; })));
+    second.reset();
+    EXPECT_EQ(ibv_dealloc_pd(domain), 0);
+}
+
+// By name, because the headers may be older than these verbs.
+template <class Result, class... Arguments>
+Result call_verb(const char* name, Arguments... arguments) {
+    return reinterpret_cast<Result (*)(Arguments...)>(dlsym(RTLD_DEFAULT, name))(arguments...);
+}
+
+TEST_F(Memory, ABufferIsRegisteredOnlyWithinItsBoundsAndPd) {
+    void* buffer = nullptr;
+    EXPECT_TRUE(call_verb<void*>("ibv_alloc_buf", pd.get(), SIZE_MAX, &buffer) == nullptr && errno == ENOMEM);
+    auto* const start = call_verb<uint8_t*>("ibv_alloc_buf", pd.get(), 3 * page, &buffer);
+    ASSERT_TRUE(start != nullptr && address_of(start) % page == 0);
+    const auto register_part = [&](ibv_pd* domain, uint8_t* from, size_t length) {
+        return call_verb<ibv_mr*>("ibv_reg_buf_mr", domain, buffer, from, length, all_access);
+    };
+    const auto other_pd = own(ibv_alloc_pd(context.get()), ibv_dealloc_pd);
+    EXPECT_TRUE(register_part(other_pd.get(), start, page) == nullptr && errno == EINVAL);
+    EXPECT_TRUE(register_part(pd.get(), start + 1, 3 * page) == nullptr && errno == EINVAL);
+    EXPECT_TRUE(register_part(pd.get(), start - 1, page) == nullptr && errno == EINVAL);
+    expect_writable(start + page, 2 * page, *own(register_part(pd.get(), start + page, 2 * page), ibv_dereg_mr), 1);
+    call_verb<void>("ibv_free_buf", buffer);
+    EXPECT_NE(msync(start, page, MS_ASYNC), 0);
+}
+
+TEST_F(Memory, ExtendedRegistrationTakesAnAddressAndAnIova) {
+    enum : uint64_t { iova = 1, address = 2, fd = 4, fd_offset = 8, dma_handle = 16, buffer = 32, unknown = 64 };
+    const auto register_with = [this](uint64_t mask) {
+        std::array<uint64_t, 9> attributes{page, all_access, mask, 0x7000, address_of(target.data)};
+        return call_verb<ibv_mr*>("ibv_reg_mr_ex", pd.get(), attributes.data());
+    };
+    expect_writable(target.data, page, *own(register_with(address), ibv_dereg_mr), 1);
+    EXPECT_EQ(write_to(0x7000, own(register_with(address | iova), ibv_dereg_mr)->rkey, pattern(page, 2)),
+              IBV_WC_SUCCESS);
+    EXPECT_EQ(bytes(target.data, page), pattern(page, 2));
+    for (const uint64_t mask : std::array<uint64_t, 5>{0, address | fd, address | fd_offset, buffer, address | buffer})
+        EXPECT_TRUE(register_with(mask) == nullptr && errno == EINVAL) << mask;
+    for (const uint64_t mask : {fd | fd_offset | iova, address | dma_handle, address | unknown})
+        EXPECT_TRUE(register_with(mask) == nullptr && errno == EOPNOTSUPP) << mask;
 }
 
 }  // namespace verbs
