@@ -3,35 +3,62 @@
 #include <linux/magic.h>
 #include <sys/vfs.h>
 
+#include <array>
+
 namespace pvroce::mem {
 
 ProcessMemory::ProcessMemory(pid_t pid, u64 guard, u64 token, Fd memory_file)
-    : pid_{pid}, guard_{guard}, memory_file_{std::move(memory_file)} {
-    u64 found = 0;
-    const iovec local{&found, sizeof found};
-    const iovec remote = remote_range(guard, sizeof found);
-    if (pid > 0 && process_vm_readv(pid, &local, 1, &remote, 1, 0) == sizeof found && found == token) {
-        memory_file_ = {};
-        return;
-    }
-    pid_ = 0;
+    : pid_{pid}, guard_{guard}, token_{token}, memory_file_{std::move(memory_file)} {
     // Any other file could block a poll core.
     struct statfs system{};
-    if (fstatfs(memory_file_.get(), &system) != 0 || system.f_type != PROC_SUPER_MAGIC ||
-        preadv(memory_file_.get(), &local, 1, static_cast<off_t>(guard)) != sizeof found || found != token) {
+    if (fstatfs(memory_file_.get(), &system) != 0 || system.f_type != PROC_SUPER_MAGIC || !finds_token_by_file()) {
         memory_file_ = {};
     }
+    if (!finds_token_by_pid()) return;
+    way_ = Way::by_pid;
+    set_flag(offsetof(GuardPage, reached_by_pid));
+}
+
+ProcessMemory::~ProcessMemory() {
+    if (finds_token_by_file() || finds_token_by_pid()) set_flag(offsetof(GuardPage, released));
+}
+
+bool ProcessMemory::finds_token_by_pid() const {
+    u64 found = 0;
+    const iovec local{&found, sizeof found};
+    const iovec remote = remote_range(guard_, sizeof found);
+    return pid_ > 0 && process_vm_readv(pid_, &local, 1, &remote, 1, 0) == sizeof found && found == token_;
+}
+
+bool ProcessMemory::finds_token_by_file() const {
+    u64 found = 0;
+    return pread(memory_file_.get(), &found, sizeof found, static_cast<off_t>(guard_)) == sizeof found &&
+           found == token_;
+}
+
+void ProcessMemory::set_flag(std::size_t offset) const {
+    u8 one = 1;
+    std::array local{iovec{}, iovec{&one, 1}};
+    std::array remote{iovec{}, remote_range(guard_ + offset, 1)};
+    (void)transfer(Direction::to_client, local, remote, 1);
 }
 
 bool ProcessMemory::transfer(Direction direction, std::span<iovec> local, std::span<iovec> remote, u64 size) const {
-    if (pid_ == 0) return transfer_by_file(direction, local.subspan(1), remote.subspan(1));
-    // A pid outlives an exec and can be reused. The kernel stops at the first bad address, so starting with the
-    // guard keeps the rest from reaching another program.
-    u8 scratch = 0;
-    local[0] = {&scratch, 1};
-    remote[0] = remote_range(guard_ + sizeof(u64), 1);
-    const auto call = direction == Direction::to_client ? process_vm_writev : process_vm_readv;
-    return call(pid_, local.data(), local.size(), remote.data(), remote.size(), 0) == static_cast<ssize_t>(size + 1);
+    if (way_ == Way::undecided) way_ = finds_token_by_pid() ? Way::by_pid : Way::by_file;
+    if (way_ == Way::by_pid) {
+        // A pid outlives an exec and can be reused. The kernel stops at the first bad address, so starting with the
+        // guard keeps the rest from reaching another program.
+        u8 scratch = 0;
+        local[0] = {&scratch, 1};
+        remote[0] = remote_range(guard_ + offsetof(GuardPage, scratch), 1);
+        const auto call = direction == Direction::to_client ? process_vm_writev : process_vm_readv;
+        const ssize_t done = call(pid_, local.data(), local.size(), remote.data(), remote.size(), 0);
+        const bool refused = done < 0 && (errno == EPERM || errno == ESRCH);
+        if (!refused || !memory_file_) return done == static_cast<ssize_t>(size + 1);
+        // The file is tied to the image that opened it, so it needs no guard.
+        way_ = Way::by_file;
+    }
+    return transfer_by_file(direction, local.subspan(1), remote.subspan(1));
 }
 
 bool ProcessMemory::transfer_by_file(Direction direction, std::span<const iovec> local,

@@ -5,6 +5,7 @@
 
 #include "emu/base/bytes.hpp"
 #include "emu/base/fd.hpp"
+#include "emu/base/guard_page.hpp"
 #include "emu/base/spin_lock.hpp"
 
 namespace pvroce::mem {
@@ -13,11 +14,16 @@ enum class Direction : u8 { from_client, to_client };
 
 class ProcessMemory {
 public:
-    // `guard` is a page at a random address that only this image of the process maps, and that starts with `token`.
-    // `memory_file` is the client's /proc/self/mem, the slower way for when the kernel refuses process_vm_readv().
+    // `guard` is the address of the client's GuardPage, which holds `token`. `memory_file` is its /proc/self/mem: the
+    // slower way, for when the kernel refuses process_vm_readv(). It may start to at any time, as when the client's
+    // main thread exits, or the client becomes non-dumpable or names a tracer.
     ProcessMemory(pid_t pid, u64 guard, u64 token, Fd memory_file);
+    ProcessMemory(const ProcessMemory&) = delete;
+    ProcessMemory& operator=(const ProcessMemory&) = delete;
+    // Tells the client, which has no other way to learn of it if it has closed its socket.
+    ~ProcessMemory();
 
-    [[nodiscard]] bool reachable() const { return pid_ != 0 || memory_file_; }
+    [[nodiscard]] bool reachable() const { return way_ == Way::by_pid || memory_file_; }
 
     // The first entry of both lists is spare. The others cover `size` bytes, and no local one spans two remote ones.
     [[nodiscard]] bool transfer(Direction direction, std::span<iovec> local, std::span<iovec> remote, u64 size) const;
@@ -26,12 +32,20 @@ public:
     SpinLock& atomic_lock() const { return atomic_lock_; }
 
 private:
+    // Under Yama, a client that finds the daemon refused then names it as its tracer. So the first copy tries again.
+    enum class Way : u8 { by_pid, by_file, undecided };
+
+    [[nodiscard]] bool finds_token_by_pid() const;
+    [[nodiscard]] bool finds_token_by_file() const;
+    void set_flag(std::size_t offset) const;
     [[nodiscard]] bool transfer_by_file(Direction direction, std::span<const iovec> local,
                                         std::span<const iovec> remote) const;
 
     pid_t pid_;
     u64 guard_;
+    u64 token_;
     Fd memory_file_;
+    mutable std::atomic<Way> way_{Way::undecided};
     mutable SpinLock atomic_lock_;
 };
 
