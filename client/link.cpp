@@ -1,5 +1,6 @@
 #include "client/link.hpp"
 
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <set>
@@ -8,8 +9,6 @@
 
 namespace pvroce::client {
 namespace {
-
-constinit std::mutex links_mutex;
 
 // Never destroyed, because other threads may still be running when the program exits.
 std::set<Link*>& all_links() {
@@ -29,65 +28,118 @@ private:
     int previous_ = 0;
 };
 
+std::vector<u8> message_of(abi::Request request, ConstBytes tail) {
+    request.tag = abi::host::protocol;
+    std::vector<u8> message(sizeof request + tail.size());
+    store(message.data(), request);
+    std::ranges::copy(tail, message.begin() + sizeof request);
+    return message;
+}
+
 }  // namespace
 
-Link::Link() {
-    [[maybe_unused]] static const int registered =
-        pthread_atfork([] { links_mutex.lock(); }, [] { links_mutex.unlock(); }, forget_all);
+Link::Link(LinkHandlers handlers) : handlers_{std::move(handlers)} {
     const NoCancellation guard;
-    const std::lock_guard lock{links_mutex};
+    const ProcessLock lock;
+    [[maybe_unused]] static const int registered =
+        pthread_atfork(ProcessLock::acquire, ProcessLock::release, forget_all);
     all_links().insert(this);
     auto socket = RuntimeDir::open().and_then(
         [](const RuntimeDir& folder) { return connect_unix(folder.host_socket(), SOCK_SEQPACKET); });
-    if (socket) socket_ = std::move(*socket);
+    if (!socket) return;
+    daemon_pid_ = peer_pid(*socket);
+    socket_.adopt(std::move(*socket));
+    connected_ = true;
 }
 
 Link::~Link() {
-    const NoCancellation guard;
-    const std::lock_guard lock{links_mutex};
+    const ProcessLock lock;
     all_links().erase(this);
-    socket_ = {};
+    socket_.close();
 }
 
 // A child that kept the sockets could act for its parent, and would hide the parent's death.
 void Link::forget_all() {
+    ++fork_generation;
     for (Link* const link : all_links()) {
-        link->socket_ = {};
-        link->on_fork();
+        link->socket_.close();
+        link->handlers_.on_fork();
     }
-    links_mutex.unlock();
+    ProcessLock::release();
 }
 
-int Link::exchange(abi::Request request, abi::Response& response, Extras& extras) {
-    if (!socket_) return disconnected;
-    request.tag = abi::host::protocol;
-    std::vector<u8> message(sizeof request + extras.tail.size());
-    store(message.data(), request);
-    std::ranges::copy(extras.tail, message.begin() + sizeof request);
+// The pid tells a child even before our fork handler has run, and the generation tells one in a new pid namespace.
+bool Link::is_inherited() const { return generation_ != fork_generation || process_ != getpid(); }
+
+int Link::usable_socket() const {
+    if (!connected_ || is_inherited()) return -1;
+    const int socket = socket_.get();
+    if (socket < 0) handlers_.on_loss();
+    return socket;
+}
+
+int Link::exchange(const abi::Request& request, abi::Response& response, Extras& extras) {
+    // A child must not wait for the mutex.
+    if (is_inherited()) return disconnected;
+    std::vector<u8> message = message_of(request, extras.tail);
 
     const NoCancellation guard;
     const std::lock_guard lock{mutex_};
-    if (!send_message(socket_.get(), message, {&extras.fd, extras.fd >= 0 ? 1U : 0U})) return disconnected;
+    const int socket = usable_socket();
+    if (socket < 0) return disconnected;
+    std::unique_lock sending{send_mutex_};
+    const bool sent = send_message(socket, message, {&extras.fd, extras.fd >= 0 ? 1U : 0U});
+    const u32 earlier_replies = std::exchange(unanswered_, 0);
+    sending.unlock();
+    if (!sent) return await_end();
+
     message.resize(sizeof response + abi::host::longest_tail);
-    const ssize_t size = receive_message(socket_.get(), message, extras.reply_fds);
-    if (size < static_cast<ssize_t>(sizeof response)) return disconnected;
+    ssize_t size = 0;
+    for (u32 i = 0; i <= earlier_replies; ++i) {
+        size = receive_message(socket, message, extras.reply_fds);
+        if (size < static_cast<ssize_t>(sizeof response)) return await_end();
+    }
     response = load<abi::Response>(message.data());
     extras.reply_tail.assign(message.begin() + sizeof response, message.begin() + size);
     return response.error;
 }
 
+int Link::await_end() const {
+    if (abandoned_ || socket_.get() < 0) handlers_.on_loss();
+    return disconnected;
+}
+
+void Link::explain(std::string_view text) {
+    const int socket = is_inherited() ? -1 : socket_.get();
+    if (socket < 0) return;
+    const std::vector<u8> message =
+        message_of(abi::Request::of(abi::host::Explain{}), {reinterpret_cast<const u8*>(text.data()), text.size()});
+    const NoCancellation guard;
+    const std::lock_guard sending{send_mutex_};
+    if (send(socket, message.data(), message.size(), MSG_DONTWAIT | MSG_NOSIGNAL) > 0) ++unanswered_;
+}
+
 bool Link::has_ended() const {
     const NoCancellation guard;
-    return !socket_ || has_hung_up(socket_);
+    pollfd state{socket_.get(), POLLRDHUP, 0};
+    return state.fd < 0 || poll(&state, 1, 0) > 0;
+}
+
+void Link::abandon() {
+    const NoCancellation guard;
+    abandoned_ = true;
+    if (const int socket = usable_socket(); socket >= 0) shutdown(socket, SHUT_WR);
 }
 
 void Link::hang_up() {
-    if (!socket_) return;
     const NoCancellation guard;
-    shutdown(socket_.get(), SHUT_WR);
-    char byte = 0;
-    TEMP_FAILURE_RETRY(recv(socket_.get(), &byte, 1, 0));
-    socket_ = {};
+    if (const int socket = usable_socket(); socket >= 0) {
+        shutdown(socket, SHUT_WR);
+        // The answers to explanations may come first.
+        for (char byte = 0; TEMP_FAILURE_RETRY(recv(socket, &byte, 1, 0)) > 0;) continue;
+    }
+    connected_ = false;
+    socket_.close();
 }
 
 }  // namespace pvroce::client

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <vector>
 
+#include "client/descriptor.hpp"
 #include "emu/abi/host.hpp"
 #include "emu/base/unix_socket.hpp"
 
@@ -14,7 +15,7 @@ namespace pvroce::client {
 template <class T>
 using Outcome = tl::expected<T, int>;
 
-// The daemon has gone, or the connection is a forked parent's.
+// The daemon has gone, the program has closed the connection, or it is a forked parent's.
 inline constexpr int disconnected = ENODEV;
 
 // What goes with a command beyond its body, and what comes back beyond its reply.
@@ -25,9 +26,17 @@ struct Extras {
     std::vector<Fd> reply_fds;
 };
 
+struct LinkHandlers {
+    // Runs in a forked child, after the socket has been closed there.
+    std::function<void()> on_fork = [] {};
+    // Runs whenever a call finds that the program has closed the socket, or that the link has been abandoned.
+    std::function<void()> on_loss = [] {};
+};
+
 class Link {
 public:
-    Link();
+    explicit Link(LinkHandlers handlers);
+    Link() : Link{LinkHandlers{}} {}
     Link(const Link&) = delete;
     Link& operator=(const Link&) = delete;
     ~Link();
@@ -55,20 +64,38 @@ public:
         return error == disconnected ? 0 : error;
     }
 
-    [[nodiscard]] pid_t daemon_pid() const { return peer_pid(socket_); }
+    // Has the daemon pass `text` on to the user. It waits neither for the daemon nor for other callers.
+    void explain(std::string_view text);
+
+    [[nodiscard]] pid_t daemon_pid() const { return daemon_pid_; }
+    // Whether this process is a child of the one that connected.
+    [[nodiscard]] bool is_inherited() const;
     [[nodiscard]] bool has_ended() const;
+    // Has the daemon end the connection, while other threads may still be calling.
+    void abandon();
     // Returns once the daemon has let go of this client's memory.
     void hang_up();
 
-    // Runs in a forked child, after the socket has been closed there.
-    std::function<void()> on_fork = [] {};
-
 private:
-    int exchange(abi::Request request, abi::Response& response, Extras& extras);
+    int exchange(const abi::Request& request, abi::Response& response, Extras& extras);
+    // Gives -1 if there is none.
+    [[nodiscard]] int usable_socket() const;
+    // Gives `disconnected`.
+    [[nodiscard]] int await_end() const;
     static void forget_all();
 
+    LinkHandlers handlers_;
+    pid_t process_ = getpid();
+    u32 generation_ = fork_generation;
+    pid_t daemon_pid_ = 0;
+    bool connected_ = false;
+    std::atomic<bool> abandoned_{false};
+    // Held from a request until its reply.
     std::mutex mutex_;
-    Fd socket_;
+    // Held only while sending. It guards the count of explanations whose replies the next caller has to pass over.
+    std::mutex send_mutex_;
+    u32 unanswered_ = 0;
+    Descriptor socket_;
 };
 
 }  // namespace pvroce::client

@@ -27,7 +27,7 @@ ssize_t hook_write(int fd, const void* data, std::size_t size) {
 
 PVROCE_EXPORT int hook_close(int fd) asm("close");
 int hook_close(int fd) {
-    if (rdma_cm::may_own(fd)) rdma_cm::forget(fd);
+    rdma_cm::forget(fd);
     return next_close()(fd);
 }
 

@@ -3,13 +3,13 @@
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <rdma/rdma_user_cm.h>
-#include <sys/stat.h>
 
 #include <map>
 #include <memory>
 
 #include "client/entry.hpp"
 #include "client/link.hpp"
+#include "emu/base/mapping.hpp"
 
 namespace pvroce::client::rdma_cm {
 namespace {
@@ -17,35 +17,36 @@ namespace {
 struct EventChannel {
     Link link;
     u32 handle = 0;
-    ino_t inode = 0;
 };
 
-// The kernel's usual ceiling. The bits take memory only where they are used.
-constexpr int most_descriptors = 1 << 20;
-constinit std::array<std::atomic<u64>, most_descriptors / 64> owned{};
-constinit std::mutex channels_mutex;
+// What the hooks need to know of a descriptor without taking a lock.
+struct Owner {
+    // The process that opened a channel with this number, or 0.
+    std::atomic<pid_t> process;
+    std::atomic<dev_t> device;
+    std::atomic<ino_t> inode;
+};
 
-// Never destroyed, because other threads may still be running when the program exits.
+// The kernel's usual ceiling. The table takes memory only where it is used.
+constexpr int most_descriptors = 1 << 20;
+// Made with the first channel.
+constinit std::atomic<Owner*> owners{nullptr};
+
+Owner* owner_of(int fd) {
+    Owner* const all = owners.load(std::memory_order_acquire);
+    return all != nullptr && fd >= 0 && fd < most_descriptors && all[fd].process != 0 ? &all[fd] : nullptr;
+}
+
+// Under the ProcessLock. Never destroyed, because other threads may still be running when the program exits.
 std::map<int, std::shared_ptr<EventChannel>>& channels() {
-    static auto* const all = [] {
-        const auto unlock = [] { channels_mutex.unlock(); };
-        pthread_atfork([] { channels_mutex.lock(); }, unlock, unlock);
-        return new std::map<int, std::shared_ptr<EventChannel>>;
-    }();
+    static auto* const all = new std::map<int, std::shared_ptr<EventChannel>>;
     return *all;
 }
 
-ino_t inode_of(int fd) {
-    struct stat status{};
-    return fstatat(fd, "", &status, AT_EMPTY_PATH) == 0 ? status.st_ino : 0;
-}
-
-// The number may have been closed and reused behind our back, by dup2() or close_range().
 std::shared_ptr<EventChannel> find_channel(int fd) {
-    const auto& all = channels();
-    const std::lock_guard lock{channels_mutex};
-    const auto found = all.find(fd);
-    return found != all.end() && found->second->inode == inode_of(fd) ? found->second : nullptr;
+    const ProcessLock lock;
+    const auto found = channels().find(fd);
+    return found != channels().end() ? found->second : nullptr;
 }
 
 // Where in a command the address for its response stands.
@@ -64,6 +65,8 @@ std::optional<std::size_t> response_field(u32 code) {
 }
 
 int get_event(EventChannel& channel, int fd, Extras& extras) {
+    // A child would take its parent's events.
+    if (channel.link.is_inherited()) return disconnected;
     while (true) {
         u64 number = 0;
         const ssize_t size = read(fd, &number, sizeof number);
@@ -74,7 +77,8 @@ int get_event(EventChannel& channel, int fd, Extras& extras) {
 }
 
 int migrate(EventChannel& channel, const rdma_ucm_migrate_id& command, Extras& extras) {
-    const auto old = find_channel(static_cast<int>(command.fd));
+    const auto old_fd = static_cast<int>(command.fd);
+    const auto old = may_own(old_fd) ? find_channel(old_fd) : nullptr;
     const auto reported =
         old ? channel.link.call(abi::host::CmMigrate{command.id, old->handle}) : tl::unexpected{EINVAL};
     if (reported) extras.reply_tail.assign(bytes_of(*reported).begin(), bytes_of(*reported).end());
@@ -115,8 +119,10 @@ int execute(EventChannel& channel, int fd, ConstBytes message) {
 
 }  // namespace
 
+// The number may have been closed and reused behind our back, by dup2(), close_range() or a bare system call.
 bool may_own(int fd) {
-    return fd >= 0 && fd < most_descriptors && (owned[fd / 64].load(std::memory_order_relaxed) >> fd % 64 & 1) != 0;
+    const Owner* const owner = owner_of(fd);
+    return owner != nullptr && FileId::of(fd) == FileId{owner->device, owner->inode};
 }
 
 int open_channel(int flags) {
@@ -127,14 +133,21 @@ int open_channel(int flags) {
         channel.reset();
         return minus_one(reply ? EMFILE : reply.error());
     }
+    const ProcessLock lock;
+    if (owners == nullptr) {
+        auto zeros = Mapping::zeros(most_descriptors * sizeof(Owner));
+        if (!zeros) return minus_one(ENOMEM);
+        owners = reinterpret_cast<Owner*>(zeros->release().data());
+    }
     const int fd = extras.reply_fds[0].release();
     fcntl(fd, F_SETFL, flags & O_NONBLOCK);
     channel->handle = reply->handle;
-    channel->inode = inode_of(fd);
-    auto& all = channels();
-    const std::lock_guard lock{channels_mutex};
-    all[fd].swap(channel);
-    owned[fd / 64] |= u64{1} << fd % 64;
+    channels()[fd] = std::move(channel);
+    const FileId file = FileId::of(fd);
+    Owner& owner = owners.load()[fd];
+    owner.device = file.device;
+    owner.inode = file.inode;
+    owner.process = getpid();
     return fd;
 }
 
@@ -146,13 +159,13 @@ bool write_command(int fd, const void* data, std::size_t size, ssize_t& result) 
     return true;
 }
 
-// The channel is destroyed after the lock is let go, because that closes a socket and so comes back here.
 void forget(int fd) {
-    owned[fd / 64] &= ~(u64{1} << fd % 64);
-    auto& all = channels();
-    std::shared_ptr<EventChannel> channel;
-    const std::lock_guard lock{channels_mutex};
-    if (auto entry = all.extract(fd)) channel = std::move(entry.mapped());
+    Owner* const owner = owner_of(fd);
+    // A vfork() child has its own descriptors, but shares these tables with its parent.
+    if (owner == nullptr || owner->process != getpid()) return;
+    const ProcessLock lock;
+    owner->process = 0;
+    channels().extract(fd);
 }
 
 }  // namespace pvroce::client::rdma_cm

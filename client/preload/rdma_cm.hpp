@@ -9,13 +9,14 @@ namespace pvroce::client::rdma_cm {
 
 inline constexpr const char* device_path = "/dev/infiniband/rdma_cm";
 
-// Takes no lock, so it is safe in a signal handler.
+// Takes no lock, so it is safe in a signal handler. It makes a system call only for a number that a channel has had.
 bool may_own(int fd);
 
 // These behave as the system calls do.
 int open_channel(int flags);
-// Returns false if the descriptor is not a channel after all.
+// For a descriptor that may_own() has accepted. Returns false if it has been closed since.
 bool write_command(int fd, const void* data, std::size_t size, ssize_t& result);
+// For any descriptor that is about to be closed.
 void forget(int fd);
 
 }  // namespace pvroce::client::rdma_cm

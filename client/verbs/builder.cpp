@@ -34,7 +34,7 @@ void with_atomic(ibv_qp_ex* qp, u32 opcode, u32 rkey, u64 address, u64 compare_a
 }
 
 void add_sges(ibv_qp_ex* extended, std::size_t count, const ibv_sge* sges) {
-    build(extended, [=](Qp& qp, abi::SendWqe& wqe) { return set_sges(qp, wqe, sges, count); });
+    build(extended, [=](const Qp& qp, abi::SendWqe& wqe) { return set_sges(qp, wqe, sges, count); });
 }
 
 void add_inline(ibv_qp_ex* extended, std::size_t count, const ibv_data_buf* pieces) {
@@ -56,6 +56,7 @@ void start_batch(ibv_qp_ex* extended) {
     qp.batch_start = qp.sq.tail;
     qp.batch_error = 0;
     qp.building = nullptr;
+    qp.batch_binds.clear();
 }
 
 void abort_batch(ibv_qp_ex* extended) {
@@ -70,7 +71,8 @@ int complete_batch(ibv_qp_ex* extended) {
         abort_batch(extended);
         return error_code(error);
     }
-    publish_requests(qp);
+    for (const auto& [window, key] : qp.batch_binds) window->rkey = key;
+    publish_requests(qp, qp.batch_start);
     qp.sq.lock.unlock();
     return 0;
 }
@@ -101,8 +103,11 @@ void install_builder_calls(Qp& qp) {
     };
     qp.wr_bind_mw = [](ibv_qp_ex* each, ibv_mw* window, u32 rkey, const ibv_mw_bind_info* range) {
         with_word<PVRDMA_WR_BIND_MW>(each, 0);
-        build(each,
-              [=](const Qp&, abi::SendWqe& wqe) { return set_binding(wqe, window, IBV_MW_TYPE_2, rkey, *range); });
+        build(each, [=](Qp& own, abi::SendWqe& wqe) {
+            const int error = set_binding(wqe, window, IBV_MW_TYPE_2, rkey, *range);
+            if (error == 0) own.batch_binds.emplace_back(window, key_after_bind(*window, rkey));
+            return error;
+        });
     };
     qp.wr_set_ud_addr = [](ibv_qp_ex* each, ibv_ah* ah, u32 qpn, u32 qkey) {
         build(each, [=](const Qp& own, abi::SendWqe& wqe) { return set_destination(own, wqe, ah, qpn, qkey); });

@@ -1,43 +1,54 @@
 #include "client/verbs/context.hpp"
 
 #include <sys/prctl.h>
-#include <sys/random.h>
 #include <sys/syscall.h>
 
 #include <cstdarg>
+#include <thread>
+
+#include "client/preload/tracer.hpp"
 
 namespace pvroce::client {
 namespace {
 
-// A page that no other process, and no later image of this one, has at its address. See mem::ProcessMemory.
-abi::host::OpenContext make_guard() {
-    static constinit std::mutex mutex;
-    static abi::host::OpenContext guard{};
-    static pid_t owner = 0;
-    const std::lock_guard lock{mutex};
-    if (std::exchange(owner, getpid()) == getpid()) return guard;
-    std::array<u64, 2> random{};
-    (void)getrandom(random.data(), sizeof random, 0);
-    // Far from the heap, the libraries and the stack. If it is taken, the kernel picks another.
-    const u64 hint = (u64{0x20} << 40) + (random[0] % (u64{1} << 32)) * page_size;
-    void* const page =
-        mmap(std::bit_cast<void*>(hint), page_size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (page == MAP_FAILED) return guard = {};
-    madvise(page, page_size, MADV_DONTFORK);
-    store(static_cast<u8*>(page), random[1]);
-    return guard = {reinterpret_cast<u64>(page), random[1]};
+// By the thread's name for it, because the process's is empty once the main thread has exited.
+Fd open_own_memory() {
+    const auto attempt = [] {
+        return Fd{static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/mem", O_RDWR | O_CLOEXEC))};
+    };
+    // No child may be forked while the setting below is not the program's own.
+    const ProcessLock lock;
+    Fd memory = attempt();
+    // The file of a non-dumpable process belongs to root, so the process is dumpable for the length of this one call.
+    if (!memory && errno == EACCES && prctl(PR_GET_DUMPABLE) == 0 && prctl(PR_SET_DUMPABLE, 1UL) == 0) {
+        memory = attempt();
+        prctl(PR_SET_DUMPABLE, 0UL);
+    }
+    return memory;
+}
+
+// Returns false if the context has had its share of explanations.
+[[gnu::format(printf, 2, 0)]] bool explain(Context& context, const char* format, va_list values) {
+    if (context.explanations_left <= 0) return false;
+    --context.explanations_left;
+    std::array<char, abi::host::Explain::longest> text{};
+    (void)std::vsnprintf(text.data(), text.size(), format, values);
+    context.link.explain(text.data());
+    return true;
 }
 
 }  // namespace
 
 int Context::open(ibv_device* device) {
-    const Fd memory{::open("/proc/self/mem", O_RDWR | O_CLOEXEC)};
+    const Fd memory = open_own_memory();
     Extras extras{.fd = memory.get()};
-    // Under Yama, only a process that we name may use the fast way into our memory.
-    if (const pid_t daemon = link.daemon_pid(); daemon > 0) prctl(PR_SET_PTRACER, daemon);
-    abi::host::OpenContext request = make_guard();
-    request.runs = abi::Runs::from_environment();
+    GuardPage* const guard = guard_mapping_.get();
+    if (guard == nullptr) return ENOMEM;
+    const abi::host::OpenContext request{reinterpret_cast<u64>(guard), guard->token, abi::Runs::from_environment()};
+    // Without the file, the daemon has to be let in beforehand.
+    if (!memory) offer_tracing(link.daemon_pid());
     if (const auto opened = link.call(request, &extras); !opened) return opened.error();
+    if (memory && guard->reached_by_pid == 0) offer_tracing(link.daemon_pid());
     std::vector<Fd>& fds = extras.reply_fds;
     constexpr std::size_t fixed = abi::host::OpenContext::fixed_fds;
     if (fds.size() <= fixed) return EMFILE;
@@ -47,59 +58,82 @@ int Context::open(ibv_device* device) {
     arena = std::move(*rings);
     madvise(arena.data(), arena.size(), MADV_DONTDUMP);
     status_page = std::move(*status);
-    async_events = std::move(fds[2]);
-    wakeups.assign(std::make_move_iterator(fds.begin() + fixed), std::make_move_iterator(fds.end()));
+    for (Fd& wakeup : std::span{fds}.subspan(fixed)) wakeups.at(cores++).adopt_eventfd(std::move(wakeup));
     capabilities = load<abi::Capabilities>(extras.reply_tail.data());
-    link.on_fork = [this] {
-        arena.detach();
-        // Another thread may have held it.
-        new (&mutex) std::mutex;
-    };
 
     sz = sizeof(verbs_context);
     context.device = device;
-    status_file = std::move(fds[1]);
-    context.cmd_fd = status_file.get();
-    context.async_fd = async_events.get();
+    context.cmd_fd = status_file.adopt(std::move(fds[1]));
+    context.async_fd = async_events.adopt(std::move(fds[2]));
     context.num_comp_vectors = 1;
     context.abi_compat = __VERBS_ABI_IS_EXTENDED;  // NOLINT(performance-no-int-to-ptr)
     for (const auto install : {install_query_calls, install_window_calls, install_cq_calls, install_qp_calls,
                                install_srq_calls, install_post_calls}) {
         install(*this);
     }
+    const ProcessLock lock;
+    guard_ = guard;
     return 0;
 }
 
 int refuse(ibv_context* context, int code, const char* format, ...) {
-    Context& own = context_of(context);
-    if (own.explanations_left <= 0) return code;
-    --own.explanations_left;
-    std::array<char, abi::host::Explain::longest> text{};
     va_list values;
     va_start(values, format);
-    (void)std::vsnprintf(text.data(), text.size(), format, values);
+    const bool explained = explain(context_of(context), format, values);
     va_end(values);
-    Extras extras{{reinterpret_cast<const u8*>(text.data()), std::strlen(text.data())}};
-    (void)own.link.call(abi::host::Explain{}, &extras);
+    // The daemon answers in order, so the explanation is out before the program can print an error of its own.
+    if (explained) (void)context_of(context).link.call(abi::host::Describe{});
+    return code;
+}
+
+int refuse_post(ibv_context* context, int code, const char* format, ...) {
+    va_list values;
+    va_start(values, format);
+    explain(context_of(context), format, values);
+    va_end(values);
     return code;
 }
 
 void Context::close() {
     link.hang_up();
     release_pages(*this);
+    const ProcessLock lock;
+    guard_ = nullptr;
+    guard_mapping_.unmap();
     arena = {};
     status_page = {};
-    status_file = {};
-    async_events = {};
-    wakeups.clear();
+    status_file.close();
+    async_events.close();
+    for (Descriptor& wakeup : wakeups) wakeup.close();
     copied_mrs.discard();
     qp_numbers.discard();
 }
 
-// A bare system call, because write() would let the thread be cancelled while it holds a queue.
-void Context::wake(u32 core) const {
+// Leaves a forked child nothing with which to disturb its parent, and nothing to wait for.
+void Context::disown() {
+    if (std::exchange(guard_, nullptr) != nullptr) arena.detach();
+    // Another thread may have held the mutex, and been half way through changing what it guards.
+    const auto start_afresh = [](auto&... members) { (std::construct_at(&members), ...); };
+    start_afresh(mutex, qps, cqs, srqs, mrs, free_blocks_);
+}
+
+// The daemon ends a context whose socket has closed, and no destroy may return before it has. If it takes too long,
+// the program has a duplicate of the socket, which we cannot find. Its requests are then flushed all the same.
+void Context::await_release() {
+    if (guard_ == nullptr) return;
+    constexpr int patience_ms = 5000;
+    for (int waited = 0; waited < patience_ms && !has_ended(); ++waited)
+        std::this_thread::sleep_for(std::chrono::milliseconds{1});
+    guard_->released = 1;
+}
+
+void Context::wake(u32 core) {
+    const int wakeup = wakeups[core].get();
+    // The core would never look at this context again. Ending it fails its requests, which would otherwise hang.
+    if (wakeup < 0) return link.abandon();
+    // A bare system call, because write() would let the thread be cancelled while it holds a queue.
     const u64 one = 1;
-    syscall(SYS_write, wakeups[core].get(), &one, sizeof one);
+    syscall(SYS_write, wakeup, &one, sizeof one);
 }
 
 std::optional<Block> Context::allocate(u32 pages) {
@@ -115,7 +149,7 @@ std::optional<Block> Context::allocate(u32 pages) {
 }
 
 void Context::release(Block block) {
-    if (block.pages == 0 || is_closed()) return;
+    if (block.pages == 0 || is_closed() || link.is_inherited()) return;
     madvise(at(block), block.pages * page_size, MADV_REMOVE);
     free_blocks_.at(std::bit_width(block.pages - 1)).push_back(block.offset);
 }

@@ -9,6 +9,8 @@
 
 #include "client/entry.hpp"
 #include "client/link.hpp"
+#include "client/verbs/guard_mapping.hpp"
+#include "client/verbs/unmapped_pages.hpp"
 #include "emu/abi/work.hpp"
 #include "emu/base/mapping.hpp"
 
@@ -39,10 +41,12 @@ struct CopiedMr {
     u64 iova;
     u64 length;
     const u8* data;
+    // When it was known to be readable.
+    u64 registered_at = unmapped_pages.now();
 };
 
 struct Context : verbs_context {
-    Context() : verbs_context{} {}
+    Context() : verbs_context{}, link{{[this] { disown(); }, [this] { await_release(); }}} {}
 
     int open(ibv_device* device);
     // Lets go of all but the structure itself. The objects that are left can still be destroyed.
@@ -64,25 +68,26 @@ struct Context : verbs_context {
 
     void ring(u32 handle, u32 status) {
         const u32 core = status & abi::qp_status::core_mask;
-        if (core < wakeups.size() && reinterpret_cast<abi::Doorbells*>(arena.data())[core].ring(handle)) wake(core);
+        if (core < cores && reinterpret_cast<abi::Doorbells*>(arena.data())[core].ring(handle)) wake(core);
     }
 
-    // Costs one load while the daemon lives.
-    [[nodiscard]] bool daemon_has_gone() const {
-        return reinterpret_cast<const abi::host::StatusPage*>(status_page.data())->daemon_is_leaving() &&
-               link.has_ended();
+    // Whether the daemon has gone, or has ended this context. It costs two loads until then.
+    [[nodiscard]] bool has_ended() const {
+        return (guard_ != nullptr && guard_->released != 0) ||
+               (reinterpret_cast<const abi::host::StatusPage*>(status_page.data())->daemon_is_leaving() &&
+                link.has_ended());
     }
 
     [[nodiscard]] CopiedMr& copied_mr(u32 key) const { return copied_mrs[abi::key_slot(Key{key})]; }
 
-    Link link;
     abi::Capabilities capabilities{};
     Mapping arena;
     Mapping status_page;
     // Stands in for the command descriptor, which some programs duplicate.
-    Fd status_file;
-    Fd async_events;
-    std::vector<Fd> wakeups;
+    Descriptor status_file;
+    Descriptor async_events;
+    u32 cores = 0;
+    std::array<Descriptor, abi::limits::cores> wakeups;
     SparseArray<CopiedMr> copied_mrs{std::size_t{1} << abi::key_slot_bits};
     // By handle, for completions.
     SparseArray<u32> qp_numbers{abi::limits::qps};
@@ -99,11 +104,20 @@ struct Context : verbs_context {
 
 private:
     std::optional<Block> allocate(u32 pages);
-    void wake(u32 core) const;
+    void wake(u32 core);
+    void disown();
+    void await_release();
 
+    GuardMapping guard_mapping_;
+    // Null unless the context is open, and in the process that opened it.
+    GuardPage* guard_ = nullptr;
     u64 unused_offset_ = abi::host::queues_offset;
     // By the logarithm of their size in pages.
     std::array<std::vector<u64>, 32> free_blocks_;
+
+public:
+    // Last, because a fork by another thread runs disown() for as long as this exists.
+    Link link;
 };
 
 bool is_ours(const ibv_device* device);
@@ -116,6 +130,8 @@ inline Context& context_of(ibv_context* context) {
 
 // Has the daemon explain why the library refuses a verb, and gives `code`.
 [[gnu::cold, gnu::format(printf, 3, 4)]] int refuse(ibv_context* context, int code, const char* format, ...);
+// The same for a post, which holds its queue's lock, and so does not wait until the daemon has done that.
+[[gnu::cold, gnu::format(printf, 3, 4)]] int refuse_post(ibv_context* context, int code, const char* format, ...);
 
 // Each part of the library fills in its own calls.
 void install_query_calls(Context& context);

@@ -31,6 +31,8 @@ bool flush_one(const Qp& qp, WorkRing& ring, ibv_wc_opcode opcode, ibv_wc& compl
 }
 
 bool take_flushed(Cq& cq, ibv_wc& completion) {
+    // A child may have freed the QPs.
+    if (context_of(cq.context).link.is_inherited()) return false;
     return std::ranges::any_of(cq.users, [&](Qp* qp) {
         return (qp->qp_base.send_cq == cq.base() && flush_one(*qp, qp->sq, IBV_WC_SEND, completion)) ||
                (qp->qp_base.recv_cq == cq.base() && flush_one(*qp, qp->rq, IBV_WC_RECV, completion));
@@ -48,7 +50,7 @@ int take_completions(Cq& cq, int most, ibv_wc* completions) {
         if (entry.qp != 0 && entry.qp < abi::limits::qps) translate(context, entry, completions[count++]);
     }
     if (ring.head != start) ring.publish_head();
-    if (count == 0 && context.daemon_has_gone() && !ring.has_entry()) {
+    if (count == 0 && context.has_ended() && !ring.has_entry()) {
         while (count < most && take_flushed(cq, completions[count])) ++count;
     }
     return count;
@@ -67,22 +69,31 @@ int request_notification(ibv_cq* base, int solicited_only) {
     return 0;
 }
 
-int next_poll(ibv_cq_ex* extended) {
-    Cq& cq = *static_cast<Cq*>(extended);
+// The caller holds the CQ's lock.
+int take_current(Cq& cq) {
     if (take_completions(cq, 1, &cq.current) == 0) return ENOENT;
     cq.wr_id = cq.current.wr_id;
     cq.status = cq.current.status;
     return 0;
 }
 
-void end_poll(ibv_cq_ex* cq) { static_cast<Cq*>(cq)->lock.unlock(); }
+int next_poll(ibv_cq_ex* extended) {
+    Cq& cq = *static_cast<Cq*>(extended);
+    const std::lock_guard lock{cq.lock};
+    return take_current(cq);
+}
 
-int start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attributes) {
+void end_poll(ibv_cq_ex* cq) { static_cast<Cq*>(cq)->batch_in.store(0, std::memory_order_release); }
+
+int start_poll(ibv_cq_ex* extended, ibv_poll_cq_attr* attributes) {
     if (attributes != nullptr && attributes->comp_mask != 0) return EINVAL;
-    static_cast<Cq*>(cq)->lock.lock();
-    const int error = next_poll(cq);
-    if (error != 0) end_poll(cq);
-    return error;
+    for (Cq& cq = *static_cast<Cq*>(extended);; sched_yield()) {
+        const std::lock_guard lock{cq.lock};
+        if (cq.batch_in.load(std::memory_order_acquire) == fork_generation) continue;
+        const int error = take_current(cq);
+        if (error == 0) cq.batch_in.store(fork_generation, std::memory_order_relaxed);
+        return error;
+    }
 }
 
 template <class Value, auto Field>
@@ -198,6 +209,12 @@ PVROCE_EXPORT int ibv_destroy_cq(ibv_cq* cq) {
     if (!is_ours(cq->context)) return PVROCE_NEXT(ibv_destroy_cq)(cq);
     Context& context = context_of(cq->context);
     Cq& own = Cq::of(cq);
+    if (context.link.is_inherited()) {
+        // A thread of the parent may have been changing the set, and it is the parent that acknowledges events.
+        std::construct_at(&own.users);
+        delete &own;
+        return 0;
+    }
     {
         const std::lock_guard lock{context.mutex};
         if (!own.users.empty())

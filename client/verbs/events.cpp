@@ -5,7 +5,10 @@ namespace pvroce::client {
 namespace {
 
 // Blocks, fails with EAGAIN and restarts after a signal just as the program has set the descriptor up to.
-Outcome<u64> read_event(int fd) {
+// `fd` is the program's number for `pipe`. A child would take its parent's events.
+Outcome<u64> read_event(const Context& context, const Descriptor& pipe, int fd) {
+    if (context.link.is_inherited()) return tl::unexpected{EIO};
+    if (!pipe.is_open_as(fd)) return tl::unexpected{EBADF};
     u64 event = 0;
     const ssize_t size = read(fd, &event, sizeof event);
     if (size == sizeof event) return event;
@@ -54,18 +57,21 @@ PVROCE_EXPORT ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
     Extras extras;
     const auto reply = link.call(abi::host::CreateChannel{}, &extras);
     if (!reply) return no_object(reply.error());
-    if (!extras.reply_fds.empty()) return new Channel{{context, extras.reply_fds[0].release(), 0}, reply->handle};
+    if (!extras.reply_fds.empty()) {
+        auto* const channel = new Channel{{context, -1, 0}, reply->handle};
+        channel->fd = channel->pipe.adopt(std::move(extras.reply_fds[0]));
+        return channel;
+    }
     link.destroy(abi::host::DestroyChannel{reply->handle});
     return no_object(EMFILE);
 }
 
 PVROCE_EXPORT int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
     if (!is_ours(channel->context)) return PVROCE_NEXT(ibv_destroy_comp_channel)(channel);
-    if (channel->refcnt != 0) return error_code(EBUSY);
+    Link& link = context_of(channel->context).link;
+    if (channel->refcnt != 0 && !link.is_inherited()) return error_code(EBUSY);
     auto* const own = static_cast<Channel*>(channel);
-    if (const int error = context_of(channel->context).link.destroy(abi::host::DestroyChannel{own->handle}))
-        return error_code(error);
-    close(channel->fd);
+    if (const int error = link.destroy(abi::host::DestroyChannel{own->handle})) return error_code(error);
     delete own;
     return 0;
 }
@@ -74,7 +80,7 @@ PVROCE_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void*
     if (!is_ours(channel->context)) return PVROCE_NEXT(ibv_get_cq_event)(channel, cq, cq_context);
     Context& context = context_of(channel->context);
     while (true) {
-        const Outcome<u64> handle = read_event(channel->fd);
+        const Outcome<u64> handle = read_event(context, static_cast<Channel*>(channel)->pipe, channel->fd);
         if (!handle && handle.error() != disconnected) return minus_one(handle.error());
         const std::lock_guard lock{context.mutex};
         Cq* const found = handle ? find_by_handle(context.cqs, *handle) : take_armed(context, channel);
@@ -91,7 +97,7 @@ PVROCE_EXPORT int ibv_get_async_event(ibv_context* context, ibv_async_event* eve
     if (!is_ours(context)) return PVROCE_NEXT(ibv_get_async_event)(context, event);
     Context& own = context_of(context);
     while (true) {
-        const Outcome<u64> entry = read_event(context->async_fd);
+        const Outcome<u64> entry = read_event(own, own.async_events, context->async_fd);
         if (!entry && entry.error() != disconnected) return minus_one(entry.error());
         const std::lock_guard lock{own.mutex};
         if (!entry && std::exchange(own.told_of_fatal_error, true)) return minus_one(EIO);

@@ -1,4 +1,5 @@
-// ibv_post_send(), and receives. None of these makes a system call while the daemon is awake.
+// ibv_post_send(), and receives. None of these waits for the daemon, or makes a system call while it is awake and all
+// goes well.
 #include "client/verbs/send_queue.hpp"
 
 namespace pvroce::client {
@@ -22,8 +23,11 @@ int write_request(Qp& qp, const ibv_send_wr& wr, ibv_mw_type window_type) {
     abi::SendWqe& wqe = *slot;
     wqe.ex.imm_data = wr.imm_data;
     if (opcode == PVRDMA_WR_LOCAL_INV) return 0;
-    if (opcode == PVRDMA_WR_BIND_MW)
-        return set_binding(wqe, wr.bind_mw.mw, window_type, wr.bind_mw.rkey, wr.bind_mw.bind_info);
+    if (opcode == PVRDMA_WR_BIND_MW) {
+        const int error = set_binding(wqe, wr.bind_mw.mw, window_type, wr.bind_mw.rkey, wr.bind_mw.bind_info);
+        if (error == 0) wr.bind_mw.mw->rkey = key_after_bind(*wr.bind_mw.mw, wr.bind_mw.rkey);
+        return error;
+    }
     if (qp.qp_base.qp_type == IBV_QPT_UD) {
         if (const int error = set_destination(qp, wqe, wr.wr.ud.ah, wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey))
             return error;
@@ -50,7 +54,7 @@ int post_chain(Qp& qp, ibv_send_wr* wr, ibv_send_wr** bad_wr, ibv_mw_type window
         qp.sq.tail = before;
         *bad_wr = wr;
     }
-    if (qp.sq.tail != start) publish_requests(qp);
+    if (qp.sq.tail != start) publish_requests(qp, start);
     return error_code(error);
 }
 
@@ -65,9 +69,7 @@ int bind_window(ibv_qp* qp, ibv_mw* window, ibv_mw_bind* binding) {
     wr.send_flags = binding->send_flags;
     wr.bind_mw = {window, ibv_inc_rkey(window->rkey), binding->bind_info};
     ibv_send_wr* bad_wr = nullptr;
-    const int error = post_chain(Qp::of(qp), &wr, &bad_wr, IBV_MW_TYPE_1);
-    if (error == 0) window->rkey = wr.bind_mw.rkey;
-    return error;
+    return post_chain(Qp::of(qp), &wr, &bad_wr, IBV_MW_TYPE_1);
 }
 
 int post_receives(ibv_context* context, WorkRing& ring, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
@@ -76,9 +78,10 @@ int post_receives(ibv_context* context, WorkRing& ring, ibv_recv_wr* wr, ibv_rec
     for (; wr != nullptr; wr = wr->next) {
         const auto count = static_cast<u32>(wr->num_sge);
         if (count > ring.max_sges) {
-            error = refuse(context, EINVAL, "a receive has %u SGEs, and its queue allows %u", count, ring.max_sges);
+            error =
+                refuse_post(context, EINVAL, "a receive has %u SGEs, and its queue allows %u", count, ring.max_sges);
         } else if (!ring.has_room()) {
-            error = refuse(context, ENOMEM, "a receive queue's %u slots are full", ring.depth());
+            error = refuse_post(context, ENOMEM, "a receive queue's %u slots are full", ring.depth());
         }
         if (error != 0) break;
         u8* const slot = ring.claim_slot();
@@ -93,9 +96,9 @@ int post_receives(ibv_context* context, WorkRing& ring, ibv_recv_wr* wr, ibv_rec
 int post_recv(ibv_qp* base, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
     if (base->srq != nullptr || base->state == IBV_QPS_RESET) {
         *bad_wr = wr;
-        return error_code(refuse(base->context, EINVAL, "QP %u: %s", base->qp_num,
-                                 base->srq != nullptr ? "it has an SRQ, so use ibv_post_srq_recv"
-                                                      : "a receive was posted before the QP was in INIT"));
+        return error_code(refuse_post(base->context, EINVAL, "QP %u: %s", base->qp_num,
+                                      base->srq != nullptr ? "it has an SRQ, so use ibv_post_srq_recv"
+                                                           : "a receive was posted before the QP was in INIT"));
     }
     Qp& qp = Qp::of(base);
     const int error = post_receives(base->context, qp.rq, wr, bad_wr);

@@ -155,7 +155,7 @@ void forget_work(Qp& qp) {
         const std::lock_guard lock{ring->lock};
         ring->clear();
     }
-    qp.fence.reset();
+    qp.barrier.reset();
     for_each_cq(qp.qp_base, [&qp](Cq& cq) { cq.discard_entries_of(qp.qp_base.handle); });
 }
 
@@ -214,6 +214,12 @@ PVROCE_EXPORT int ibv_destroy_qp(ibv_qp* qp) {
     if (!is_ours(qp->context)) return PVROCE_NEXT(ibv_destroy_qp)(qp);
     Context& context = context_of(qp->context);
     Qp& own = Qp::of(qp);
+    if (context.link.is_inherited()) {
+        // A thread of the parent may have been changing the list, and it is the parent that acknowledges events.
+        std::construct_at(&own.batch_binds);
+        delete &own;
+        return 0;
+    }
     {
         const std::lock_guard lock{context.mutex};
         if (const int error = context.link.destroy(abi::DestroyQp{qp->handle})) return error_code(error);

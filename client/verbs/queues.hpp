@@ -6,12 +6,12 @@
 #include "client/verbs/context.hpp"
 #include "emu/abi/driver_ring.hpp"
 #include "emu/abi/work.hpp"
-#include "emu/base/spin_lock.hpp"
 
 namespace pvroce::client {
 
 struct Channel : ibv_comp_channel {
     u32 handle = 0;
+    Descriptor pipe;
 };
 
 // ibv_cq_ex begins as ibv_cq does.
@@ -22,7 +22,11 @@ struct Cq : ibv_cq_ex {
     // Drops a QP's unpolled entries, so that none is taken for those of the handle's next QP.
     void discard_entries_of(u32 qp_handle);
 
-    SpinLock lock;
+    // Never held while the program's own code runs, so any verb may be called between ibv_start_poll() and
+    // ibv_end_poll().
+    QueueLock lock;
+    // The fork generation in which a thread is between those two, or 0. It keeps other threads' batches out.
+    std::atomic<u32> batch_in{0};
     abi::DriverRing ring;
     abi::SharedWord* arm = nullptr;
     Block block;
@@ -42,7 +46,7 @@ struct WorkRing : abi::DriverRing {
     // Publishes, and orders that before the look at the status word that follows.
     void publish_and_fence() const { producer().store(abi::shown_index(tail, depth())); }
 
-    SpinLock lock;
+    QueueLock lock;
     u32 max_sges = 0;
 };
 
@@ -65,8 +69,8 @@ struct Qp : ibv_qp_ex {
     WorkRing rq;
     const abi::SharedWord* status = nullptr;
     u32 max_inline = 0;
-    // The send queue index after the last fenced request, until that has retired.
-    std::optional<u32> fence;
+    // The send queue index after the last READ, atomic or fenced request, until that has retired.
+    std::optional<u32> barrier;
     bool signal_all = false;
     bool extended = false;
     Block block;
@@ -76,6 +80,8 @@ struct Qp : ibv_qp_ex {
     u32 batch_start = 0;
     int batch_error = 0;
     abi::SendWqe* building = nullptr;
+    // The windows that it binds, and their keys once it is posted.
+    std::vector<std::pair<ibv_mw*, u32>> batch_binds;
 };
 
 void install_builder_calls(Qp& qp);

@@ -1,6 +1,7 @@
 // Writes send requests, for both posting APIs. The caller holds the send queue's lock. Errors are errnos.
 #pragma once
 
+#include "client/memory/process_maps.hpp"
 #include "client/verbs/queues.hpp"
 
 namespace pvroce::client {
@@ -13,21 +14,20 @@ static_assert(IBV_SEND_FENCE == abi::send_flag::fence && IBV_SEND_SIGNALED == ab
 inline int begin_request(Qp& qp, u32 opcode, u64 wr_id, unsigned flags, abi::SendWqe*& wqe) {
     const ibv_qp& base = qp.qp_base;
     if (base.state < IBV_QPS_RTS)
-        return refuse(base.context, EINVAL, "QP %u: a send was posted before the QP was in RTS", base.qp_num);
+        return refuse_post(base.context, EINVAL, "QP %u: a send was posted before the QP was in RTS", base.qp_num);
     if (!abi::supports(static_cast<abi::QpType>(base.qp_type), opcode))
-        return refuse(base.context, EINVAL, "QP %u: %s", base.qp_num,
-                      base.qp_type == IBV_QPT_UD ? "a UD QP can only SEND"
-                                                 : "a UC QP has no READ, atomics or SEND with invalidate");
+        return refuse_post(base.context, EINVAL, "QP %u: %s", base.qp_num,
+                           base.qp_type == IBV_QPT_UD ? "a UD QP can only SEND"
+                                                      : "a UC QP has no READ, atomics or SEND with invalidate");
     if (!qp.sq.has_room())
-        return refuse(base.context, ENOMEM,
-                      "QP %u: the send queue's %u slots are full: wait for a completion, or raise max_send_wr",
-                      base.qp_num, qp.sq.depth());
+        return refuse_post(base.context, ENOMEM,
+                           "QP %u: the send queue's %u slots are full: wait for a completion, or raise max_send_wr",
+                           base.qp_num, qp.sq.depth());
     wqe = reinterpret_cast<abi::SendWqe*>(qp.sq.claim_slot());
     wqe->wr_id = wr_id;
     wqe->num_sge = 0;
     wqe->opcode = opcode;
     wqe->send_flags = flags & (IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED);
-    if ((flags & IBV_SEND_FENCE) != 0) qp.fence = qp.sq.tail;
     return 0;
 }
 
@@ -39,14 +39,14 @@ inline bool sends_data(const abi::SendWqe& wqe) {
 template <class Piece, class Bytes>
 int set_inline(const Qp& qp, abi::SendWqe& wqe, std::span<const Piece> pieces, Bytes bytes_of_piece) {
     if (!sends_data(wqe))
-        return refuse(qp.qp_base.context, EINVAL, "QP %u: only a SEND or a WRITE can have inline data",
-                      qp.qp_base.qp_num);
+        return refuse_post(qp.qp_base.context, EINVAL, "QP %u: only a SEND or a WRITE can have inline data",
+                           qp.qp_base.qp_num);
     u64 length = 0;
     for (const Piece& piece : pieces) {
         const ConstBytes bytes = bytes_of_piece(piece);
         if (bytes.size() > qp.max_inline - length)
-            return refuse(qp.qp_base.context, EINVAL, "QP %u: %zu bytes are inline, and max_inline_data is %u",
-                          qp.qp_base.qp_num, length + bytes.size(), qp.max_inline);
+            return refuse_post(qp.qp_base.context, EINVAL, "QP %u: %zu bytes are inline, and max_inline_data is %u",
+                               qp.qp_base.qp_num, length + bytes.size(), qp.max_inline);
         std::ranges::copy(bytes, reinterpret_cast<u8*>(&wqe + 1) + length);
         length += bytes.size();
     }
@@ -55,30 +55,13 @@ int set_inline(const Qp& qp, abi::SendWqe& wqe, std::span<const Piece> pieces, B
     return 0;
 }
 
-// The bytes of a small message that would cost the daemon a system call, if they may be taken now.
-inline const u8* worth_inlining(Qp& qp, const abi::SendWqe& wqe, const ibv_sge& sge) {
-    if (sge.length > qp.max_inline || !sends_data(wqe)) return nullptr;
-    // A bad key or range is left for the device to report.
-    const CopiedMr& mr = context_of(qp.qp_base.context).copied_mr(sge.lkey);
-    if (mr.key != sge.lkey || mr.pd != qp.qp_base.pd || !contains(mr.iova, mr.length, sge.addr, sge.length))
-        return nullptr;
-    // Behind a fence, an earlier READ may still be filling the buffer.
-    if (qp.fence && static_cast<std::int32_t>(*qp.fence - qp.sq.refresh_head()) > 0) return nullptr;
-    qp.fence.reset();
-    return mr.data + (sge.addr - mr.iova);
-}
-
 inline int too_many_sges(const Qp& qp, std::size_t count) {
-    return refuse(qp.qp_base.context, EINVAL, "QP %u: a send has %zu SGEs, and max_send_sge is %u", qp.qp_base.qp_num,
-                  count, qp.sq.max_sges);
+    return refuse_post(qp.qp_base.context, EINVAL, "QP %u: a send has %zu SGEs, and max_send_sge is %u",
+                       qp.qp_base.qp_num, count, qp.sq.max_sges);
 }
 
-inline int set_sges(Qp& qp, abi::SendWqe& wqe, const ibv_sge* sges, std::size_t count) {
+inline int set_sges(const Qp& qp, abi::SendWqe& wqe, const ibv_sge* sges, std::size_t count) {
     if (count > qp.sq.max_sges) return too_many_sges(qp, count);
-    if (const u8* const data = count == 1 ? worth_inlining(qp, wqe, sges[0]) : nullptr) {
-        return set_inline(qp, wqe, std::span{sges, 1},
-                          [data](const ibv_sge& sge) { return ConstBytes{data, sge.length}; });
-    }
     auto* const slots = reinterpret_cast<ibv_sge*>(&wqe + 1);
     for (std::size_t i = 0; i < count; ++i) slots[i] = sges[i];
     wqe.num_sge = static_cast<u32>(count);
@@ -92,8 +75,8 @@ inline void set_remote(abi::SendWqe& wqe, u64 address, u32 rkey) {
 
 inline int set_destination(const Qp& qp, abi::SendWqe& wqe, const ibv_ah* ah, u32 qpn, u32 qkey) {
     if (ah == nullptr || ah->context != qp.qp_base.context)
-        return refuse(qp.qp_base.context, EINVAL, "QP %u: a datagram needs an address handle of the same context",
-                      qp.qp_base.qp_num);
+        return refuse_post(qp.qp_base.context, EINVAL, "QP %u: a datagram needs an address handle of the same context",
+                           qp.qp_base.qp_num);
     wqe.wr.ud = {qpn, qkey, static_cast<const Ah*>(ah)->vector};
     return 0;
 }
@@ -107,7 +90,44 @@ inline int set_binding(abi::SendWqe& wqe, const ibv_mw* window, ibv_mw_type type
     return 0;
 }
 
-inline void publish_requests(Qp& qp) {
+// A bind sets only a key's low byte.
+inline u32 key_after_bind(const ibv_mw& window, u32 new_key) { return (window.rkey & ~0xffU) | (new_key & 0xff); }
+
+// The bytes of a small message that would cost the daemon a system call, if they may be taken now.
+inline const u8* worth_inlining(Qp& qp, const ibv_sge& sge) {
+    if (sge.length > qp.max_inline) return nullptr;
+    // A bad key, range or page is left for the device to report.
+    const CopiedMr& mr = context_of(qp.qp_base.context).copied_mr(sge.lkey);
+    if (mr.key != sge.lkey || mr.pd != qp.qp_base.pd || !contains(mr.iova, mr.length, sge.addr, sge.length))
+        return nullptr;
+    // An earlier request may still be filling the buffer.
+    if (qp.barrier && static_cast<std::int32_t>(*qp.barrier - qp.sq.refresh_head()) > 0) return nullptr;
+    qp.barrier.reset();
+    const u8* const data = mr.data + (sge.addr - mr.iova);
+    const auto probe = [](u64 address) { return is_accessible(address, 1, false); };
+    return unmapped_pages.still_readable(reinterpret_cast<u64>(data), sge.length, mr.registered_at, probe) ? data
+                                                                                                           : nullptr;
+}
+
+// Puts a small message into its slot unasked. The program may fill the buffer until it posts, so this comes last.
+inline void finish_request(Qp& qp, u32 index) {
+    auto& wqe = *reinterpret_cast<abi::SendWqe*>(qp.sq.slot(index));
+    if ((wqe.send_flags & abi::send_flag::fence) != 0 || !(sends_data(wqe) || abi::is_local(wqe.opcode)))
+        qp.barrier = index + 1;
+    if (wqe.num_sge != 1 || !sends_data(wqe) || (wqe.send_flags & abi::send_flag::inline_data) != 0) return;
+    auto* const payload = reinterpret_cast<u8*>(&wqe + 1);
+    const auto sge = load<ibv_sge>(payload);
+    const u8* const data = worth_inlining(qp, sge);
+    if (data == nullptr) return;
+    std::copy_n(data, sge.length, payload);
+    wqe.num_sge = 0;
+    wqe.total_len = sge.length;
+    wqe.send_flags |= abi::send_flag::inline_data;
+}
+
+// Hands the daemon the requests from `start` on.
+inline void publish_requests(Qp& qp, u32 start) {
+    for (u32 index = start; index != qp.sq.tail; ++index) finish_request(qp, index);
     qp.sq.publish_and_fence();
     const u32 status = qp.status->load();
     if (abi::qp_status::send_needs_doorbell(status)) context_of(qp.qp_base.context).ring(qp.qp_base.handle, status);

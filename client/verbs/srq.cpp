@@ -97,7 +97,9 @@ PVROCE_EXPORT int ibv_destroy_srq(ibv_srq* srq) {
         context.srqs.erase(srq->handle);
         context.release(own->block);
     }
-    await_acknowledgements(srq->mutex, srq->cond, srq->events_completed, own->async_events);
+    // It is the parent that acknowledges an inherited SRQ's events.
+    if (!context.link.is_inherited())
+        await_acknowledgements(srq->mutex, srq->cond, srq->events_completed, own->async_events);
     delete own;
     return 0;
 }

@@ -92,7 +92,7 @@ struct OpenContext {
     static constexpr Command command = code(Extension::open_context);
     static constexpr std::size_t fixed_fds = 3;
     using Reply = EmptyReply;
-    // See mem::ProcessMemory.
+    // The address of the context's GuardPage, and its token.
     u64 guard;
     u64 token;
     Runs runs;
@@ -213,7 +213,7 @@ struct CmMigrate {
 };
 static_assert(sizeof(CmMigrate) == 8);
 
-// The tail says why the library has refused a verb.
+// The tail says why the library has refused a verb. The library does not wait for the reply.
 struct Explain {
     static constexpr Command command = code(Extension::explain);
     static constexpr std::size_t longest = 256;

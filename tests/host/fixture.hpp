@@ -76,6 +76,8 @@ public:
                                   IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
                                   pd.get()};
         shape.send_ops_flags = IBV_QP_EX_WITH_SEND;
+        if (type == IBV_QPT_RC)
+            shape.send_ops_flags |= IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_BIND_MW;
         return own(ibv_create_qp_ex(context.get(), &shape), ibv_destroy_qp);
     }
 
@@ -116,6 +118,11 @@ public:
     Owned<ibv_qp> client = make_qp(client_cq.get());
     Owned<ibv_qp> server = make_qp(server_cq.get());
     ibv_gid gid{};
+};
+
+// For a child, which cannot use its parent's.
+struct OwnLoopback : Loopback {
+    void TestBody() override {}
 };
 
 inline Data bytes(const uint8_t* start, size_t length) { return {start, start + length}; }

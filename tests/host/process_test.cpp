@@ -1,2 +1,262 @@
-// Transfers survive what POSIX lets a program do to its threads, children and descriptors.
-#include "tests/host/fixture.hpp"
+// What POSIX lets a program do to its own process: its threads, its privileges, its children and its descriptors.
+#include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/eventfd.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+
+#include <filesystem>
+#include <fstream>
+
+#include "tests/host/cm_fixture.hpp"
+
+namespace verbs {
+
+struct Process : testing::Test {
+    // Each test changes its process for good, so it has one of its own.
+    template <class Work>
+    static void isolated(Work work) {
+        EXPECT_TRUE(succeeded(in_child([&] {
+            alarm(60);
+            try {
+                work();
+            } catch (const std::exception& error) {
+                ADD_FAILURE() << error.what();
+            }
+            return passed();
+        })));
+    }
+
+    static bool passed() {
+        std::fflush(stdout);
+        return !HasFailure();
+    }
+
+    // Both ways, through pages that no mode maps.
+    static void expect_transfers(const Loopback& pair) {
+        Data from = pattern(3000, 1);
+        Data to(from.size());
+        const auto from_mr = pair.make_mr(from.data(), from.size());
+        const auto to_mr = pair.make_mr(to.data(), to.size());
+        post(pair.client.get(), request(IBV_WR_RDMA_WRITE, address_of(to.data()), to_mr->rkey),
+             {sge(*from_mr, 0, from.size())});
+        EXPECT_EQ(await(pair.client_cq.get()).status, IBV_WC_SUCCESS);
+        EXPECT_EQ(to, from);
+    }
+
+    // Where there is no Yama, nothing else would show that the tracer had been replaced.
+    static void die_on_naming_a_tracer() {
+        std::array<sock_filter, 6> program{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                                            BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_prctl, 0, 3),
+                                            BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args)),
+                                            BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, PR_SET_PTRACER, 0, 1),
+                                            BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+                                            BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
+        const sock_fprog filter{program.size(), program.data()};
+        require(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 && prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0,
+                "cannot install a seccomp filter");
+    }
+
+    // Those above the standard three whose names in /proc contain `kind`.
+    static std::vector<int> descriptors(std::string_view kind) {
+        std::vector<int> found;
+        for (const auto& entry : std::filesystem::directory_iterator{"/proc/self/fd"}) {
+            const std::string name = std::filesystem::read_symlink(entry);
+            const int fd = std::stoi(entry.path().filename());
+            // The map mode's file has tests of its own.
+            if (name.find("pvroce-memory") != std::string::npos) continue;
+            if (fd > 2 && !name.ends_with("/fd") && name.find(kind) != std::string::npos) found.push_back(fd);
+        }
+        return found;
+    }
+
+    // Puts duplicates of `file` in their place, by a call that no hook sees.
+    static void replace(const std::vector<int>& numbers, int file) {
+        for (const int fd : numbers) require(syscall(SYS_dup3, file, fd, 0) == fd, "dup3 failed");
+    }
+
+    static void expect_open(const std::vector<int>& numbers) {
+        for (const int fd : numbers) EXPECT_NE(fcntl(fd, F_GETFD), -1) << fd;
+    }
+
+    // Gives the last status. The pauses let the daemon fall asleep, so that the library has to wake it.
+    static ibv_wc_status write_until_failure(const Loopback& pair, int most) {
+        ibv_wc_status status = IBV_WC_SUCCESS;
+        for (int i = 0; i < most && status == IBV_WC_SUCCESS; ++i) {
+            std::this_thread::sleep_for(2ms);
+            status = pair.write_to(address_of(pair.target.data), pair.target_mr->rkey, pattern(5000, i));
+        }
+        return status;
+    }
+};
+
+TEST_F(Process, TransfersOutliveTheMainThread) {
+    isolated([] {
+        std::thread{[pair = std::make_unique<OwnLoopback>()] {
+            for (std::string line; line.find(") Z ") == std::string::npos; std::this_thread::sleep_for(1ms))
+                std::getline(std::ifstream{"/proc/self/stat"}, line);
+            expect_transfers(*pair);
+            expect_transfers(OwnLoopback{});
+            _exit(passed() ? 0 : 1);
+        }}.detach();
+        // As pthread_exit(), but without unwinding through the test's frames.
+        syscall(SYS_exit, 0);
+    });
+}
+
+TEST_F(Process, TransfersGoOnWhenItBecomesNonDumpable) {
+    isolated([] {
+        const OwnLoopback pair;
+        expect_transfers(pair);
+        ASSERT_EQ(prctl(PR_SET_DUMPABLE, 0), 0);
+        expect_transfers(pair);
+        expect_transfers(OwnLoopback{});
+        EXPECT_EQ(prctl(PR_GET_DUMPABLE), 0);
+    });
+}
+
+TEST_F(Process, NoTracerIsNamedIfTheDaemonNeedsNone) {
+    isolated([] {
+        syscall(SYS_prctl, PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+        die_on_naming_a_tracer();
+        expect_transfers(OwnLoopback{});
+    });
+}
+
+TEST_F(Process, ItsOwnTracerIsKeptThoughTheDaemonIsRefused) {
+    isolated([] {
+        const OwnLoopback earlier;
+        prctl(PR_SET_PTRACER, getppid(), 0, 0, 0);
+        prctl(PR_SET_DUMPABLE, 0);
+        die_on_naming_a_tracer();
+        expect_transfers(earlier);
+        expect_transfers(OwnLoopback{});
+    });
+}
+
+TEST_F(Process, AVforkChildMayCloseEverything) {
+    const OwnLoopback pair;
+    CmEnd active;
+    CmEnd passive;
+    // The child shares this process's memory but not its descriptors, as after vfork().
+    const Pages stack{16};
+    const auto close_all = [](void*) {
+        for (int fd = 3; fd < 256; ++fd) close(fd);
+        return 0;
+    };
+    ASSERT_TRUE(succeeded(clone(close_all, stack.data + stack.size, CLONE_VM | CLONE_VFORK | SIGCHLD, nullptr)));
+    CmEnd::join(active, passive);
+    expect_transfers(pair);
+}
+
+TEST_F(Process, AChildMayOpenTheDeviceWhileItsParentsThreadDoes) {
+    const std::jthread opener{[](const std::stop_token& stop) {
+        while (!stop.stop_requested()) open_first_device();
+    }};
+    // The list is made beforehand, because libibverbs has a lock of its own for that.
+    const auto context = open_first_device();
+    for (int i = 0; i < 50; ++i) {
+        ASSERT_TRUE(succeeded(in_child([&] {
+            alarm(60);
+            return ibv_open_device(context->device) != nullptr;
+        })));
+    }
+}
+
+TEST_F(Process, AnEventfdInThePlaceOfOursIsNeitherWrittenNorClosed) {
+    isolated([] {
+        auto pair = std::make_unique<OwnLoopback>();
+        const std::vector<int> ours = descriptors("eventfd");
+        const int own_file = eventfd(0, EFD_NONBLOCK);
+        replace(ours, own_file);
+        EXPECT_EQ(write_until_failure(*pair, 10'000), IBV_WC_WR_FLUSH_ERR);
+        pair.reset();
+        EXPECT_FALSE(readable(own_file));
+        expect_open(ours);
+    });
+}
+
+TEST_F(Process, ClosingTheSocketFlushesRequestsAndWakesASleeper) {
+    isolated([] {
+        const OwnLoopback pair;
+        expect(pair.server.get(), {}, 5);
+        ibv_req_notify_cq(pair.server_cq.get(), 0);
+        for (const int fd : descriptors("socket")) close(fd);
+        ibv_cq* cq = nullptr;
+        void* cq_context = nullptr;
+        ASSERT_EQ(ibv_get_cq_event(pair.channel.get(), &cq, &cq_context), 0);
+        ibv_ack_cq_events(cq, 1);
+        const ibv_wc completion = await(cq);
+        EXPECT_EQ(completion.status, IBV_WC_WR_FLUSH_ERR);
+        EXPECT_EQ(completion.wr_id, 5);
+        EXPECT_EQ(pair.next_event(), IBV_EVENT_DEVICE_FATAL);
+        EXPECT_EQ(write_until_failure(pair, 1), IBV_WC_WR_FLUSH_ERR);
+    });
+}
+
+TEST_F(Process, ASocketInThePlaceOfEveryDescriptorIsLeftAlone) {
+    isolated([] {
+        auto pair = std::make_unique<OwnLoopback>();
+        rdma_event_channel* const events = rdma_create_event_channel();
+        const std::vector<int> ours = descriptors("");
+        std::array<int, 2> ends{};
+        ASSERT_EQ(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0, ends.data()), 0);
+        const uint64_t message = 7;
+        ASSERT_EQ(write(ends[1], &message, sizeof message), sizeof message);
+        replace(ours, ends[0]);
+
+        EXPECT_EQ(write_until_failure(*pair, 10'000), IBV_WC_WR_FLUSH_ERR);
+        EXPECT_EQ(ibv_alloc_pd(pair->context.get()), nullptr);
+        EXPECT_EQ(ibv_create_cq(pair->context.get(), -1, nullptr, nullptr, 0), nullptr);
+        ibv_cq* cq = nullptr;
+        void* cq_context = nullptr;
+        ibv_async_event event{};
+        EXPECT_EQ(ibv_get_cq_event(pair->channel.get(), &cq, &cq_context), -1);
+        EXPECT_EQ(ibv_get_async_event(pair->context.get(), &event), -1);
+        EXPECT_TRUE(succeeded(in_child([&] {
+            expect_open(ours);
+            return passed();
+        })));
+        pair.reset();
+        close(events->fd);
+        replace({events->fd}, ends[0]);
+
+        expect_open(ours);
+        EXPECT_FALSE(readable(ends[1]));
+        uint64_t unread = 0;
+        EXPECT_EQ(read(ends[0], &unread, sizeof unread), sizeof unread);
+        EXPECT_EQ(unread, message);
+    });
+}
+
+TEST_F(Process, APipeInThePlaceOfAnEventChannelIsAnOrdinaryPipe) {
+    isolated([] {
+        const int fd = rdma_create_event_channel()->fd;
+        std::array<int, 2> ends{};
+        ASSERT_EQ(pipe(ends.data()), 0);
+        replace({fd}, ends[1]);
+        struct stat status{};
+        ASSERT_EQ(fstat(fd, &status), 0);
+        EXPECT_TRUE(S_ISFIFO(status.st_mode));
+        EXPECT_EQ(write(fd, "x", 1), 1);
+        EXPECT_TRUE(readable(ends[0]));
+    });
+}
+
+TEST_F(Process, AContextOpenedAfterClosingEverythingOutlivesTheOldOne) {
+    isolated([] {
+        closefrom(3);
+        auto old = std::make_unique<OwnLoopback>();
+        closefrom(3);
+        const OwnLoopback fresh;
+        EXPECT_EQ(write_until_failure(*old, 10'000), IBV_WC_WR_FLUSH_ERR);
+        old.reset();
+        EXPECT_NE(fcntl(fresh.context->cmd_fd, F_GETFD), -1);
+        EXPECT_EQ(write_until_failure(fresh, 10), IBV_WC_SUCCESS);
+    });
+}
+
+}  // namespace verbs

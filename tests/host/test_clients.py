@@ -22,7 +22,7 @@ def scenario(name):
     return f"exec host-tests --gtest_filter=Scenario.{name}"
 
 
-@pytest.mark.parametrize("group", ["Verbs", "Events", "Memory", "Cm", "Loader"])
+@pytest.mark.parametrize("group", ["Verbs", "Events", "Memory", "Cm", "Loader", "Posting", "Process"])
 def test_our_verbs_tests(host, group):
     assert re.search(r"PASSED  \] [1-9]", host.run(f"host-tests --gtest_filter='{group}.*'", 120))
 
@@ -43,6 +43,16 @@ def test_verbs_work_with_qps_spread_over_two_poll_cores(namespace, new_daemon):
 def test_posts_and_polls_make_no_system_call_while_the_daemon_is_awake(namespace, new_daemon):
     with new_daemon("awake", "--idle=poll") as daemon:
         assert "PASSED  ] 1 test" in Host(namespace, daemon).run(scenario("WithoutSystemCalls"))
+
+
+@pytest.mark.parametrize("name", ["FullQueuesOfAStoppedDaemon", "ForkWhileEveryLockIsHeld"])
+def test_a_thread_that_waits_for_the_daemon_holds_up_no_post_or_child(namespace, new_daemon, name):
+    with new_daemon(name) as daemon:
+        try:
+            output = Host(namespace, daemon).run(f"export DAEMON={daemon.process.pid}; {scenario(name)}")
+        finally:
+            daemon.process.send_signal(signal.SIGCONT)
+        assert "PASSED  ] 1 test" in output
 
 
 def test_200_killed_clients_leave_nothing_behind(namespace, new_daemon):

@@ -1,0 +1,33 @@
+#include "client/preload/tracer.hpp"
+
+#include <linux/prctl.h>
+#include <unistd.h>
+
+#include "client/entry.hpp"
+
+namespace pvroce::client {
+namespace {
+
+using Argument = unsigned long;
+
+// The kernel has no call that tells. A child does not inherit the choice, so this is the pid that made it.
+constinit std::atomic<pid_t> has_own_tracer{0};
+
+auto next_prctl() { return PVROCE_NEXT_AS(int (*)(int, ...), "prctl"); }
+
+// Crash handlers name a tracer from a signal handler, where dlsym() is not safe.
+[[gnu::constructor]] void find_prctl_early() { next_prctl(); }
+
+}  // namespace
+
+void offer_tracing(pid_t daemon) {
+    if (daemon > 0 && has_own_tracer != getpid()) next_prctl()(PR_SET_PTRACER, static_cast<Argument>(daemon));
+}
+
+PVROCE_EXPORT int hook_prctl(int option, Argument a, Argument b, Argument c, Argument d) asm("prctl");
+int hook_prctl(int option, Argument a, Argument b, Argument c, Argument d) {
+    if (option == PR_SET_PTRACER) has_own_tracer = a != 0 ? getpid() : 0;
+    return next_prctl()(option, a, b, c, d);
+}
+
+}  // namespace pvroce::client

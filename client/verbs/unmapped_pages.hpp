@@ -1,0 +1,63 @@
+// Which pages the program may have unmapped or protected. A post reads a small message itself, and must not fault on
+// it, yet cannot afford a system call to ask. So the hooks on munmap() and its kin leave word here. Nothing takes a
+// lock.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+
+#include "emu/base/bytes.hpp"
+
+namespace pvroce::client {
+
+class UnmappedPages {
+public:
+    // The count of changes so far. None is counted before the first call, so other programs pay nothing.
+    u64 now() {
+        u64 count = 0;
+        return changes_.compare_exchange_strong(count, 1) ? 1 : count;
+    }
+
+    void note_change(u64 address, u64 length) {
+        if (changes_.load(std::memory_order_relaxed) == 0 || length == 0) return;
+        const u64 change = ++changes_;
+        const u64 pages = std::min<u64>(length / page_size + (length % page_size != 0 ? 1 : 0), slots_.size());
+        for (u64 i = 0; i < pages; ++i) {
+            Slot& slot = slots_[(address / page_size + i) % slots_.size()];
+            slot.readable_page.store(0, std::memory_order_relaxed);
+            // Another thread may have stored a later change.
+            for (u64 seen = slot.changed_at; seen < change && !slot.changed_at.compare_exchange_weak(seen, change);)
+                continue;
+        }
+    }
+
+    // Whether bytes that were readable at `then` still are. `probe` asks the kernel about an address, and is called
+    // once for a page that is in doubt.
+    template <class Probe>
+    bool still_readable(u64 address, u64 length, u64 then, Probe probe) {
+        if (changes_.load(std::memory_order_relaxed) == then) return true;
+        for (u64 page = address / page_size; page * page_size < address + length; ++page) {
+            Slot& slot = slots_[page % slots_.size()];
+            if (slot.changed_at <= then || slot.readable_page == page) continue;
+            if (!probe(page * page_size)) return false;
+            slot.readable_page = page;
+        }
+        return true;
+    }
+
+private:
+    // Shared by the pages whose numbers are equal modulo the table's size.
+    struct Slot {
+        std::atomic<u64> changed_at;
+        // One that has been probed since.
+        std::atomic<u64> readable_page;
+    };
+
+    alignas(cache_line) std::atomic<u64> changes_;
+    alignas(cache_line) std::array<Slot, 16384> slots_;
+};
+
+inline constinit UnmappedPages unmapped_pages{};
+
+}  // namespace pvroce::client
