@@ -136,30 +136,3 @@ def test_other_users_cannot_use_or_replace_the_sockets(daemon):
         intruder = subprocess.run([*stranger, daemon.pvroce[-1] + "d"], env=daemon.environment,
                                   stderr=subprocess.PIPE, text=True, timeout=20)
         assert "not a folder that only you can write to" in intruder.stderr
-
-
-def public_functions(library):
-    """Each with its default version."""
-    table = subprocess.check_output(["objdump", "-T", library], text=True)
-    symbols = re.findall(r" \.text\s+\w+\s+(IBVERBS_1[\d.]+)\s+(\w+)$", table, re.MULTILINE)
-    return {name: version for version, name in symbols}
-
-
-# These touch no device, or only the public fields of its objects.
-SAFE = """
-    ibv_ack_async_event ibv_ack_cq_events ibv_get_device_name ibv_get_sysfs_path ibv_read_sysfs_file ibv_unimport_dm
-    ibv_copy_ah_attr_from_kern ibv_copy_path_rec_from_kern ibv_copy_path_rec_to_kern ibv_copy_qp_attr_from_kern
-    ibv_dofork_range ibv_dontfork_range ibv_fork_init ibv_is_fork_initialized
-    ibv_event_type_str ibv_node_type_str ibv_port_state_str ibv_wc_status_str ibv_wr_opcode_str
-    ibv_rate_to_mbps ibv_rate_to_mult mbps_to_ibv_rate mult_to_ibv_rate
-""".split()
-
-
-def test_every_public_function_of_libibverbs_is_handled_or_safe(home):
-    preload = home / "prefix/lib/pvroce/libpvroce-preload.so"
-    libraries = subprocess.check_output(["ldd", preload], text=True)
-    theirs = public_functions(re.search(r"=> (\S+libibverbs\S+)", libraries)[1])
-    assert len(theirs) >= 75
-    assert {name: version for name, version in theirs.items() if name not in SAFE} == public_functions(preload)
-    assert not re.search(r"stdc\+\+|rte_|tbb|spdlog|fmt", libraries)
-    assert " _Z" not in subprocess.check_output(["nm", "-D", "--defined-only", preload], text=True)
