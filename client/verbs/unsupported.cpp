@@ -1,5 +1,6 @@
 // Verbs that the device lacks. Those that verbs.h implements inline find no call in the context, and fail the same way.
 #include "client/verbs/context.hpp"
+#include "client/verbs/mr_attributes.hpp"
 
 // The headers that we build with may be older than these.
 struct ibv_buf;
@@ -85,6 +86,13 @@ PVROCE_EXPORT ibv_comp_cntr* ibv_create_comp_cntr(ibv_context* context, ibv_comp
 PVROCE_EXPORT int ibv_qp_attach_comp_cntr(ibv_qp* qp, ibv_comp_cntr* comp_cntr, ibv_qp_attach_comp_cntr_attr* attr) {
     return is_ours(qp->context) ? error_code(EOPNOTSUPP)
                                 : PVROCE_NEXT_OR(error_code(EOPNOTSUPP), ibv_qp_attach_comp_cntr, qp, comp_cntr, attr);
+}
+
+// Our buffers are ordinary memory, for which ENODATA is the documented answer.
+PVROCE_EXPORT int ibv_export_buf_dmabuf_fd(ibv_buf* buf) {
+    return Buffer::is_ours(reinterpret_cast<const Buffer*>(buf))
+               ? minus_one(ENODATA)
+               : PVROCE_NEXT_OR(minus_one(EOPNOTSUPP), ibv_export_buf_dmabuf_fd, buf);
 }
 
 // The rest take an object that only a real device can have made.

@@ -1,5 +1,7 @@
 """Host programs where the kernel has RDMA modules but /dev lacks their nodes, as in a container."""
 
+import errno
+
 import pytest
 
 from support.mode import FULL
@@ -10,6 +12,7 @@ from vmlab.guest import HostedGuest, guest_image
 __test__ = FULL
 
 PATIENCE = 300
+LISTING = "hosted pvroce run -- ls /sys/class/infiniband"
 
 
 @pytest.fixture(scope="module")
@@ -34,8 +37,32 @@ def test_rping(guest, prepare):
         server.wait(PATIENCE)
 
 
-def test_the_class_folder_lists_our_device_beside_the_kernels(guest):
-    listing = "hosted pvroce run -- ls /sys/class/infiniband"
-    assert guest.run(f"test -d /sys/class/infiniband; {listing}", PATIENCE).split() == ["pvroce0"]
+@pytest.fixture
+def card(guest):
+    """A real device, rxe0."""
     guest.run("modprobe -a dummy rdma_rxe; ip link add wire up type dummy; rdma link add rxe0 type rxe netdev wire")
-    assert guest.run(listing, PATIENCE).split() == ["pvroce0", "rxe0"]
+    yield
+    guest.run("rdma link delete rxe0; ip link delete wire")
+
+
+def test_the_kernels_empty_class_folder_does_not_hide_our_device(guest):
+    assert guest.run(f"test -d /sys/class/infiniband; {LISTING}", PATIENCE).split() == ["pvroce0"]
+
+
+def test_the_class_folder_lists_our_device_beside_the_kernels(guest, card):
+    assert guest.run(LISTING, PATIENCE).split() == ["pvroce0", "rxe0"]
+
+
+def test_a_new_verb_on_a_real_device_is_left_to_libibverbs(guest, card):
+    """A program that looks the verb up by name finds ours, even if this libibverbs is too old to have it."""
+    (guest.share / "speeds.py").write_text("""if True:
+        from ctypes import CDLL, POINTER, byref, c_uint64, c_void_p
+        verbs = CDLL("libibverbs.so.1")
+        verbs.ibv_get_device_list.restype = POINTER(c_void_p)
+        verbs.ibv_open_device.restype = c_void_p
+        for device in verbs.ibv_get_device_list(None)[:2]:
+            context = c_void_p(verbs.ibv_open_device(c_void_p(device)))
+            print(verbs.ibv_query_port_speed(context, 1, byref(c_uint64())))
+    """)
+    results = guest.run("hosted pvroce run -- python3 /share/speeds.py", PATIENCE).split()
+    assert results == ["0", str(errno.EOPNOTSUPP)]
