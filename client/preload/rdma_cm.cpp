@@ -31,6 +31,8 @@ struct Owner {
 constexpr int most_descriptors = 1 << 20;
 // Made with the first channel.
 constinit std::atomic<Owner*> owners{nullptr};
+// One more than the highest number that a channel has had.
+constinit std::atomic<unsigned> numbers_used{0};
 
 Owner* owner_of(int fd) {
     Owner* const all = owners.load(std::memory_order_acquire);
@@ -148,6 +150,7 @@ int open_channel(int flags) {
     owner.device = file.device;
     owner.inode = file.inode;
     owner.process = getpid();
+    numbers_used = std::max<unsigned>(numbers_used, fd + 1);
     return fd;
 }
 
@@ -159,13 +162,16 @@ bool write_command(int fd, const void* data, std::size_t size, ssize_t& result) 
     return true;
 }
 
-void forget(int fd) {
-    Owner* const owner = owner_of(fd);
-    // A vfork() child has its own descriptors, but shares these tables with its parent.
-    if (owner == nullptr || owner->process != getpid()) return;
-    const ProcessLock lock;
-    owner->process = 0;
-    channels().extract(fd);
+void forget(unsigned first, unsigned last) {
+    for (unsigned number = first; number <= last && number < numbers_used; ++number) {
+        const auto fd = static_cast<int>(number);
+        Owner* const owner = owner_of(fd);
+        // A vfork() child has its own descriptors, but shares these tables with its parent.
+        if (owner == nullptr || owner->process != getpid() || !may_own(fd)) continue;
+        const ProcessLock lock;
+        owner->process = 0;
+        channels().extract(fd);
+    }
 }
 
 }  // namespace pvroce::client::rdma_cm

@@ -16,7 +16,7 @@ bool may_own(int fd);
 int open_channel(int flags);
 // For a descriptor that may_own() has accepted. Returns false if it has been closed since.
 bool write_command(int fd, const void* data, std::size_t size, ssize_t& result);
-// For any descriptor that is about to be closed.
-void forget(int fd);
+// Ends the channels with these numbers, which a call is about to close. It takes a lock only if there is one.
+void forget(unsigned first, unsigned last);
 
 }  // namespace pvroce::client::rdma_cm

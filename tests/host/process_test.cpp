@@ -10,6 +10,7 @@
 
 #include <filesystem>
 #include <fstream>
+#include <functional>
 
 #include "tests/host/cm_fixture.hpp"
 
@@ -66,8 +67,6 @@ struct Process : testing::Test {
         for (const auto& entry : std::filesystem::directory_iterator{"/proc/self/fd"}) {
             const std::string name = std::filesystem::read_symlink(entry);
             const int fd = std::stoi(entry.path().filename());
-            // The map mode's file has tests of its own.
-            if (name.find("pvroce-memory") != std::string::npos) continue;
             if (fd > 2 && !name.ends_with("/fd") && name.find(kind) != std::string::npos) found.push_back(fd);
         }
         return found;
@@ -138,18 +137,20 @@ TEST_F(Process, ItsOwnTracerIsKeptThoughTheDaemonIsRefused) {
 }
 
 TEST_F(Process, AVforkChildMayCloseEverything) {
-    const OwnLoopback pair;
-    CmEnd active;
-    CmEnd passive;
-    // The child shares this process's memory but not its descriptors, as after vfork().
-    const Pages stack{16};
-    const auto close_all = [](void*) {
-        for (int fd = 3; fd < 256; ++fd) close(fd);
-        return 0;
-    };
-    ASSERT_TRUE(succeeded(clone(close_all, stack.data + stack.size, CLONE_VM | CLONE_VFORK | SIGCHLD, nullptr)));
-    CmEnd::join(active, passive);
-    expect_transfers(pair);
+    isolated([] {
+        const OwnLoopback pair;
+        CmEnd active;
+        CmEnd passive;
+        // The child shares this process's memory but not its descriptors, as after vfork().
+        const Pages stack{16};
+        const auto close_all = [](void*) {
+            for (int fd = 3; fd < 256; ++fd) close(fd);
+            return 0;
+        };
+        ASSERT_TRUE(succeeded(clone(close_all, stack.data + stack.size, CLONE_VM | CLONE_VFORK | SIGCHLD, nullptr)));
+        CmEnd::join(active, passive);
+        expect_transfers(pair);
+    });
 }
 
 TEST_F(Process, AChildMayOpenTheDeviceWhileItsParentsThreadDoes) {
@@ -243,6 +244,27 @@ TEST_F(Process, APipeInThePlaceOfAnEventChannelIsAnOrdinaryPipe) {
         EXPECT_TRUE(S_ISFIFO(status.st_mode));
         EXPECT_EQ(write(fd, "x", 1), 1);
         EXPECT_TRUE(readable(ends[0]));
+    });
+}
+
+TEST_F(Process, EachWayOfClosingAnEventChannelEndsItsConnection) {
+    isolated([] {
+        const std::array<std::function<void(int)>, 5> ways{
+            [](int fd) { close(fd); }, [](int fd) { dup2(STDIN_FILENO, fd); },
+            [](int fd) { dup3(STDIN_FILENO, fd, 0); }, [](int fd) { close_range(fd, fd, 0); },
+            [](int fd) { closefrom(fd); }};
+        for (const auto& close_it : ways) {
+            CmEnd active;
+            CmEnd passive;
+            CmEnd::join(active, passive);
+            const int fd = passive.channel->fd;
+            // Neither of these closes it.
+            EXPECT_EQ(dup2(-1, fd), -1);
+            EXPECT_EQ(close_range(fd, fd, CLOSE_RANGE_CLOEXEC), 0);
+            EXPECT_EQ(rdma_destroy_id(passive.new_id()), 0);
+            close_it(fd);
+            active.await_event(RDMA_CM_EVENT_DISCONNECTED);
+        }
     });
 }
 
