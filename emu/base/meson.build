@@ -1,3 +1,3 @@
 service_sources = files(
-  'buffered_socket.cpp', 'event_loop.cpp', 'explain.cpp', 'log.cpp',
+  'buffered_socket.cpp', 'event_loop.cpp', 'explain.cpp', 'line_writer.cpp', 'log.cpp',
 )
