@@ -4,6 +4,7 @@
 #include <semaphore>
 
 #include "emu/base/fd.hpp"
+#include "emu/host/network.hpp"
 #include "pmd/interface.hpp"
 #include "pmd/packet_socket.hpp"
 #include "pmd/port.hpp"
@@ -12,7 +13,8 @@
 namespace pvroce::pmd {
 namespace {
 
-constexpr std::chrono::milliseconds restart_interval{500};
+// How long a neighbour that has accepted our call has to bring the link up.
+constexpr std::chrono::milliseconds handshake_time{500};
 
 // If its neighbour leaves as a port closes, a driver's handler can run on what the close has freed. The port closes
 // only as the process ends, so DPDK's interrupt thread is given something that it never returns from.
@@ -29,6 +31,7 @@ class DpdkPort final : public Port {
 public:
     DpdkPort(rm::Cores& cores, u32 core_count, u16 id, const rte_eth_dev_info& info, Fd arrivals)
         : Port{cores, core_count},
+          poll_cores_{cores},
           id_{id},
           info_{info},
           traits_{PortTraits::of(info, core_count)},
@@ -52,6 +55,8 @@ public:
         PVROCE_TRY(make_buffers(traits_.buffer_size));
         if (const auto interface = Interface::find(traits_.interface)) {
             mac = interface->mac;
+            PVROCE_LET(network, host::Network::open());
+            network_ = std::move(network);
             // Whoever else has the port keeps the kernel quiet just as well.
             if (auto sink = occupy_roce_port()) sink_ = std::move(*sink);
         }
@@ -65,6 +70,7 @@ public:
         if (traits_.reconnects_by_restart) rte_log_set_level_pattern("pmd.net.memif", RTE_LOG_CRIT);
         status = rte_eth_dev_start(id_);
         if (status != 0 && !traits_.reconnects_by_restart) return refusal("start", status);
+        note_start(status);
         // The devices have MACs of their own. Virtual ports filter nothing, and some of them refuse these.
         rte_eth_promiscuous_enable(id_);
         rte_eth_allmulticast_enable(id_);
@@ -92,17 +98,18 @@ public:
     }
 
     Link check_link() override {
+        if (restarting_) return {false, traits_.mtu};
         rte_eth_link link{};
         Link state{rte_eth_link_get_nowait(id_, &link) == 0 && link.link_status == RTE_ETH_LINK_UP, traits_.mtu};
         if (!traits_.interface.empty()) {
             const Interface interface = Interface::find(traits_.interface).value_or(Interface{});
-            state = {state.up && interface.running && interface.index == static_cast<int>(info_.if_index),
+            const bool is_ours = interface.index == static_cast<int>(info_.if_index);
+            state = {state.up && is_ours && (interface.running || (network_ && network_->has_carrier(info_.if_index))),
                      std::min(state.mtu, interface.mtu)};
         }
-        if (restarting_) state.up = false;
-        if (state.up || up) last_start_ = Clock::now();
-        if (traits_.reconnects_by_restart && Clock::now() - last_start_ >= restart_interval) {
-            last_start_ = Clock::now();
+        if (state.up) next_restart_ = {};
+        // The cores must have been told that the link is down.
+        if (traits_.reconnects_by_restart && !state.up && !up && Clock::now() >= next_restart_) {
             restarting_ = true;
             // On the thread that handles the driver's own messages, so that the two cannot cross.
             rte_eal_alarm_set(1, restart, this);
@@ -190,11 +197,15 @@ private:
         if (!announced_.exchange(true)) eventfd_write(arrivals_.get(), 1);
     }
 
-    // The link has been down for a while, so no core is in the driver.
+    // A start fails if no neighbour is listening, and is then tried again at the next look at the link.
+    void note_start(int status) { next_restart_ = status == 0 ? Clock::now() + handshake_time : Time{}; }
+
     static void restart(void* self) {
         auto& port = *static_cast<DpdkPort*>(self);
+        // A core that saw the link up may still be in the driver, however long ago that was.
+        port.poll_cores_.synchronize();
         rte_eth_dev_stop(port.id_);
-        rte_eth_dev_start(port.id_);
+        port.note_start(rte_eth_dev_start(port.id_));
         port.restarting_ = false;
     }
 
@@ -203,6 +214,7 @@ private:
                     rte_strerror(std::abs(status)));
     }
 
+    rm::Cores& poll_cores_;
     const u16 id_;
     const rte_eth_dev_info info_;
     PortTraits traits_;
@@ -210,7 +222,10 @@ private:
     Fd sink_;
     Fd arrivals_;
     std::atomic<bool> announced_{false};
-    Time last_start_ = Clock::now();
+    // If there is a kernel interface underneath.
+    std::optional<host::Network> network_;
+    // The interrupt thread has it while `restarting_` is set.
+    Time next_restart_;
     std::atomic<bool> restarting_{false};
 };
 

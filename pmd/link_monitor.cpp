@@ -7,6 +7,9 @@ namespace {
 
 // Few of DPDK's virtual ports announce a change.
 constexpr std::chrono::milliseconds check_interval{50};
+// A link that has just gone down may only be flapping, and its QPs are spending their retries meanwhile.
+constexpr std::chrono::milliseconds flap_check_interval{5};
+constexpr std::chrono::seconds longest_flap{5};
 constexpr u32 smallest_path_mtu = 256;
 
 }  // namespace
@@ -30,7 +33,8 @@ void LinkMonitor::check() {
             log::info("the uplink {} is {}, with MTU {}", uplink_->name, link.up ? "up" : "down", uplink_->mtu.load());
             uplink_->wake_cores();
         }
-        timer_.start(check_interval);
+        if (link.up) last_up_ = Clock::now();
+        timer_.start(!link.up && Clock::now() - last_up_ < longest_flap ? flap_check_interval : check_interval);
     }
     on_check_();
 }

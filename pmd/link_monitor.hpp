@@ -30,6 +30,7 @@ private:
     Uplink* uplink_;
     Task on_check_;
     std::optional<BridgePort> port_;
+    Time last_up_ = Clock::now();
     EventLoop::Timer timer_;
 };
 

@@ -3,6 +3,7 @@
 
 #include "emu/base/log.hpp"
 #include "emu/base/mapping.hpp"
+#include "emu/host/network.hpp"
 #include "emu/wire/offloads.hpp"
 #include "pmd/interface.hpp"
 #include "pmd/packet_socket.hpp"
@@ -20,7 +21,8 @@ constexpr u32 slot_count = block_count * slots_per_block;
 
 class NetdevPort final : public Port {
 public:
-    NetdevPort(rm::Cores& cores, u32 core_count) : Port{cores, core_count} {}
+    NetdevPort(rm::Cores& cores, u32 core_count, host::Network network)
+        : Port{cores, core_count}, network_{std::move(network)} {}
 
     Result<> start(const std::string& interface_name) {
         name = interface_name;
@@ -82,7 +84,8 @@ public:
         const bool has_other_mac = interface.index != 0 && interface.mac != mac;
         if (has_other_mac && !std::exchange(told_of_mac_, true))
             log::warning("{} no longer has the MAC {}: restore it, or restart pvroced", name, mac->text());
-        return {interface.running && interface.index == index_ && !has_other_mac, interface.mtu};
+        const bool is_ours = interface.index == index_ && !has_other_mac;
+        return {is_ours && (interface.running || network_.has_carrier(index_)), interface.mtu};
     }
 
     Totals totals() override {
@@ -176,6 +179,7 @@ private:
         std::atomic_ref{totals_.*bytes}.fetch_add(size, std::memory_order_relaxed);
     }
 
+    host::Network network_;
     Fd roce_;
     Fd other_;
     Fd sink_;
@@ -191,7 +195,8 @@ private:
 }  // namespace
 
 Result<std::unique_ptr<Port>> Port::open_netdev(rm::Cores& cores, u32 core_count, const std::string& interface) {
-    auto port = std::make_unique<NetdevPort>(cores, core_count);
+    PVROCE_LET(network, host::Network::open());
+    auto port = std::make_unique<NetdevPort>(cores, core_count, std::move(network));
     PVROCE_TRY(port->start(interface));
     return port;
 }

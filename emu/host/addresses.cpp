@@ -68,7 +68,9 @@ std::optional<rm::GidTable::Entries> Addresses::read_interfaces() const {
         const auto address = SocketAddress::from(entry->ifa_addr);
         // An IPv4 address may have a label, as in eth0:1.
         const std::string name{entry->ifa_name, std::strcspn(entry->ifa_name, ":")};
-        if (!address || (entry->ifa_flags & IFF_UP) == 0) continue;
+        if (!address) continue;
+        // The companion's addresses keep their indices while it is down, because QPs and address handles name those.
+        if ((entry->ifa_flags & IFF_UP) == 0 && (interface().empty() || !index_of(address->gid))) continue;
         const u32 index = if_nametoindex(name.c_str());
         if (interface().empty() || vlans.contains(index))
             found.push_back({address->gid, interface().empty() ? wire::no_vlan : vlans[index], index});

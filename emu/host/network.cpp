@@ -1,6 +1,7 @@
 #include "emu/host/network.hpp"
 
 #include <linux/rtnetlink.h>
+#include <net/if.h>
 #include <netlink/attr.h>
 #include <netlink/msg.h>
 #include <netlink/route/link.h>
@@ -11,6 +12,10 @@
 
 namespace pvroce::host {
 namespace {
+
+// IF_OPER_TESTING and IF_OPER_DORMANT. Their header clashes with <net/if.h>.
+constexpr u8 oper_testing = 4;
+constexpr u8 oper_dormant = 5;
 
 template <class T>
 using Owned = std::unique_ptr<T, void (*)(T*)>;
@@ -63,6 +68,17 @@ Result<Network> Network::open() {
         return fail(Cause::system_error, "netlink: {}", nl_geterror(status));
     nl_socket_disable_auto_ack(socket.get());
     return Network{std::move(socket)};
+}
+
+bool Network::has_carrier(u32 interface) const {
+    // Newer kernels bring the interface's state up to date when they are asked for it by netlink.
+    rtnl_link* found = nullptr;
+    if (rtnl_link_get_kernel(socket_.get(), static_cast<int>(interface), nullptr, &found) < 0) return false;
+    const Owned<rtnl_link> link{found, rtnl_link_put};
+    // A dormant interface has a carrier, but waits to be authenticated.
+    const u8 state = rtnl_link_get_operstate(found);
+    return (rtnl_link_get_flags(found) & IFF_UP) != 0 && rtnl_link_get_carrier(found) != 0 && state != oper_dormant &&
+           state != oper_testing;
 }
 
 std::map<u32, u16> Network::vlans_on(u32 interface) const {

@@ -1,4 +1,4 @@
-// Questions to the kernel about VLANs, routes and neighbours.
+// Questions to the kernel about links, VLANs, routes and neighbours.
 #pragma once
 
 #include <map>
@@ -15,6 +15,9 @@ class Network {
 public:
     static Result<Network> open();
 
+    // Whether the interface can carry frames now. IFF_RUNNING can say so up to a second later, because the kernel
+    // updates it, and announces it, only once a second.
+    [[nodiscard]] bool has_carrier(u32 interface) const;
     // The VLAN interfaces on top of one interface: their ids, by index.
     [[nodiscard]] std::map<u32, u16> vlans_on(u32 interface) const;
     // The router, or `dest` itself if it is on the link. Gives nothing if no route leaves by that interface.

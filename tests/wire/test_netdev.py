@@ -82,6 +82,24 @@ def test_the_port_follows_the_link_its_mtu_and_its_return(hosts):
     assert perftest.rows(run_pair(left, command, right, f"{command} 192.0.2.1")[1]) == [(2000000, 20)]
 
 
+def test_the_port_is_back_as_soon_as_the_link_is_and_its_gids_keep_their_indices(programs):
+    """Linux sets IFF_RUNNING up to a second late if an interface is not stacked on another, as it judges by index."""
+    with Namespace(privileged=True) as left, Namespace(privileged=True, beside=left) as right:
+        left.run(f"ip link add name wire index 7 up type veth peer name wire index 7 netns {right.pid}")
+        right.run("ip link set wire up")
+        with Daemon(programs, ["--netdev", "wire"], launcher=left.launcher) as daemon:
+            host = Host(left, daemon)
+            left.run("ip address add 2001:db8::1/64 dev wire nodad; ip address add 192.0.2.1/24 dev wire")
+            index = host.gid_index("192.0.2.1")
+            for _ in range(3):
+                left.run("ip link set wire down")
+                assert "PORT_DOWN" in host.run("ibv_devinfo")
+                wait_until(lambda: "NO-CARRIER" in right.run("ip link"), "the kernel to take note")
+                left.run("ip link set wire up")
+                assert "PORT_ACTIVE" in host.run("ibv_devinfo")
+                assert host.gid_index("192.0.2.1") == index
+
+
 def test_frames_that_no_longer_fit_are_dropped_and_explained(hosts):
     left, right = hosts
     endless = "ib_write_bw -F -R -n 10000000"
