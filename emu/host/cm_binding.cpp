@@ -138,6 +138,7 @@ Result<> ConnectionManager::run(CmId& id, const rdma_ucm_resolve_route& /*comman
     if (id.state != CmState::address_resolved)
         return fail(Cause::bad_argument, "rdma_resolve_route needs a resolved address");
     id.state = CmState::route_resolved;
+    if (id.own_ack_timeout) id.terms.packet_life_time = life_time_within(*id.own_ack_timeout);
     post(id, CmEventType::route_resolved);
     return {};
 }
@@ -153,6 +154,7 @@ Result<rdma_ucm_create_id_resp> ConnectionManager::run(CmId& id, const rdma_ucm_
     PVROCE_LET(path, addresses_.path(*source, group.gid));
     const u32 membership = ++last_handle_;
     id.memberships[membership] = {command.uid};
+    members_[membership] = &id;
     rdma_ucm_event_resp body{command.uid, id.handle, raw(CmEventType::multicast_join)};
     body.param.ud = {raw(Qpn::multicast), datagram_qkey, address_of(path, id.terms)};
     id.channel->push({id.handle, membership, body});

@@ -7,6 +7,7 @@
 #include <map>
 #include <set>
 
+#include "emu/abi/limits.hpp"
 #include "emu/abi/runs.hpp"
 #include "emu/host/event_pipe.hpp"
 
@@ -44,23 +45,35 @@ public:
     [[nodiscard]] std::size_t pending() const { return events_.size(); }
 
     void push(const CmEvent& event) {
-        if (pipe_->push(++last_number_)) events_.emplace(last_number_, event);
+        // Within this limit the pipe loses none.
+        if (pending() >= abi::limits::event_backlog) return;
+        events_.emplace(++last_number_, event);
+        by_owner_.emplace(event.owner, last_number_);
+        pipe_->push(last_number_);
     }
 
     std::optional<CmEvent> take(u64 number) {
         const auto found = events_.extract(number);
-        return found ? std::optional{found.mapped()} : std::nullopt;
+        if (!found) return std::nullopt;
+        by_owner_.erase({found.mapped().owner, number});
+        return found.mapped();
     }
 
-    template <class Predicate>
-    std::vector<CmEvent> withdraw(Predicate matches) {
-        std::vector<CmEvent> taken;
-        std::erase_if(events_, [&](const auto& entry) {
-            if (matches(entry.second)) taken.push_back(entry.second);
-            return matches(entry.second);
-        });
-        if (!taken.empty()) pipe_->withdraw([this](u64 number) { return !events_.contains(number); });
-        return taken;
+    // Takes back an id's events, oldest first, or only those of one of its multicast groups.
+    std::vector<CmEvent> withdraw(u32 owner, std::optional<u32> membership = std::nullopt) {
+        std::vector<u64> numbers;
+        for (auto entry = by_owner_.lower_bound({owner, 0}); entry != by_owner_.end() && entry->first == owner;
+             ++entry) {
+            if (!membership || events_.at(entry->second).membership == membership) numbers.push_back(entry->second);
+        }
+        return withdraw_numbers(std::move(numbers));
+    }
+
+    void withdraw_all() {
+        std::vector<u64> numbers;
+        numbers.reserve(pending());
+        for (const auto& [number, event] : events_) numbers.push_back(number);
+        withdraw_numbers(std::move(numbers));
     }
 
     const u32 handle;
@@ -69,8 +82,18 @@ public:
     std::set<u32> ids;
 
 private:
+    std::vector<CmEvent> withdraw_numbers(std::vector<u64> numbers) {
+        std::vector<CmEvent> taken;
+        taken.reserve(numbers.size());
+        for (const u64 number : numbers) taken.push_back(*take(number));
+        pipe_->withdraw(std::move(numbers));
+        return taken;
+    }
+
     std::shared_ptr<EventPipe> pipe_;
     std::map<u64, CmEvent> events_;
+    // Each event's owner and number.
+    std::set<std::pair<u32, u64>> by_owner_;
     u64 last_number_ = 0;
 };
 

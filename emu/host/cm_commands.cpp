@@ -71,13 +71,12 @@ Result<ConnectionManager::Reply> ConnectionManager::create_id(CmChannel& channel
 }
 
 Result<ConnectionManager::Reply> ConnectionManager::leave_group(CmChannel& channel, u32 membership) {
-    for (const u32 handle : channel.ids) {
-        const auto left = ids_.at(handle)->memberships.extract(membership);
-        if (!left) continue;
-        channel.withdraw([membership](const CmEvent& event) { return event.membership == membership; });
-        return encode(rdma_ucm_destroy_id_resp{left.mapped().events_reported});
-    }
-    return fail(Cause::bad_handle, "no id on this channel is in that multicast group");
+    const auto found = members_.find(membership);
+    if (found == members_.end() || found->second->channel != &channel)
+        return fail(Cause::bad_handle, "no id on this channel is in that multicast group");
+    CmId& id = *members_.extract(found).mapped();
+    channel.withdraw(id.handle, membership);
+    return encode(rdma_ucm_destroy_id_resp{id.memberships.extract(membership).mapped().events_reported});
 }
 
 Result<rdma_ucm_destroy_id_resp> ConnectionManager::run(CmId& id, const rdma_ucm_destroy_id& /*command*/) {
@@ -111,7 +110,7 @@ Result<rdma_ucm_query_route_resp> ConnectionManager::run(CmId& id, const rdma_uc
     record.hop_limit = address_of(id.path, id.terms).grh.hop_limit;
     record.traffic_class = id.terms.traffic_class;
     record.rate = rate_100_gbit;
-    record.packet_life_time = id.terms.ack_timeout != 0 ? id.terms.ack_timeout - 1 : 0;
+    record.packet_life_time = id.terms.packet_life_time;
     record.mtu_selector = record.rate_selector = record.packet_life_time_selector = exactly;
     return route;
 }
@@ -145,7 +144,7 @@ Result<ib_uverbs_qp_attr> ConnectionManager::run(CmId& id, const rdma_ucm_init_q
     } else if (has_peer && state == abi::QpState::rts) {
         mask |= bit::sq_psn | bit::timeout | bit::retry_count | bit::rnr_retry | bit::max_rd_atomic;
         attributes.sq_psn = terms.sq_psn;
-        attributes.timeout = terms.ack_timeout;
+        attributes.timeout = id.own_ack_timeout.value_or(terms.ack_timeout);
         attributes.retry_cnt = terms.retry_count;
         attributes.rnr_retry = terms.rnr_retry;
         attributes.max_rd_atomic = terms.initiator_depth;
@@ -165,11 +164,13 @@ Result<> ConnectionManager::run(CmId& id, const rdma_ucm_set_option& command) {
         (command.optname == RDMA_OPTION_ID_ACK_TIMEOUT && command.optval > 31)) {
         return fail(Cause::bad_argument, "rdma_cm option {} has a wrong value or size", command.optname);
     }
+    if (command.optname == RDMA_OPTION_ID_ACK_TIMEOUT && id.is_datagram)
+        return fail(Cause::bad_argument, "a datagram id has no ACK timeout");
     switch (command.optname) {
     case RDMA_OPTION_ID_TOS: id.terms.traffic_class = static_cast<u8>(command.optval); break;
     case RDMA_OPTION_ID_REUSEADDR: id.reuses_address = command.optval != 0; break;
     case RDMA_OPTION_ID_AFONLY: id.ipv6_only = command.optval != 0; break;
-    default: id.terms.ack_timeout = static_cast<u8>(command.optval); id.has_own_timeout = true;
+    default: id.own_ack_timeout = static_cast<u8>(command.optval);
     }
     return {};
 }

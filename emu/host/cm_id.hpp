@@ -26,6 +26,17 @@ enum class CmState : u8 {
     closed,
 };
 
+// The exponent of two life times plus the responder's delay. As in Linux, it is the larger of the two terms, and is
+// rounded up only if the other is at least half as long.
+constexpr u8 ack_timeout_for(u8 packet_life_time, u8 ack_delay) {
+    const int round_trip = packet_life_time + 1;
+    const auto [shorter, longer] = std::minmax<int>({round_trip, ack_delay});
+    return static_cast<u8>(std::min(longer + (longer - shorter <= 1 ? 1 : 0), 31));
+}
+
+// Half of an ACK timeout.
+constexpr u8 life_time_within(u8 ack_timeout) { return ack_timeout != 0 ? ack_timeout - 1 : 0; }
+
 // What the two ends agree on for their QPs.
 struct CmTerms {
     u32 local_qpn = 0;
@@ -39,8 +50,9 @@ struct CmTerms {
     u8 retry_count = 0;
     u8 rnr_retry = 0;
     u8 traffic_class = 0;
-    // A quarter of a second.
-    u8 ack_timeout = 16;
+    // These two are exponents: 4.096 us times 2 to that power. Linux takes this life time for every RoCE path.
+    u8 packet_life_time = 16;
+    u8 ack_timeout = 0;
 };
 
 struct CmMembership {
@@ -67,7 +79,8 @@ struct CmId {
     bool holds_port = false;
     bool reuses_address = false;
     bool ipv6_only = false;
-    bool has_own_timeout = false;
+    // RDMA_OPTION_ID_ACK_TIMEOUT. It overrides the terms for this id's QP, and a listener does not pass it on.
+    std::optional<u8> own_ack_timeout;
     CmState state = CmState::idle;
     SocketAddress local;
     SocketAddress remote;

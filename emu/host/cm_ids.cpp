@@ -4,13 +4,13 @@
 namespace pvroce::host {
 
 Result<CmChannel*> ConnectionManager::open_channel(pid_t pid, const abi::Runs& runs, Fd& client_end) {
-    PVROCE_LET(pipe, EventPipe::create(loop_, client_end));
+    PVROCE_LET(pipe, EventPipe::create(loop_, client_end, [] {}));
     const u32 handle = ++last_handle_;
     return (channels_[handle] = std::make_unique<CmChannel>(handle, pid, runs, std::move(pipe))).get();
 }
 
 void ConnectionManager::close_channel(CmChannel& channel) {
-    channel.withdraw([](const CmEvent&) { return true; });
+    channel.withdraw_all();
     while (!channel.ids.empty()) destroy(*ids_.at(*channel.ids.begin()));
     channels_.erase(channels_.find(channel.handle));
 }
@@ -42,8 +42,9 @@ void ConnectionManager::destroy(CmId& id) {
     CmChannel& channel = *std::exchange(id.channel, nullptr);
     channel.ids.erase(id.handle);
     release_port(id);
+    for (const auto& [membership, details] : id.memberships) members_.erase(membership);
     // Requests that the program never saw go with their listener.
-    for (const CmEvent& event : channel.withdraw([&id](const CmEvent& each) { return each.owner == id.handle; })) {
+    for (const CmEvent& event : channel.withdraw(id.handle)) {
         if (event.body.id != id.handle && channel.ids.contains(event.body.id)) destroy(*ids_.at(event.body.id));
     }
     hang_up(id);
@@ -99,7 +100,7 @@ Result<u32> ConnectionManager::migrate(CmChannel& to, u32 handle, u32 old_channe
         ids_.at(moving)->channel = &to;
     };
     move(handle);
-    for (const CmEvent& event : from.withdraw([handle](const CmEvent& each) { return each.owner == handle; })) {
+    for (const CmEvent& event : from.withdraw(handle)) {
         move(event.body.id);
         to.push(event);
     }

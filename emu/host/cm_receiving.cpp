@@ -142,8 +142,9 @@ void ConnectionManager::on_request(const Path& back, const Mad& mad, Time came) 
         id.terms.retry_count = mad.get<u8>(cm::req::retry_count);
         id.terms.flow_label = mad.get(cm::req::flow_label);
         id.terms.traffic_class = mad.get<u8>(cm::req::traffic_class);
-        id.terms.ack_timeout =
-            listener->has_own_timeout ? listener->terms.ack_timeout : mad.get<u8>(cm::req::ack_timeout);
+        // The request's timeout already allows for its sender's delay.
+        id.terms.packet_life_time = life_time_within(mad.get<u8>(cm::req::ack_timeout));
+        id.terms.ack_timeout = id.terms.packet_life_time + 1;
         body.param.conn = take_terms(id.terms, mad, true);
         attach(body.param.conn, private_data.subspan(wire::IpHeader::size));
     } else {
@@ -186,6 +187,7 @@ void ConnectionManager::on_rep(CmId& id, const Mad& mad) {
     id.timer.cancel();
     id.state = CmState::rep_received;
     id.remote_id = mad.get(cm::local_id);
+    id.terms.ack_timeout = ack_timeout_for(id.terms.packet_life_time, mad.get<u8>(cm::rep::target_ack_delay));
     rdma_ucm_event_resp body{};
     body.param.conn = take_terms(id.terms, mad, false);
     attach(body.param.conn, mad.get(cm::rep::private_data));

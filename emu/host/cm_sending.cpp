@@ -14,6 +14,8 @@ using wire::Mad;
 constexpr u32 cm_timeout = 20;
 constexpr u32 cm_retries = 15;
 constexpr u8 most_qp_retries = 7;
+// The device's local_ca_ack_delay.
+constexpr u8 ack_delay = 15;
 
 template <class Parameters>
 Result<ConstBytes> private_data_of(const Parameters& parameters, u32 room) {
@@ -49,7 +51,7 @@ void describe_connection(Mad& mad, const CmId& id, const rdma_ucm_conn_param& pa
         .set(cm::req::flow_label, terms.flow_label)
         .set(cm::req::traffic_class, terms.traffic_class)
         .set(cm::req::hop_limit, address_of(id.path, terms).grh.hop_limit)
-        .set(cm::req::ack_timeout, terms.ack_timeout);
+        .set(cm::req::ack_timeout, ack_timeout_for(terms.packet_life_time, ack_delay));
 }
 
 Mad sidr_reply(const CmId& id, cm::SidrStatus status, ConstBytes private_data) {
@@ -107,7 +109,6 @@ Result<> ConnectionManager::run(CmId& id, const rdma_ucm_accept& command) {
     }
     id.terms.responder_resources = parameters.responder_resources;
     id.terms.initiator_depth = parameters.initiator_depth;
-    constexpr u32 ack_delay = 15;
     Mad mad = message(id, CmMessage::rep);
     mad.set(cm::rep::qpn, id.terms.local_qpn)
         .set(cm::rep::starting_psn, id.terms.rq_psn)

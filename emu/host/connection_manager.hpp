@@ -116,6 +116,8 @@ private:
     std::map<u32, std::unique_ptr<CmId>> ids_;
     // By port space and port, as in a service id.
     std::multimap<u64, CmId*> ports_;
+    // The id that has each multicast membership.
+    std::map<u32, CmId*> members_;
     // Passive ids by their peer's address and communication id, which is how a repeated request is known.
     std::map<std::pair<Gid, u32>, CmId*> requests_;
 

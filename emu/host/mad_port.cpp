@@ -107,6 +107,8 @@ void MadPort::take_completions() {
     eventfd_t ignored = 0;
     eventfd_read(wakeup_.get(), &ignored);
     abi::word_at(arena_->at(cq_offset), abi::host_arm_offset).store(abi::cq_arm::any);
+    // The core publishes and then looks at the arm; we arm and then look at the ring. One of the two sees the other.
+    std::atomic_thread_fence(std::memory_order_seq_cst);
     // Later entries raise another event, so a flood cannot hold the control thread.
     for (const u32 end = cq_.refresh_tail(); cq_.head != end;) {
         const auto entry = load<abi::Cqe>(cq_.slot(cq_.head++));

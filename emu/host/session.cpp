@@ -24,6 +24,13 @@ abi::Capabilities host_capabilities(const rm::Device& device) {
     return all;
 }
 
+Result<std::shared_ptr<EventPipe>> make_event_pipe(const SessionSetup& setup, Exchange& exchange) {
+    return EventPipe::create(setup.loop, exchange.reply_fds.emplace_back(),
+                             [&counters = setup.hardware.device.counters] { counters.count(Cause::event_overflow); });
+}
+
+u64 async_entry(abi::Event event, u32 handle) { return std::bit_cast<u64>(abi::AsyncEntry{raw(event), handle}); }
+
 }  // namespace
 
 Result<std::unique_ptr<Session>> Session::open(const SessionSetup& setup, Exchange& exchange) {
@@ -39,7 +46,7 @@ Result<std::unique_ptr<Session>> Session::open(const SessionSetup& setup, Exchan
     PVROCE_LET(arena, Arena::create(abi::host::arena_size, exchange.reply_fds.emplace_back()));
     parts.arena = std::move(arena);
     PVROCE_TRY(exchange.append_copy_of(setup.status_page));
-    PVROCE_LET(async_events, EventPipe::create(setup.loop, exchange.reply_fds.emplace_back()));
+    PVROCE_LET(async_events, make_event_pipe(setup, exchange));
     parts.async_events = std::move(async_events);
     // Each client has its own, so that none can swallow another's wake-up.
     for (u32 core = 0; core < setup.hardware.cores.count(); ++core) {
@@ -73,27 +80,22 @@ Result<> Session::execute(Exchange& exchange) {
 }
 
 void Session::notify_cq(u32 handle, u32 channel) {
-    if (const Channel* const found = channels_.find(channel)) push(*found->pipe, handle);
+    if (const Channel* const found = channels_.find(channel)) found->pipe->push(handle);
 }
 
-void Session::raise(abi::Event event, u32 handle) {
-    push(*parts_.async_events, std::bit_cast<u64>(abi::AsyncEntry{raw(event), handle}));
-}
-
-void Session::push(EventPipe& pipe, u64 event) const {
-    if (!pipe.push(event)) setup_.hardware.device.counters.count(Cause::event_overflow);
-}
+void Session::raise(abi::Event event, u32 handle) { parts_.async_events->push(async_entry(event, handle)); }
 
 void Session::withdraw_events(abi::Subject subject, u32 handle) const {
-    parts_.async_events->withdraw([subject, handle](u64 event) {
-        const auto entry = std::bit_cast<abi::AsyncEntry>(event);
-        return entry.handle == handle && abi::subject_of(abi::Event{entry.event}) == subject;
-    });
+    std::vector<u64> entries;
+    for (u32 event = 0; event <= raw(abi::Event::gid_change); ++event) {
+        if (abi::subject_of(abi::Event{event}) == subject) entries.push_back(async_entry(abi::Event{event}, handle));
+    }
+    parts_.async_events->withdraw(std::move(entries));
 }
 
 Result<abi::HandleReply> Session::run(const abi::host::CreateChannel& /*command*/) {
     PVROCE_LET(channel, channels_.add([this](u32 handle) -> Result<std::unique_ptr<Channel>> {
-        PVROCE_LET(pipe, EventPipe::create(setup_.loop, exchange_->reply_fds.emplace_back()));
+        PVROCE_LET(pipe, make_event_pipe(setup_, *exchange_));
         return std::make_unique<Channel>(Channel{handle, std::move(pipe)});
     }));
     return abi::HandleReply{channel->handle};
@@ -120,7 +122,7 @@ Result<> Session::run(const abi::DestroyCq& command) {
     PVROCE_TRY(verbs_.run(command));
     withdraw_events(abi::Subject::cq, command.handle);
     if (channel == nullptr) return {};
-    channel->pipe->withdraw([&command](u64 event) { return event == command.handle; });
+    channel->pipe->withdraw({command.handle});
     --channel->users;
     return {};
 }

@@ -61,7 +61,6 @@ private:
     };
 
     Session(const SessionSetup& setup, Parts parts);
-    void push(EventPipe& pipe, u64 event) const;
     void withdraw_events(abi::Subject subject, u32 handle) const;
 
     SessionSetup setup_;

@@ -43,10 +43,10 @@ bool GuestEvents::lies_in(const mem::RamRegion& region) {
     return async_.memory.lies_in(region) || notifications_.memory.lies_in(region);
 }
 
-void GuestEvents::notify_cq(u32 handle, u32 /*channel*/) { push(notifications_, handle); }
+void GuestEvents::notify_cq(u32 handle, u32 /*channel*/) { mutex_.submit({&notifications_, handle}); }
 
 void GuestEvents::raise(abi::Event event, u32 handle) {
-    push(async_, std::bit_cast<u64>(abi::AsyncEntry{raw(event), handle}));
+    mutex_.submit({&async_, std::bit_cast<u64>(abi::AsyncEntry{raw(event), handle})});
 }
 
 void GuestEvents::signal_response() {
@@ -62,7 +62,6 @@ void GuestEvents::retry() {
 }
 
 void GuestEvents::push(Ring& ring, u64 entry) {
-    const std::lock_guard lock{mutex_};
     if (ring.ring.depth() == 0) return;
     if (ring.backlog.size() == abi::limits::event_backlog) return counters_.count(Cause::event_overflow);
     ring.backlog.push_back(entry);

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <deque>
-#include <mutex>
 
 #include "emu/abi/device.hpp"
+#include "emu/base/combining_mutex.hpp"
 #include "emu/rm/counters.hpp"
 #include "emu/rm/queues.hpp"
 
@@ -19,7 +19,7 @@ public:
     virtual void retry_soon() = 0;
 };
 
-// Any thread may call it. Its lock is taken for each event, never for each packet.
+// Any thread may call it. An event never waits for another thread.
 class GuestEvents final : public rm::EventSink {
 public:
     GuestEvents(Bus& bus, rm::Counters& counters) : bus_{bus}, counters_{counters} {}
@@ -46,13 +46,18 @@ private:
         std::deque<u64> backlog;
     };
 
+    struct Event {
+        Ring* ring;
+        u64 entry;
+    };
+
     void push(Ring& ring, u64 entry);
     void drain(Ring& ring);
     void interrupt(abi::Vector vector);
 
     Bus& bus_;
     rm::Counters& counters_;
-    std::mutex mutex_;
+    CombiningMutex<Event> mutex_{[this](const Event& event) { push(*event.ring, event.entry); }};
     Ring async_{abi::Vector::async, {}, {}, {}};
     Ring notifications_{abi::Vector::completion, {}, {}, {}};
     bool retry_asked_ = false;

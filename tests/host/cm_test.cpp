@@ -120,4 +120,46 @@ TEST_F(Cm, AKilledPeerDisconnects) {
     EXPECT_EQ(await(passive.id->recv_cq).status, IBV_WC_WR_FLUSH_ERR);
 }
 
+struct CmAckTimeout {
+    static int of(const CmEnd& end) {
+        ibv_qp_attr attributes{};
+        ibv_qp_init_attr shape{};
+        require(ibv_query_qp(end.id->qp, &attributes, IBV_QP_TIMEOUT, &shape) == 0, "ibv_query_qp failed");
+        return attributes.timeout;
+    }
+
+    // Zero leaves it alone.
+    static void set(rdma_cm_id* id, uint8_t timeout) {
+        require(timeout == 0 || rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &timeout, 1) == 0,
+                "rdma_set_option failed");
+    }
+
+    uint8_t on_active;
+    uint8_t on_listener;
+    uint8_t on_passive;
+    std::pair<int, int> expected;
+};
+
+TEST_F(Cm, QpsGetTheAckTimeoutsThatLinuxGives) {
+    // The passive side gets the active side's own timeout together with its ACK delay, which is 15.
+    for (const CmAckTimeout& each : std::initializer_list<CmAckTimeout>{{0, 0, 0, {17, 17}},
+                                                                        {21, 0, 0, {21, 21}},
+                                                                        {16, 0, 0, {16, 17}},
+                                                                        {14, 0, 0, {14, 16}},
+                                                                        {8, 0, 0, {8, 15}},
+                                                                        {0, 10, 0, {17, 17}},
+                                                                        {0, 0, 10, {17, 10}}}) {
+        CmEnd one;
+        CmEnd other;
+        CmAckTimeout::set(one.id, each.on_active);
+        CmAckTimeout::set(other.id, each.on_listener);
+        one.connect(other.listen());
+        other.await_event(RDMA_CM_EVENT_CONNECT_REQUEST);
+        CmAckTimeout::set(other.id, each.on_passive);
+        other.accept();
+        one.await_event(RDMA_CM_EVENT_ESTABLISHED);
+        EXPECT_EQ(std::pair(CmAckTimeout::of(one), CmAckTimeout::of(other)), each.expected);
+    }
+}
+
 }  // namespace verbs

@@ -1,6 +1,7 @@
 // Completion channels and async events.
 #include <fcntl.h>
 
+#include <algorithm>
 #include <atomic>
 #include <random>
 
@@ -129,6 +130,57 @@ TEST_F(Events, AnSrqReportsItsLastWqeAndItsLimitOnceEach) {
         EXPECT_EQ(next_event(0), id == 2 ? IBV_EVENT_SRQ_LIMIT_REACHED : -1);
     }
     EXPECT_EQ(ibv_destroy_srq(srq.get()), EBUSY);
+}
+
+TEST_F(Events, DestroyingSomeObjectsLeavesTheOthersEventsInOrder) {
+    struct Failed {
+        Owned<ibv_cq> cq;
+        Owned<ibv_srq> srq;
+        Owned<ibv_qp> qp;
+    };
+    // Each raises its SRQ's limit event, a completion event and its QP's last WQE event.
+    const auto make_failed = [this] {
+        ibv_srq_init_attr shape{nullptr, {2, 1, 0}};
+        auto cq = make_cq(2, channel.get());
+        auto srq = own(ibv_create_srq(pd.get(), &shape), ibv_destroy_srq);
+        auto qp = make_qp(cq.get(), srq.get());
+        const auto peer = make_qp(client_cq.get());
+        connect(peer.get(), qp.get());
+        ibv_recv_wr wr{};
+        ibv_recv_wr* bad = nullptr;
+        ibv_srq_attr limit{0, 0, 1};
+        require(ibv_post_srq_recv(srq.get(), &wr, &bad) == 0 && ibv_modify_srq(srq.get(), &limit, IBV_SRQ_LIMIT) == 0,
+                "the SRQ cannot be armed");
+        ibv_req_notify_cq(cq.get(), 0);
+        post(peer.get(), request(IBV_WR_SEND), {});
+        await(client_cq.get());
+        move_to(qp.get(), IBV_QPS_ERR);
+        return std::make_unique<Failed>(Failed{std::move(cq), std::move(srq), std::move(qp)});
+    };
+    std::vector<std::unique_ptr<Failed>> all(30);
+    std::ranges::generate(all, make_failed);
+    for (size_t index = 0; index < all.size(); ++index) {
+        if (index % 3 != 1) all[index].reset();
+    }
+    std::erase(all, nullptr);
+    // It takes over handles that have had events.
+    all.push_back(make_failed());
+
+    for (const auto& each : all) {
+        for (const void* const object : std::initializer_list<const void*>{each->srq.get(), each->qp.get()}) {
+            ibv_async_event event{};
+            ASSERT_TRUE(readable(context->async_fd) && ibv_get_async_event(context.get(), &event) == 0);
+            ibv_ack_async_event(&event);
+            const bool of_srq = event.event_type == IBV_EVENT_SRQ_LIMIT_REACHED;
+            ASSERT_EQ(of_srq ? static_cast<void*>(event.element.srq) : event.element.qp, object);
+        }
+        ibv_cq* cq = nullptr;
+        void* cq_context = nullptr;
+        ASSERT_TRUE(readable(channel->fd) && ibv_get_cq_event(channel.get(), &cq, &cq_context) == 0);
+        ibv_ack_cq_events(cq, 1);
+        ASSERT_EQ(cq, each->cq.get());
+    }
+    EXPECT_FALSE(readable(context->async_fd) || readable(channel->fd));
 }
 
 }  // namespace verbs

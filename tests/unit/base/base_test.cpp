@@ -1,7 +1,13 @@
+#include <fcntl.h>
 #include <gtest/gtest.h>
 
+#include <thread>
+
 #include "emu/base/address.hpp"
+#include "emu/base/combining_mutex.hpp"
 #include "emu/base/fail.hpp"
+#include "emu/base/fd.hpp"
+#include "emu/base/line_writer.hpp"
 #include "emu/base/rate_limit.hpp"
 #include "emu/base/text.hpp"
 
@@ -55,6 +61,69 @@ TEST(RateLimit, AllowsABurstAndThenATrickle) {
     };
     EXPECT_EQ(allowed_at(std::chrono::seconds{0}), 20);
     EXPECT_EQ(allowed_at(std::chrono::seconds{1}), 2);
+}
+
+TEST(CombiningMutex, ASubmitterDoesNotWaitAndTheHolderConsumesItsItemsInOrder) {
+    std::vector<int> consumed;
+    CombiningMutex<int> mutex{[&consumed](int item) { consumed.push_back(item); }};
+    mutex.submit(1);
+    {
+        const std::lock_guard lock{mutex};
+        std::thread{[&mutex] {
+            for (const int item : {2, 3, 4}) mutex.submit(item);
+        }}.join();
+        EXPECT_EQ(consumed, std::vector{1});
+    }
+    EXPECT_EQ(consumed, (std::vector{1, 2, 3, 4}));
+}
+
+TEST(CombiningMutex, NoItemIsLeftBehindByThreadsThatRace) {
+    constexpr int count = 50'000;
+    std::array<int, 3> next{};
+    CombiningMutex<std::pair<int, int>> mutex{[&next](std::pair<int, int> item) {
+        if (item.second == next.at(item.first)) ++next.at(item.first);
+    }};
+    {
+        const auto submit_all = [&mutex](int thread) {
+            for (int number = 0; number < count; ++number) mutex.submit({thread, number});
+        };
+        const std::array threads{std::jthread{submit_all, 0}, std::jthread{submit_all, 1}, std::jthread{submit_all, 2}};
+    }
+    EXPECT_EQ(next, (std::array{count, count, count}));
+}
+
+TEST(LineWriter, EveryLineIsEitherWrittenInOrderOrCountedWhereItWasLost) {
+    constexpr int count = 100'000;
+    std::array<int, 2> ends{};
+    ASSERT_EQ(pipe(ends.data()), 0);
+    const std::unique_ptr<FILE, int (*)(FILE*)> reader{fdopen(ends[0], "r"), fclose};
+    const Fd written{ends[1]};
+    LineWriter writer{written.get(), 10'000};
+    for (int number = 0; number < count; ++number) writer.write(fmt::format("the line with number {}\n", number));
+    EXPECT_FALSE(writer.flush(std::chrono::milliseconds{1}));
+    EXPECT_EQ(fcntl(written.get(), F_GETFL) & O_NONBLOCK, 0);
+
+    const auto read_line = [&reader] {
+        std::array<char, 200> line{};
+        return std::string{fgets(line.data(), line.size(), reader.get())};
+    };
+    int next = 0;
+    int lost = 0;
+    while (next < count) {
+        const std::string line = read_line();
+        if (line.starts_with("pvroced: ")) {
+            const int gap = std::stoi(line.substr(line.find(' ')));
+            ASSERT_PRED_FORMAT2(testing::IsSubstring, "of the log were lost here", line);
+            next += gap;
+            lost += gap;
+        } else {
+            ASSERT_EQ(line, fmt::format("the line with number {}\n", next++));
+        }
+    }
+    EXPECT_EQ(next, count);
+    EXPECT_GT(lost, 0);
+    writer.write("and on it goes\n");
+    EXPECT_EQ(read_line(), "and on it goes\n");
 }
 
 }  // namespace pvroce::test

@@ -2,6 +2,7 @@
 #include "emu/host/connection_manager.hpp"
 
 #include "tests/support/rig.hpp"
+#include "tests/unit/host/system_calls.hpp"
 
 namespace pvroce::test {
 
@@ -33,10 +34,15 @@ public:
             id = load<u32>(run(RDMA_USER_CM_CMD_CREATE_ID, rdma_ucm_create_id{1, 0, port_space}).data());
         }
         void disconnect() { run(RDMA_USER_CM_CMD_DISCONNECT, rdma_ucm_disconnect{id}); }
+        u32 ack_timeout() {
+            const rdma_ucm_init_qp_attr question{0, id, raw(abi::QpState::rts)};
+            return load<ib_uverbs_qp_attr>(run(RDMA_USER_CM_CMD_INIT_QP_ATTR, question).data()).timeout;
+        }
         [[nodiscard]] bool saw(CmEventType type) const { return std::ranges::count(events, type) != 0; }
 
     private:
-        void send(const host::Path& path, const wire::Mad& mad) {
+        void send(const host::Path& path, wire::Mad mad) {
+            test_.edit(mad);
             test_.sent.push_back(mad.message());
             if (test_.loses(mad.message())) return;
             test_.loop->post(
@@ -105,6 +111,7 @@ public:
     std::unique_ptr<host::Addresses> addresses =
         host::Addresses::follow(*loop, {a.device, a.adapter, *this}, claims, {"lo"}).value();
     std::function<bool(CmMessage)> loses = [](CmMessage) { return false; };
+    std::function<void(wire::Mad&)> edit = [](wire::Mad&) {};
     std::vector<CmMessage> sent;
     bool accepts = true;
     bool rejects = false;
@@ -163,6 +170,39 @@ TEST_F(CmFailure, ASlowProgramKeepsItsPeerWaitingWithMras) {
     run_until([this] { return times_sent(CmMessage::req) > 30 || active.saw(CmEventType::unreachable); });
     EXPECT_EQ(active.events, CmEvents{});
     EXPECT_EQ(passive.events, CmEvents{CmEventType::connect_request});
+}
+
+struct CmTimeouts : LossyCm {};
+
+TEST_F(CmTimeouts, FollowThoseOfAPeerWithAnotherAckDelay) {
+    u32 offered = 0;
+    edit = [&offered](wire::Mad& mad) {
+        if (mad.message() == CmMessage::rep) mad.set(wire::cm::rep::target_ack_delay, 16);
+        if (mad.message() != CmMessage::req) return;
+        offered = mad.get(wire::cm::req::ack_timeout);
+        mad.set(wire::cm::req::ack_timeout, 19);
+    };
+    start();
+    run_until([this] { return passive.saw(CmEventType::established); });
+    // As in the captures of Soft-RoCE, whose delay is ours.
+    EXPECT_EQ(offered, 17);
+    EXPECT_EQ(active.ack_timeout(), 18);
+    EXPECT_EQ(passive.ack_timeout(), 19);
+}
+
+struct CmIds : LossyCm {};
+
+TEST_F(CmIds, DestroyingOneWithAnUnreadEventCostsAFewSystemCalls) {
+    const sockaddr_in6 address = host::SocketAddress{gid("127.0.0.1"), 7471}.to_sockaddr();
+    std::vector<u32> ids(500);
+    for (u32& id : ids) {
+        active.create(RDMA_PS_TCP);
+        id = active.id;
+        active.run(RDMA_USER_CM_CMD_RESOLVE_IP, rdma_ucm_resolve_ip{{}, address, id});
+    }
+    const u64 before = reads_and_writes();
+    for (const u32 id : ids) active.run(RDMA_USER_CM_CMD_DESTROY_ID, rdma_ucm_destroy_id{0, id});
+    EXPECT_LE(reads_and_writes() - before, 5 * ids.size());
 }
 
 }  // namespace pvroce::test

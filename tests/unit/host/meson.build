@@ -1,1 +1,1 @@
-host_unit_tests = files('connection_manager_test.cpp')
+host_unit_tests = files('connection_manager_test.cpp', 'event_pipe_test.cpp')
