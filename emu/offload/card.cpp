@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include "emu/mem/flat_view.hpp"
+#include "emu/offload/providers.hpp"
 #include "emu/wire/builder.hpp"
 
 namespace pvroce::offload {
@@ -26,6 +27,8 @@ ibv_qp_attr card_attributes(const abi::QpAttributes& from) {
     to.sq_psn = from.sq_psn & mask_24_bits;
     to.dest_qp_num = from.dest_qpn;
     to.qp_access_flags = from.access & abi::access::remote;
+    // Without responder resources a QP serves no READ or atomic, but some cards round 0 up to 1.
+    if (from.max_dest_rd_atomic == 0) to.qp_access_flags &= abi::access::remote_write;
     to.en_sqd_async_notify = from.notify_drained;
     to.max_rd_atomic = from.max_rd_atomic;
     to.max_dest_rd_atomic = from.max_dest_rd_atomic;
@@ -75,6 +78,7 @@ Result<> Card::start(ibv_device* device) {
         return fail(Cause::unsupported, "the port of {} is not RoCE v2: give a card that is, or use backend=soft",
                     name);
     }
+    PVROCE_TRY(admit_provider(name, provider_file(*context)));
     PVROCE_LET(made, make(
                          "a completion channel", [this] { return ibv_create_comp_channel(context.get()); },
                          ibv_destroy_comp_channel));

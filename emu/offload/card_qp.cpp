@@ -83,6 +83,8 @@ void CardQp::forget_posts() {
     card_send_cq_.extra_entries -= std::exchange(extra_entries_, 0);
     posted_sends_ = posted_receives_ = 0;
     tail_is_signaled_ = true;
+    send_refusal_ = {};
+    refused_receive_ = false;
 }
 
 Result<> CardQp::change_card(const rm::QpChange& change) {
@@ -93,7 +95,9 @@ Result<> CardQp::change_card(const rm::QpChange& change) {
         PVROCE_LET(path, site.card->path(change.source.gid, change.attributes.address));
         wanted.ah_attr = path;
     }
-    const auto mask = static_cast<int>(change.mask & ~abi::qp_mask::current_state);
+    auto mask = static_cast<int>(change.mask & ~abi::qp_mask::current_state);
+    // The access flags on the card depend on it.
+    if ((mask & IBV_QP_MAX_DEST_RD_ATOMIC) != 0) mask |= IBV_QP_ACCESS_FLAGS;
     const std::string what =
         (mask & IBV_QP_AV) != 0 ? "a QP's path to " + change.attributes.address.dgid.text() : "a QP's change";
     return site.card->ask(what, [&] { return ibv_modify_qp(qp_.get(), &wanted, mask); });
@@ -102,18 +106,21 @@ Result<> CardQp::change_card(const rm::QpChange& change) {
 Result<> CardQp::finish_modify(const rm::QpChange& change) {
     Result<> outcome = change_card(change);
     site.on_core([&] {
-        changing_ = false;
-        wake();
-        if (!outcome) return;
-        if (change.attributes.state == QpState::reset) {
+        const bool resets = outcome && change.attributes.state == QpState::reset;
+        if (resets) {
             drain_cqs();
             forget_posts();
-        } else if (state() == QpState::error) {
-            return;
-        } else if (state() == QpState::sqe) {
+        }
+        changing_ = false;
+        wake();
+        if (!outcome || (state() == QpState::error && !resets)) return;
+        if (state() == QpState::sqe && !resets) {
             poller.drain(card_send_cq_);
+            look_for_posts();
             flush_unposted();
+            if (sq.head == posted_sends_) mark_sends_stale();
             poller.publisher.publish();
+            if (state() == QpState::error) return;
         }
         adopt(change.attributes);
     });
@@ -150,6 +157,11 @@ void CardQp::serve() {
     if (srq != nullptr) rm::counterpart_of<CardSrq>(*srq).post();
     if (changing_) return;
     if (state() != QpState::reset && state() != QpState::error) post_receives();
+    if (sq.head == posted_sends_) {
+        const bool is_clear = flush_stale_sends();
+        posted_sends_ = sq.head;
+        if (!is_clear) return;
+    }
     if (state() == QpState::rts || (state() == QpState::error && !tail_is_signaled_ && !site.lost)) post_sends();
     flush_unposted();
 }
@@ -161,10 +173,12 @@ void CardQp::post_receives() {
         for (u32 i = 0; i < requests.size(); ++i) requests[i].wr_id = secret_ ^ (is_receive | (posted_receives_ + i));
         ibv_recv_wr* refused = nullptr;
         const int code = ibv_post_recv(qp_.get(), requests.data(), &refused);
-        const auto count = static_cast<u32>(code == 0 ? requests.size() : refused - requests.data());
+        const u32 count = batch.taken(code, refused);
         posted_receives_ += count;
         site.counters.posted_receives += count;
-        if (code != 0) return fail({Cause::card_error, {PVRDMA_WC_LOC_QP_OP_ERR, static_cast<u64>(code)}});
+        if (code == 0) continue;
+        refused_receive_ = true;
+        return fail({Cause::card_error, {PVRDMA_WC_LOC_QP_OP_ERR, static_cast<u64>(code)}});
     }
 }
 
@@ -172,10 +186,16 @@ void CardQp::post_receives() {
 void CardQp::flush_unposted() {
     const bool failed = state() == QpState::error;
     if ((failed || state() == QpState::sqe) && (site.lost || sq.head == posted_sends_)) {
+        send_refusal_ = {};
         flush(sq);
         posted_sends_ = sq.head;
     }
     if (failed && (site.lost || rq.head == posted_receives_)) {
+        if (std::exchange(refused_receive_, false) && rq.head != rq.tail) {
+            abi::Cqe entry = retire(rq, PVRDMA_WC_LOC_QP_OP_ERR);
+            entry.vendor_err = raw(Cause::card_error);
+            complete(*recv_cq, entry);
+        }
         flush(rq);
         posted_receives_ = rq.head;
     }
@@ -183,7 +203,7 @@ void CardQp::flush_unposted() {
 
 void CardQp::finish(const ibv_wc& entry) {
     const u64 id = entry.wr_id ^ secret_;
-    if (id >= 2 * is_extra) {
+    if (id >= 2 * is_marker) {
         if (srq == nullptr) return;
         if (srq->queue.head != srq->queue.tail) wake();
         return deliver(*recv_cq, entry.wr_id, PVRDMA_WC_RECV, entry);
@@ -193,6 +213,7 @@ void CardQp::finish(const ibv_wc& entry) {
     const u32 posted = of_send ? posted_sends_ : posted_receives_;
     const auto index = static_cast<u32>(id);
     if (index - queue.head >= posted - queue.head) return;
+    if ((id & is_marker) != 0) return finish_marker(entry);
     // Those before it were unsignaled, and have succeeded.
     while (queue.head != index) poller.publisher.retire(queue);
     const u64 wr_id = queue.wr_id(index);

@@ -26,6 +26,7 @@ private:
     // taken for an SRQ's receive, which keeps the guest's id.
     static constexpr u64 is_receive = u64{1} << 32;
     static constexpr u64 is_extra = u64{1} << 33;
+    static constexpr u64 is_marker = u64{1} << 34;
 
     CardQp(Poller& owner, rm::QpSetup setup, Qpn qpn, Held<ibv_qp> qp);
 
@@ -39,11 +40,13 @@ private:
 
     // Sending, in card_qp_send.cpp.
     void post_sends();
-    void post(SendBatch& batch);
+    bool post(SendBatch& batch);
     void ask_for_completion(ibv_send_wr& request);
     bool find_handle(const rm::SendRequest& request, u32 index, ibv_ah*& found, Fault& fault);
     void fetch_handle(const AddressHandles::Path& path);
     void hold_back(const rm::SendRequest& request, const Fault& fault);
+    bool post_marker();
+    void finish_marker(const ibv_wc& entry);
 
     CardCq& card_send_cq_;
     const u64 secret_;
@@ -52,6 +55,10 @@ private:
     u32 extra_entries_ = 0;
     // Whether the last send that the card was given will complete visibly.
     bool tail_is_signaled_ = true;
+    // Why the card refused the first send that it has not taken, if it did.
+    Fault send_refusal_;
+    // Whether it refused the first receive that it has not taken.
+    bool refused_receive_ = false;
     // Set while another thread changes the QP on the card.
     bool changing_ = false;
     bool awaits_handle_ = false;

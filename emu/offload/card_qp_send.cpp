@@ -56,11 +56,12 @@ void CardQp::post_sends() {
             break;
         }
         Fault fault = read_send(index, request);
+        if (!fault && index == posted_sends_) fault = send_refusal_;
         ibv_ah* path = nullptr;
         if (!fault && is_datagram() && !find_handle(request, index, path, fault)) break;
         if (fault) {
-            post(batch);
-            return hold_back(request, fault);
+            if (post(batch)) hold_back(request, fault);
+            return;
         }
         ibv_send_wr& added = batch.add(secret_ ^ index, signal_all || request.has(abi::send_flag::signaled));
         describe(request.wqe, added);
@@ -83,9 +84,10 @@ void CardQp::ask_for_completion(ibv_send_wr& request) {
     ++card_send_cq_.extra_entries;
 }
 
-void CardQp::post(SendBatch& batch) {
+// Returns whether the card took all of the batch.
+bool CardQp::post(SendBatch& batch) {
     const std::span<ibv_send_wr> requests = batch.requests();
-    if (requests.empty()) return;
+    if (requests.empty()) return true;
     // This frees the guest's slots, as the software back end would. A stalled RC QP can hold its entries for long,
     // so half are left for datagrams.
     if (card_send_cq_.extra_entries < Card::spare_entries / 2) ask_for_completion(requests.back());
@@ -98,22 +100,57 @@ void CardQp::post(SendBatch& batch) {
     if (count != 0) tail_is_signaled_ = (requests[count - 1].send_flags & IBV_SEND_SIGNALED) != 0;
     poller.expect(card_send_cq_);
     poller.expect(rm::counterpart_of<CardCq>(*recv_cq));
-    if (code != 0) fail({Cause::card_error, {PVRDMA_WC_LOC_QP_OP_ERR, static_cast<u64>(code)}});
+    if (code == 0) return true;
+    const Fault fault{Cause::card_error, {PVRDMA_WC_LOC_QP_OP_ERR, static_cast<u64>(code)}};
+    for (const ibv_send_wr& left : requests.subspan(count)) {
+        if (((left.wr_id ^ secret_) & is_extra) == 0) continue;
+        --extra_entries_;
+        --card_send_cq_.extra_entries;
+    }
+    if (refused == nullptr) {
+        fail(fault);
+    } else if (state() == abi::QpState::rts) {
+        send_refusal_ = fault;
+        wake();
+    }
+    return false;
 }
 
 // Completions keep their order, so a request that the card will not get waits until it is the oldest.
 void CardQp::hold_back(const rm::SendRequest& request, const Fault& fault) {
     if (state() != abi::QpState::rts) return;
     if (sq.head != posted_sends_) {
-        if (!tail_is_signaled_) fail(fault);
+        if (!tail_is_signaled_ && !post_marker()) fail(fault);
         return;
     }
+    send_refusal_ = {};
     // A datagram for which there is no route is lost like any other.
     const bool is_lost = fault.cause == Cause::no_route;
     if (is_lost) client->report(number, fault);
     settle_send(request, is_lost ? Fault{} : fault);
     ++posted_sends_;
     wake();
+}
+
+// The card says nothing when unsignaled requests succeed. So an empty, signaled WRITE follows them, in the place of the
+// request that is held back. Only RC needs one, because every datagram is signaled.
+bool CardQp::post_marker() {
+    ibv_send_wr marker{.wr_id = secret_ ^ (is_marker | (posted_sends_ - 1)),
+                       .opcode = IBV_WR_RDMA_WRITE,
+                       .send_flags = IBV_SEND_SIGNALED};
+    ibv_send_wr* refused = nullptr;
+    tail_is_signaled_ = ibv_post_send(qp_.get(), &marker, &refused) == 0;
+    poller.expect(card_send_cq_);
+    return tail_is_signaled_;
+}
+
+void CardQp::finish_marker(const ibv_wc& entry) {
+    // Any of them that failed has had a completion of its own.
+    while (sq.head != posted_sends_) poller.publisher.retire(sq);
+    wake();
+    if (entry.status == IBV_WC_WR_FLUSH_ERR) return note_failure(entry, true);
+    // At once: a peer that allows no WRITEs has refused the marker, and the flushes that follow must not come first.
+    if (state() == abi::QpState::rts && !changing_) post_sends();
 }
 
 // Returns false if the request has to wait for its handle.

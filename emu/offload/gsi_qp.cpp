@@ -35,7 +35,10 @@ bool is_honest(const Datagram& datagram) {
 }  // namespace
 
 void GsiQp::modify(const rm::QpChange& change) {
-    if (state() == abi::QpState::sqe) serve();
+    if (state() == abi::QpState::sqe) {
+        serve();
+        mark_sends_stale();
+    }
     poller.publisher.publish();
     adopt(change.attributes);
 }
@@ -43,6 +46,7 @@ void GsiQp::modify(const rm::QpChange& change) {
 void GsiQp::serve() {
     constexpr u32 most_in_a_turn = 32;
     look_for_posts();
+    if (!flush_stale_sends()) return;
     for (u32 count = 0; state() == abi::QpState::rts && sq.head != sq.tail; ++count) {
         if (count == most_in_a_turn) return wake();
         rm::SendRequest request;

@@ -6,6 +6,8 @@ namespace pvroce::offload {
 namespace {
 
 constexpr u32 entries_per_poll = 32;
+// A guest can refill the rings of failed QPs at no cost to itself, and the core's other clients wait meanwhile.
+constexpr u32 flushes_per_turn = 128;
 constexpr Duration longest_polling = std::chrono::milliseconds{1};
 
 }  // namespace
@@ -17,14 +19,21 @@ Poller::Poller(Site& shared, Fd epoll) : rm::Poller{shared.core}, site{shared}, 
 
 bool Poller::poll(Time now) {
     now_ = now;
+    flushes_left_ = flushes_per_turn;
     bool worked = poll_cqs(longest_polling) || !runnable_.empty();
-    for (const QueuePair* const last = runnable_.last(); !runnable_.empty();) {
+    for (const QueuePair* const last = runnable_.last(); !runnable_.empty() && flushes_left_ != 0;) {
         QueuePair& qp = runnable_.pop();
         qp.serve();
         if (&qp == last) break;
     }
     publisher.publish();
     return worked;
+}
+
+bool Poller::charge_flush() {
+    if (flushes_left_ == 0) return false;
+    --flushes_left_;
+    return true;
 }
 
 bool Poller::rest() {

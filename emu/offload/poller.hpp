@@ -29,6 +29,9 @@ public:
     // Passes on all that the CQ holds now.
     void drain(CardCq& cq);
 
+    // Takes one flushed request from the turn's budget. Returns false if that is spent.
+    bool charge_flush();
+
     void raise(abi::Event event, u32 handle) const;
     // The card has gone: every QP fails.
     void abandon_card();
@@ -46,6 +49,7 @@ private:
     Fd epoll_;
     rm::Client* client_ = nullptr;
     Time now_;
+    u32 flushes_left_ = 0;
     std::unordered_map<Qpn, QueuePair*> qps_;
     IntrusiveQueue<QueuePair, &QueuePair::link> runnable_;
     IntrusiveQueue<CardCq, &CardCq::link> busy_;

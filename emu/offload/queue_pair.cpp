@@ -27,6 +27,7 @@ void QueuePair::adopt(const abi::QpAttributes& changed) {
     if (changed.state == QpState::error) return enter_error(std::nullopt);
     attributes = changed;
     if (state() == QpState::reset) {
+        stale_sends_ = 0;
         sq.clear();
         rq.clear();
     }
@@ -80,8 +81,24 @@ void QueuePair::settle_send(const rm::SendRequest& request, const Fault& fault) 
 }
 
 void QueuePair::flush(rm::WorkQueue& queue) {
-    while (queue.head != queue.tail)
-        complete(&queue == &sq ? *send_cq : *recv_cq, retire(queue, PVRDMA_WC_WR_FLUSH_ERR));
+    while (queue.head != queue.tail && flush_oldest(queue)) {
+    }
+}
+
+bool QueuePair::flush_stale_sends() {
+    while (stale_sends_ != 0 && flush_oldest(sq)) {
+    }
+    return stale_sends_ == 0;
+}
+
+bool QueuePair::flush_oldest(rm::WorkQueue& queue) {
+    if (!poller.charge_flush()) {
+        wake();
+        return false;
+    }
+    if (&queue == &sq && stale_sends_ != 0) --stale_sends_;
+    complete(&queue == &sq ? *send_cq : *recv_cq, retire(queue, PVRDMA_WC_WR_FLUSH_ERR));
+    return true;
 }
 
 void QueuePair::complete(rm::Cq& cq, abi::Cqe entry) {

@@ -34,11 +34,21 @@ protected:
     abi::Cqe retire(rm::WorkQueue& queue, abi::WcStatus outcome);
     // Completes the oldest send request, which never reached the card.
     void settle_send(const rm::SendRequest& request, const Fault& fault);
+    // Flushes what the turn's budget allows, and wakes the QP for the rest.
     void flush(rm::WorkQueue& queue);
+    // As the QP leaves SQE: what is still in the send queue is to be flushed, and never sent.
+    void mark_sends_stale() { stale_sends_ = sq.tail - sq.head; }
+    // Within the same budget. Returns whether none is left.
+    bool flush_stale_sends();
     void complete(rm::Cq& cq, abi::Cqe entry);
 
     Poller& poller;
     Site& site;
+
+private:
+    bool flush_oldest(rm::WorkQueue& queue);
+
+    u32 stale_sends_ = 0;
 };
 
 }  // namespace pvroce::offload

@@ -46,14 +46,13 @@ void CardSrq::post() {
         site.device.counters.count(fault.cause);
         poller_.raise(abi::Event::srq_error, guest.handle);
     }
-    for (ibv_recv_wr* refused = nullptr; queue.head != queue.tail && refused == nullptr && !site.lost;) {
+    for (int code = 0; queue.head != queue.tail && code == 0 && !site.lost;) {
         ReceiveBatch batch{queue, queue.head, domain_of(*guest.pd)};
-        if (ibv_post_srq_recv(srq.get(), batch.requests().data(), &refused) == 0) refused = nullptr;
-        for (const ibv_recv_wr& request : batch.requests()) {
-            if (&request == refused) break;
-            poller_.publisher.retire(queue);
-            site.counters.posted_receives += 1;
-        }
+        ibv_recv_wr* refused = nullptr;
+        code = ibv_post_srq_recv(srq.get(), batch.requests().data(), &refused);
+        const u32 count = batch.taken(code, refused);
+        for (u32 i = 0; i < count; ++i) poller_.publisher.retire(queue);
+        site.counters.posted_receives += count;
     }
 }
 
@@ -69,6 +68,12 @@ ReceiveBatch::ReceiveBatch(const rm::WorkQueue& queue, u32 first, const Domain& 
         requests_[i] = {request.wr_id, i + 1 < count_ ? &requests_[i + 1] : nullptr, sges_[i].data(),
                         static_cast<int>(request.sges.count)};
     }
+}
+
+// A provider that refuses the whole list, as for the QP's state, may name no request.
+u32 ReceiveBatch::taken(int code, const ibv_recv_wr* refused) const {
+    if (code == 0) return count_;
+    return refused != nullptr ? static_cast<u32>(refused - requests_.data()) : 0;
 }
 
 }  // namespace pvroce::offload

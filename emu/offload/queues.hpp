@@ -56,6 +56,8 @@ public:
     ReceiveBatch(const rm::WorkQueue& queue, u32 first, const Domain& domain);
 
     std::span<ibv_recv_wr> requests() { return {requests_.data(), count_}; }
+    // How many of them the card has, from what the post gave.
+    [[nodiscard]] u32 taken(int code, const ibv_recv_wr* refused) const;
 
 private:
     u32 count_;

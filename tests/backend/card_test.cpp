@@ -5,6 +5,7 @@
 
 #include "emu/base/log.hpp"
 #include "emu/mem/flat_view.hpp"
+#include "tests/backend/faulty_card.hpp"
 #include "tests/backend/station.hpp"
 
 namespace pvroce::test {
@@ -33,6 +34,7 @@ public:
         ASSERT_NE(card_name(), "");
         log::set_level(log::Level::warning);
     }
+    void TearDown() override { faulty_card::is_on = false; }
 };
 
 void expect_a_write_to_work(Station& from, Station& to) {
@@ -62,6 +64,138 @@ TEST_F(OnCard, CapabilitiesAreTheSmallerOfOursAndTheCards) {
     const std::vector<GuestAddress> pages(offered.max_mr_size / page_size + 1, a.driver.allocate(page_size).start);
     EXPECT_TRUE(a.driver.try_command(abi::CreateMr{1, offered.max_mr_size, a.driver.directory_of(pages), a.driver.pd, 0,
                                                    0, static_cast<u32>(pages.size())}));
+}
+
+TEST_F(OnCard, ScatterToCqeIsOffWhenAQpIsMade) {
+    Station a{1};
+    const Endpoint end{a};
+    EXPECT_EQ(faulty_card::scatter_to_cqe, "0");
+}
+
+// Soft-RoCE's provider refuses a misaligned atomic at the post.
+TEST_F(OnCard, ASendThatItRefusesFailsInItsTurn) {
+    Station a{1};
+    Station b{2};
+    constexpr u32 signaled = abi::send_flag::signaled;
+    for (const std::vector<u32>& earlier : {std::vector<u32>{}, {signaled}, {0}, {signaled, 0, 0}}) {
+        for (const u32 peer_access : {abi::access::remote, 0U}) {
+            SCOPED_TRACE(fmt::format("after {} requests, with access {}", earlier.size(), peer_access));
+            Endpoint client{a};
+            Endpoint server{b};
+            connect(client, server, [peer_access](abi::QpAttributes& attributes) { attributes.access = peer_access; });
+            const Sges whole{client.buffer.sge(0, Endpoint::size)};
+            Outcomes sent;
+            Outcomes received;
+            for (const u32 flags : earlier) {
+                const u64 id = received.size();
+                server.expect(id, {server.buffer.sge(0, Endpoint::size)});
+                apps::enqueue(client.qp.sq, request(PVRDMA_WR_SEND, id, flags), whole);
+                received.emplace_back(id, success);
+                if (flags != 0) sent.emplace_back(id, success);
+            }
+            abi::SendWqe misaligned =
+                atomic(PVRDMA_WR_ATOMIC_FETCH_AND_ADD, server.buffer.address(1), server.buffer.key, 1);
+            misaligned.wr_id = 8;
+            misaligned.send_flags = 0;
+            apps::enqueue(client.qp.sq, misaligned, Sges{client.buffer.sge(0, 8)});
+            client.send(request(PVRDMA_WR_SEND, 9), whole);
+            sent.insert(sent.end(), {{8, PVRDMA_WC_LOC_QP_OP_ERR}, {9, flushed}});
+            EXPECT_EQ(client.outcomes(sent.size()), sent);
+            EXPECT_EQ(server.outcomes(received.size()), received);
+            EXPECT_EQ(client.state(), abi::QpState::error);
+            EXPECT_FALSE(client.cq.poll());
+        }
+    }
+}
+
+TEST_F(OnCard, ADatagramThatItRefusesStopsOnlyTheSendQueue) {
+    faulty_card::is_on = true;
+    Station a{1};
+    Endpoint sender{a, {.type = abi::QpType::ud}};
+    Endpoint receiver{a, {.type = abi::QpType::ud}};
+    connect(sender, receiver);
+    for (const u64 id : {1, 2}) receiver.expect(id, {receiver.buffer.sge(0, 200)});
+    apps::enqueue(sender.qp.sq, datagram(receiver, 1), Sges{sender.buffer.sge(0, 1)});
+    apps::enqueue(sender.qp.sq, datagram(receiver, 2), Sges{sender.buffer.sge(0, faulty_card::refused_length)});
+    sender.send(datagram(receiver, 3), {sender.buffer.sge(0, 1)});
+    EXPECT_EQ(sender.outcomes(3), (Outcomes{{1, success}, {2, PVRDMA_WC_LOC_QP_OP_ERR}, {3, flushed}}));
+    sender.set_state(abi::QpState::rts);
+    sender.send(datagram(receiver, 4), {sender.buffer.sge(0, 1)});
+    EXPECT_EQ(sender.outcomes(1), (Outcomes{{4, success}}));
+    EXPECT_EQ(receiver.outcomes(2), (Outcomes{{1, success}, {2, success}}));
+}
+
+TEST_F(OnCard, AReceiveThatItRefusesFailsInItsTurnEvenIfItIsNotNamed) {
+    faulty_card::is_on = true;
+    Station a{1};
+    for (const u32 length : {faulty_card::refused_length, faulty_card::unnamed_length}) {
+        Endpoint client{a};
+        Endpoint server{a};
+        connect(client, server);
+        server.expect(1, {server.buffer.sge(0, 8)});
+        apps::enqueue(server.qp.rq, abi::RecvWqe{2, 0, 0}, Sges{server.buffer.sge(0, length)});
+        server.expect(3, {server.buffer.sge(0, 8)});
+        EXPECT_EQ(server.outcomes(3), (Outcomes{{1, flushed}, {2, PVRDMA_WC_LOC_QP_OP_ERR}, {3, flushed}}));
+    }
+}
+
+TEST_F(OnCard, ALongFlushLetsOtherQpsGoFirst) {
+    constexpr u32 depth = 2048;
+    Station a{1};
+    Endpoint flooder{a, {.depth = depth}};
+    DriverQp other = a.driver.make_qp(flooder.cq, flooder.cq, {});
+    for (const DriverQp* const qp : {&flooder.qp, &other}) {
+        a.driver.bring_up(*qp, apps::attributes_towards(a.device().mac, a.address, qp->number));
+        a.driver.modify(*qp, abi::qp_mask::state, {.state = abi::QpState::error});
+    }
+    Outcomes expected;
+    for (u64 id = 0; id < depth; ++id) {
+        apps::enqueue(flooder.qp.sq, request(PVRDMA_WR_SEND, id), {});
+        expected.emplace_back(id, flushed);
+    }
+    apps::enqueue(other.sq, request(PVRDMA_WR_SEND, depth), {});
+    // Between two turns, so that the next one finds both.
+    const rm::Hardware hardware = a.served->hardware();
+    hardware.cores.run_on(hardware.backend.poller()->core, [&] {
+        a.driver.ring_send(flooder.qp);
+        a.driver.ring_send(other);
+    });
+    Outcomes outcomes = flooder.outcomes(depth + 1);
+    const auto others = std::ranges::find(outcomes, Outcomes::value_type{depth, flushed});
+    ASSERT_LT(others - outcomes.begin(), depth / 4);
+    outcomes.erase(others);
+    EXPECT_EQ(outcomes, expected);
+}
+
+TEST_F(OnCard, ALongFlushInSqeGoesOnAfterTheReturnToRts) {
+    constexpr u32 depth = 2048;
+    Station a{1};
+    Endpoint sender{a, {.type = abi::QpType::ud, .depth = depth}};
+    sender.connect(sender);
+    abi::SendWqe no_source = datagram(sender, 0);
+    no_source.wr.ud.av.gid_index = 9;
+    sender.send(no_source, {});
+    ASSERT_EQ(sender.next().status, PVRDMA_WC_LOC_QP_OP_ERR);
+    Outcomes expected;
+    for (u64 id = 1; id < depth; ++id) {
+        apps::enqueue(sender.qp.sq, datagram(sender, id), {});
+        expected.emplace_back(id, flushed);
+    }
+    // With no doorbell, so that all of them are still there.
+    sender.qp.sq.publish_tail();
+    sender.set_state(abi::QpState::rts);
+    sender.send(datagram(sender, depth), {sender.buffer.sge(0, 1)});
+    expected.emplace_back(depth, success);
+    EXPECT_EQ(sender.outcomes(depth), expected);
+}
+
+TEST_F(OnCard, AQpWithoutResponderResourcesIsNotOpenToReadsOrAtomics) {
+    Station a{1};
+    for (const u8 resources : {0, 1}) {
+        Endpoint end{a};
+        end.connect(end, [resources](abi::QpAttributes& attributes) { attributes.max_dest_rd_atomic = resources; });
+        EXPECT_EQ(faulty_card::access_flags, resources != 0 ? abi::access::remote : abi::access::remote_write);
+    }
 }
 
 TEST_F(OnCard, OnlyTheAddressesThatWereAddedAreRemoved) {

@@ -51,7 +51,8 @@ def card(guests):
 
 
 def on_card(names):
-    return f"PVROCE_CARD=rxe0 exec hosted /share/backend-tests --gtest_filter='{names}'"
+    """The environment asks for scatter to CQE, which the back end has to overrule."""
+    return f"MLX5_SCATTER_TO_CQE=1 PVROCE_CARD=rxe0 exec hosted /share/backend-tests --gtest_filter='{names}'"
 
 
 def passed(output):
@@ -78,7 +79,7 @@ def test_rping_connects_to_a_device(card, guests):
 
 
 def test_what_only_a_card_has(card):
-    assert passed(card.run(on_card(f"OnCard.*:-{NEEDS_IB_CM}"), 900)) >= 10
+    assert passed(card.run(on_card(f"OnCard.*:-{NEEDS_IB_CM}"), 900)) >= 17
 
 
 def test_a_loaded_ib_cm_stops_only_mads(card):
