@@ -41,6 +41,8 @@ std::optional<AreaSettings> AreaSettings::read(u64 address) {
         if (const auto area = parse_area(*line)) {
             if (area->start > address) break;
             is_inside = address < area->end;
+            settings.inode_ = area->inode;
+            settings.offset_ = area->offset + (address - area->start);
         }
         if (!is_inside) continue;
         if (auto key = field_of(*line, "ProtectionKey:"))
@@ -55,7 +57,9 @@ std::optional<AreaSettings> AreaSettings::read(u64 address) {
 
 std::optional<AreaSettings> AreaSettings::of(const Area& area) {
     const OwnedPages sample = area.shared ? quick_place(page_size) : OwnedPages{};
-    return read(sample && page_calls::duplicate(area.start, page_size, sample.start()) ? sample.start() : area.start);
+    const auto found =
+        read(sample && page_calls::duplicate(area.start, page_size, sample.start()) ? sample.start() : area.start);
+    return found && found->inode_ == area.inode && found->offset_ == area.offset ? found : std::nullopt;
 }
 
 void AreaSettings::add_flag(std::string_view flag) {

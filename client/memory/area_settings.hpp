@@ -11,6 +11,7 @@ public:
     // only in a place like this, below the program's own memory.
     static OwnedPages quick_place(u64 length);
     static std::optional<AreaSettings> read(u64 address);
+    // Gives nothing if another thread has mapped something else there since the areas were read.
     static std::optional<AreaSettings> of(const Area& area);
 
     // Whether the program has asked for nothing that it would miss while the pages are in a file.
@@ -27,6 +28,9 @@ private:
 
     // A bit for each entry in the table of advice.
     u32 advice_ = 0;
+    // What is mapped at the address that was read.
+    ino_t inode_ = 0;
+    u64 offset_ = 0;
     int protection_key_ = 0;
     bool is_locked_ = false;
     bool locks_on_fault_ = false;

@@ -82,8 +82,9 @@ Places::Places(const std::vector<Area>& areas) {
 std::vector<Area> Places::of(const PageFile& file, u64 offset, u64 length) const {
     std::vector<Area> parts;
     const auto end_in_file = [](const Area& area) { return std::pair{area.inode, area.offset + area.length()}; };
-    for (auto area = std::ranges::upper_bound(areas_, std::pair{file.inode(), offset}, {}, end_in_file);
-         area != areas_.end() && file.is_file(area->device, area->inode) && area->offset < offset + length; ++area) {
+    for (auto area = std::ranges::upper_bound(areas_, std::pair{file.id().inode, offset}, {}, end_in_file);
+         area != areas_.end() && file.id() == FileId{area->device, area->inode} && area->offset < offset + length;
+         ++area) {
         Area& part = parts.emplace_back(*area);
         part.offset = std::max(area->offset, offset);
         part.start += part.offset - area->offset;
@@ -147,10 +148,11 @@ bool MovedPages::move_part_back(Area part, bool is_single_threaded) {
     // The frames of these very calls would change between the copy and the replacement.
     if (part.offset < offset_ || part.holds_own_stack()) return false;
     forget_front(part.offset - offset_);
-    const auto settings = AreaSettings::of(part);
     const int fd = part.shared ? file_->get() : -1;
+    const auto settings = AreaSettings::of(part);
+    if (!settings) return false;
     const HeldPages held{part.start, part.length(), HeldPages::From::writes, is_single_threaded};
-    if (!settings || !held) return false;
+    if (!held) return false;
     for (u64 place = part.start; place < part.end; place += move_step) {
         const u64 length = std::min(move_step, part.end - place);
         const u64 copy = original_.start();
@@ -183,10 +185,10 @@ void MovedPages::free_in_file(u64 offset, u64 length) const {
 }
 
 std::optional<MovedPages::PrivateView> MovedPages::map_privately(const Area& part) const {
-    const auto settings = AreaSettings::of(part);
     OwnedPages view = OwnedPages::of_file(file_->get(), part.offset, part.length(), MAP_PRIVATE);
-    if (!settings || !view || HeldPages::has_fault_handler(part.start, part.length()) ||
-        !settings->apply(view.start(), part.length(), part.protection) ||
+    if (!view || HeldPages::has_fault_handler(part.start, part.length())) return std::nullopt;
+    const auto settings = AreaSettings::of(part);
+    if (!settings || !settings->apply(view.start(), part.length(), part.protection) ||
         !view.move_front_to(part.start, part.length())) {
         return std::nullopt;
     }

@@ -18,8 +18,6 @@ struct Buffer {
     const char* mark = &marker;
     std::size_t size;
     const ibv_pd* pd;
-    // Where libibverbs keeps it, so that its ibv_export_buf_dmabuf_fd() finds that there is none.
-    int dmabuf_fd = -1;
     void* start;
 };
 

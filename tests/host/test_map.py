@@ -28,7 +28,7 @@ def test_memory_with_two_poll_cores_and_this_users_privileges(programs, test_pro
     with Daemon(programs, eal, launcher=launcher) as daemon:
         enter = ["nsenter", f"--target={daemon.process.pid}", "--net",
                  *([] if os.geteuid() == 0 else ["--user", "--preserve-credentials"])]
-        result = subprocess.run(
-            [*enter, programs / "pvroce", "run", "--memory=map", test_programs / "host-tests", "--gtest_filter=Memory.*"],
-            env=daemon.environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=120)
+        tests = [test_programs / "host-tests", "--gtest_filter=Memory.*"]
+        result = subprocess.run([*enter, programs / "pvroce", "run", "--memory=map", *tests], env=daemon.environment,
+                                stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=120)
     assert result.returncode == 0 and re.search(r"PASSED  \] [1-9]", result.stdout), result.stdout[-6000:]
