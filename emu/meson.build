@@ -23,7 +23,7 @@ data_path_library = static_library(
   'mem/copier.cpp', 'mem/process_memory.cpp',
   'rm/key_table.cpp', 'rm/publisher.cpp', 'rm/ring_scan.cpp',
   'roce/adapter.cpp', 'roce/congestion.cpp', 'roce/diagnosis.cpp', 'roce/engine.cpp', 'roce/queue_pair.cpp', 'roce/rate_control.cpp',
-  'roce/requester.cpp', 'roce/requester_receive.cpp', 'roce/requester_send.cpp',
+  'roce/requester.cpp', 'roce/requester_receive.cpp', 'roce/requester_send.cpp', 'roce/requester_timers.cpp',
   'roce/responder_queue.cpp', 'roce/responder_receive.cpp', 'roce/responder_reply.cpp', 'roce/short_path.cpp',
   dependencies: [base, fmt, isal],
   cpp_args: '-fno-semantic-interposition',

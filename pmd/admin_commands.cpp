@@ -59,7 +59,9 @@ json AdminCommands::statistics(bool with_clients) const {
     const auto seconds = [](Duration time) { return std::chrono::duration<double>{time}.count(); };
     json cores = json::array();
     for (u32 id = 0; id < services_.plane->count(); ++id)
-        cores.push_back({{"id", id}, {"busy_seconds", seconds(services_.plane->busy_time(id))}});
+        cores.push_back({{"id", id},
+                         {"busy_seconds", seconds(services_.plane->busy_time(id))},
+                         {"stalled", services_.plane->is_stalled(id)}});
     json status{{"pid", getpid()},
                 {"version", PVROCE_VERSION},
                 {"uptime_seconds", seconds(Clock::now() - started_)},

@@ -18,23 +18,10 @@ public:
 
     Result<> launch(const std::vector<Pinning>& pinnings, Idle idle, const std::string& netdev) {
         const auto count = static_cast<u32>(pinnings.size());
-        PVROCE_LET(rcu_memory, Mapping::zeros(rte_rcu_qsbr_get_memsize(count)));
-        rcu_memory_ = std::move(rcu_memory);
-        fabric_.rcu = reinterpret_cast<rte_rcu_qsbr*>(rcu_memory_.data());
-        rte_rcu_qsbr_init(fabric_.rcu, count);
         PVROCE_LET(incident_fd, make_eventfd());
         incident_fd_ = std::move(incident_fd);
         PVROCE_TRY(open_uplink(count, netdev));
-        // A full inbox, the outbox, the frames that wait to be handed over, and those that the uplink holds.
-        const u32 buffers =
-            Mailbox::size + 3 * roce::Outbox::capacity + (fabric_.port ? Port::queue_size + Port::descriptors : 0);
-        PVROCE_LET(pool, make_pool(count * buffers, wire::buffer_size, count));
-        fabric_.pool = std::move(pool);
-
-        for (u32 id = 0; id < count; ++id) {
-            PVROCE_LET(wakeup, make_eventfd());
-            fabric_.mailboxes.emplace_back().wakeup = std::move(wakeup);
-        }
+        PVROCE_TRY(fabric_.prepare(count));
         for (u32 id = 0; id < count; ++id) {
             PVROCE_LET(epoll, Fd::adopt(epoll_create1(EPOLL_CLOEXEC), "epoll_create1"));
             cores_.push_back(std::make_unique<PollCore>(fabric_, id, std::move(epoll)));
@@ -48,23 +35,51 @@ public:
     void run_on(u32 core, const std::function<void()>& work) override { cores_[core]->call(work); }
     void wake(u32 core) override { fabric_.mailboxes[core].wake(); }
 
+    void wake_for(const rm::Client& client, u32 core) override { cores_[core]->wake_for(client); }
+    [[nodiscard]] bool is_stalled(u32 core) const override { return cores_[core]->is_stalled(); }
+
     // rte_rcu_qsbr_synchronize() spins, and may do so on the CPU that a poll core is waiting for.
-    void synchronize() override {
+    bool synchronize_with(rm::CoreSet needed) override {
         constexpr int quick_looks = 50;
-        // Pairs with the fence in rte_rcu_qsbr_thread_online().
-        std::atomic_thread_fence(std::memory_order_seq_cst);
-        const u64 token = rte_rcu_qsbr_start(fabric_.rcu);
-        for (int looks = 0; rte_rcu_qsbr_check(fabric_.rcu, token, false) == 0; ++looks) {
-            if (looks >= quick_looks) std::this_thread::sleep_for(std::chrono::microseconds{10});
+        const Tokens tokens = start_grace_period();
+        bool all_passed = true;
+        for (u32 id = 0; id < count(); ++id) {
+            for (int looks = 0; !cores_[id]->grace_period.has_passed(tokens[id]); ++looks) {
+                if (looks < quick_looks) continue;
+                const bool stalled = is_stalled(id);
+                if (stalled && (needed >> id & 1) == 0) {
+                    all_passed = false;
+                    break;
+                }
+                std::this_thread::sleep_for(std::chrono::microseconds{stalled ? 1000 : 10});
+            }
         }
+        if (has_garbage_) free_garbage();
+        return all_passed;
     }
 
-    void watch(rm::Client& client) override {
-        for (const auto& core : cores_) core->call([&] { core->watch(client); });
+    void free_later(std::shared_ptr<const void> unpublished) override {
+        const std::lock_guard lock{mutex_};
+        garbage_.emplace_back(start_grace_period(), std::move(unpublished));
+        has_garbage_ = true;
     }
 
-    void unwatch(rm::Client& client) override {
-        for (const auto& core : cores_) core->call([&] { core->unwatch(client); });
+    void add_client(const rm::Client& client) override {
+        const std::lock_guard lock{mutex_};
+        clients_.insert(&client);
+    }
+
+    void remove_client(const rm::Client& client) override {
+        const std::lock_guard lock{mutex_};
+        clients_.erase(&client);
+    }
+
+    void watch(rm::Client& client, u32 core) override {
+        run_on(core, [&] { cores_[core]->watch(client); });
+    }
+
+    void unwatch(rm::Client& client, u32 core) override {
+        run_on(core, [&] { cores_[core]->unwatch(client); });
     }
 
     // Incidents that find the ring full are only counted.
@@ -88,7 +103,18 @@ public:
 
     Census census() override {
         Census census;
-        for (const auto& core : cores_) core->call([&] { core->add_to(census); });
+        for (const auto& core : cores_) {
+            ClientSet::Cursor cursor;
+            std::vector<Census::Qp> step;
+            step.reserve(ClientSet::census_step);
+            for (bool more = true; more && core->try_call([&] { more = core->clients().add_to(step, cursor); });) {
+                census.qps.insert(census.qps.end(), step.begin(), step.end());
+                step.clear();
+            }
+        }
+        const std::lock_guard lock{mutex_};
+        for (const rm::Client* const client : clients_) census.clients[client->id()].device = &client->device();
+        std::erase_if(census.qps, [&census](const Census::Qp& qp) { return !census.clients.contains(qp.client); });
         return census;
     }
 
@@ -105,17 +131,15 @@ public:
                 qp.fail({Cause::injected});
                 ++rule.hits;
             };
-            run_on(core, [&] {
+            // The QPs of a stalled core are struck at their next packet.
+            cores_[core]->try_call([&] {
                 for (const Switch::Station& station : fabric_.roce_switch.stations())
                     station.adapter->qps().each(strike);
             });
         }
     }
 
-    void plug(roce::Adapter& adapter) override {
-        const auto old = fabric_.roce_switch.add(adapter);
-        synchronize();
-    }
+    void plug(roce::Adapter& adapter) override { retire(fabric_.roce_switch.add(adapter)); }
 
     void unplug(const roce::Adapter& adapter) override {
         const auto old = fabric_.roce_switch.remove(adapter);
@@ -124,6 +148,24 @@ public:
 
 private:
     static constexpr unsigned incident_capacity = 256;
+    using Tokens = std::array<u64, abi::limits::cores>;
+
+    Tokens start_grace_period() {
+        std::atomic_thread_fence(std::memory_order_seq_cst);
+        Tokens tokens{};
+        for (u32 id = 0; id < count(); ++id) tokens[id] = cores_[id]->grace_period.start();
+        return tokens;
+    }
+
+    void free_garbage() {
+        const std::lock_guard lock{mutex_};
+        for (; !garbage_.empty(); garbage_.pop_front()) {
+            for (u32 id = 0; id < count(); ++id) {
+                if (!cores_[id]->grace_period.has_passed(garbage_.front().first[id])) return;
+            }
+        }
+        has_garbage_ = false;
+    }
 
     Result<> open_uplink(u32 cores, const std::string& netdev) {
         PVROCE_LET(port, Port::open_dpdk(*this, cores));
@@ -138,13 +180,19 @@ private:
         return {};
     }
 
-    Mapping rcu_memory_;
     Fabric fabric_;
     std::vector<std::unique_ptr<PollCore>> cores_;
     std::vector<roce::Engine*> engines_;
     Ring<rm::Incident> incidents_{incident_capacity};
     Fd incident_fd_;
     std::atomic<bool> incidents_announced_{false};
+
+    // No poll core takes this.
+    std::mutex mutex_;
+    std::set<const rm::Client*> clients_;
+    // What a stalled core may still hold, oldest first.
+    std::deque<std::pair<Tokens, std::shared_ptr<const void>>> garbage_;
+    std::atomic<bool> has_garbage_{false};
 };
 
 }  // namespace

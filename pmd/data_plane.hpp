@@ -21,7 +21,7 @@ public:
 
     [[nodiscard]] virtual std::span<roce::Engine* const> engines() const = 0;
 
-    // It waits for the cores.
+    // It waits for the cores, and leaves out the QPs of any that is stalled.
     virtual Census census() = 0;
     // In turns that found work.
     [[nodiscard]] virtual Duration busy_time(u32 core) const = 0;

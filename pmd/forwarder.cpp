@@ -4,9 +4,24 @@
 
 namespace pvroce::pmd {
 
+Result<> Fabric::prepare(u32 cores) {
+    // For each core: a full inbox, the outbox, the frames that wait for other cores, and those that the uplink holds.
+    const u32 waiting = cores > 1 ? Mailbox::most_waiting : 0;
+    const u32 buffers = Mailbox::size + roce::Outbox::capacity + waiting +
+                        (port ? Port::queue_size + Port::descriptors + 2 * roce::Outbox::capacity : 0);
+    PVROCE_LET(made, make_pool(cores * buffers, wire::buffer_size, cores));
+    pool = std::move(made);
+    for (u32 id = 0; id < cores; ++id) {
+        PVROCE_LET(wakeup, make_eventfd());
+        mailboxes.emplace_back().wakeup = std::move(wakeup);
+    }
+    return {};
+}
+
 Forwarder::Forwarder(Fabric& fabric, u32 id, roce::Engine& engine)
     : fabric_{fabric}, id_{id}, engine_{engine}, port_{fabric.port.get()}, outbound_(fabric.mailboxes.size()) {
-    for (auto& deliveries : outbound_) deliveries.reserve(roce::Outbox::capacity);
+    for (Outbound& outbound : outbound_) outbound.waiting.reserve(roce::Outbox::capacity);
+    engine.find_backlog = std::bind_front(&Forwarder::find_backlog, this);
     engine.find_adapter = [&fabric](const Mac& mac) {
         const Station* const station = fabric.roce_switch.find(mac);
         return station != nullptr ? station->adapter : nullptr;
@@ -17,16 +32,16 @@ Forwarder::Forwarder(Fabric& fabric, u32 id, roce::Engine& engine)
 bool Forwarder::turn() {
     const Instruments::Set& set = fabric_.instruments.get();
     instruments_ = set.faults.empty() && set.captures.empty() ? nullptr : &set;
-    engine_.injector = set.faults.empty() ? nullptr : &fabric_.instruments;
+    engine_.injector = set.fails_requests ? &fabric_.instruments : nullptr;
 
     bool worked = has_outbound_ && hand_over();
+    const u64 full = full_egresses();
+    const bool takes_more = !is_pushed_back();
     worked |= receive_from_other_cores();
-    if (!has_outbound_ && delayed_.deadline() <= engine_.now()) worked |= release_delayed();
-    if (port_ != nullptr) {
-        if (!has_outbound_) worked |= receive_from_uplink();
-        engine_.set_uplink_full(port_->is_full(id_));
-    }
-    if (!has_outbound_ && replace_buffers() && engine_.has_work()) worked |= transmit();
+    if (takes_more && delayed_.deadline() <= engine_.now()) worked |= release_delayed();
+    if (takes_more && port_ != nullptr) worked |= receive_from_uplink();
+    engine_.set_full_egresses(full);
+    if (replace_buffers() && engine_.has_work()) worked |= transmit();
     // Others are told of frames only now, when this core has finished reading them.
     if (has_outbound_) hand_over();
     if (port_ == nullptr) return worked;
@@ -37,9 +52,10 @@ bool Forwarder::turn() {
 }
 
 bool Forwarder::must_poll() const {
+    if (has_outbound_ || engine_.is_holding()) return true;
     if (port_ == nullptr) return false;
     const bool listens = id_ < port_->queues && port_->wakeup_fd() < 0 && port_->up;
-    return listens || port_->has_backlog(id_) || engine_.is_holding();
+    return listens || port_->has_backlog(id_);
 }
 
 bool Forwarder::has_mail() const {
@@ -51,8 +67,9 @@ bool Forwarder::receive_from_other_cores() {
     if (inbox.empty()) return false;
     std::array<Mailbox::Delivery, roce::tunables::burst> burst;
     const std::span deliveries{burst.data(), inbox.pop(burst)};
-    for (const auto& [buffer, station_id, qpn] : deliveries) {
-        if (const Station* const station = fabric_.roce_switch.find(station_id)) deliver(*station, qpn, buffer);
+    for (const Delivery& delivery : deliveries) {
+        const Station* const station = fabric_.roce_switch.find(delivery.to.station);
+        station != nullptr ? (void)deliver(delivery, *station) : take_notice(delivery, nullptr);
     }
     engine_.end_receiving();
     for (const Mailbox::Delivery& delivery : deliveries) rte_pktmbuf_free(delivery.buffer);
@@ -86,20 +103,17 @@ bool Forwarder::receive_from_uplink() {
 bool Forwarder::transmit() {
     outbox_.reset(frames_);
     engine_.transmit(outbox_);
-    const auto frames = outbox_.frames();
-    for (u32 index = 0; index < frames.size();) {
-        const auto& [draft, sender] = frames[index];
+    for (u32 index = 0; index < outbox_.size();) {
+        const auto& [draft, sender] = outbox_.frames()[index];
         rte_mbuf*& buffer = buffers_[index++];
         last_receiver_ = nullptr;
         buffer->data_off = static_cast<u16>(draft.frame - static_cast<u8*>(buffer->buf_addr));
         set_size(buffer, draft.size);
         if (instruments_ == nullptr || inspect(bytes_in(buffer), sender)) route(buffer, &sender->adapter, sender);
         // All of a connected QP's frames have one address, so a run of them for this core is switched once.
-        if (last_receiver_ != nullptr && instruments_ == nullptr && !sender->is_datagram() &&
+        if (last_receiver_ != nullptr && engine_.uses_fast_paths && !sender->is_datagram() &&
             !wire::destination_mac(draft.frame).is_group()) {
-            const u32 start = index;
-            while (index < frames.size() && frames[index].sender == sender) ++index;
-            engine_.receive(*last_receiver_, frames.subspan(start, index - start));
+            receive_run(*last_receiver_, index);
         }
         if (rte_mbuf_refcnt_read(buffer) == 1) continue;
         rte_pktmbuf_free(std::exchange(buffer, nullptr));
@@ -109,12 +123,30 @@ bool Forwarder::transmit() {
     return outbox_.size() != 0;
 }
 
+// Takes the frames from `index` on that have the same sender as the one before.
+void Forwarder::receive_run(roce::QueuePair& receiver, u32& index) {
+    // Such a fault acts on a QP as it sees a frame, so the frames before have to have been received.
+    if (instruments_ != nullptr && instruments_->fails_qps) return;
+    const auto frames = outbox_.frames();
+    roce::QueuePair* const sender = frames[index - 1].sender;
+    u32 start = index;
+    for (; index < frames.size() && frames[index].sender == sender; ++index) {
+        const wire::Draft& draft = frames[index].draft;
+        if (instruments_ == nullptr || inspect({draft.frame, draft.size}, sender)) continue;
+        engine_.receive(receiver, frames.subspan(start, index - start));
+        start = index + 1;
+    }
+    engine_.receive(receiver, frames.subspan(start, index - start));
+}
+
 // Whoever keeps the buffer takes a reference. A frame from the uplink has no origin, and a delayed one no sender.
 void Forwarder::route(rte_mbuf* buffer, const roce::Adapter* origin, roce::QueuePair* sender) {
     const ConstBytes frame = bytes_in(buffer);
-    if (fabric_.roce_switch.route(origin, frame,
-                                  [&](const Station& station, Qpn qpn) { deliver(station, qpn, buffer); }))
-        return;
+    const auto to_qp = [&](const Station& station, Qpn qpn, const wire::KnownIcrc& known) {
+        const u8 egress = deliver({buffer, {station.id, qpn}}, station, known);
+        if (sender != nullptr) sender->last_egress = egress;
+    };
+    if (fabric_.roce_switch.route(origin, frame, to_qp)) return;
     if (origin != nullptr && port_ != nullptr && !origin->device.isolated) return send_out(buffer, *origin, sender);
     if (wire::destination_mac(frame.data()).is_group()) return;
     if (sender != nullptr) {
@@ -126,27 +158,34 @@ void Forwarder::route(rte_mbuf* buffer, const roce::Adapter* origin, roce::Queue
     }
 }
 
-void Forwarder::deliver(const Station& station, Qpn qpn, rte_mbuf* buffer) {
+u8 Forwarder::deliver(const Delivery& delivery, const Station& station, const wire::KnownIcrc& known) {
+    const Qpn qpn = delivery.to.qpn;
     roce::QueuePair* const qp = station.adapter->find(qpn);
-    if (qp == nullptr) {
-        if (buffer == nullptr) return;
+    const u32 owner = qp != nullptr ? qp->core.load(std::memory_order_acquire) : id_;
+    if (owner != id_) {
+        queue_for(owner, delivery, station);
+        return static_cast<u8>(owner);
+    }
+    if (delivery.kind != Delivery::Kind::frame) {
+        take_notice(delivery, qp);
+    } else if (qp != nullptr) {
+        engine_.receive(*(last_receiver_ = qp), bytes_in(delivery.buffer), known);
+    } else {
         // In a damaged frame, the QP number means nothing.
         wire::Packet packet;
-        const Cause damage = wire::parse(bytes_in(buffer), packet);
+        const Cause damage = wire::parse(bytes_in(delivery.buffer), packet);
         const Fault fault{damage != Cause::none ? damage : Cause::unknown_qp, {raw(qpn)}};
         if (log::enabled(log::Level::debug)) station.adapter->cores().report({fault, 0, qpn});
-        return station.adapter->device.counters.count(fault.cause);
+        station.adapter->device.counters.count(fault.cause);
     }
-    const u32 owner = qp->core.load(std::memory_order_acquire);
-    if (owner == id_)
-        return buffer != nullptr ? engine_.receive(*(last_receiver_ = qp), bytes_in(buffer)) : fail_on_purpose(*qp);
-    if (buffer != nullptr) rte_mbuf_refcnt_update(buffer, 1);
-    outbound_[owner].push_back({buffer, station.id, qpn});
-    has_outbound_ = true;
+    return roce::egress::none;
 }
 
 void Forwarder::send_out(rte_mbuf* buffer, const roce::Adapter& origin, roce::QueuePair* sender) {
-    if (sender != nullptr) sender->uses_uplink = true;
+    if (sender != nullptr) {
+        sender->last_egress = roce::egress::uplink;
+        sender->uplink_position = port_->next_position(id_) + static_cast<u32>(for_uplink_.size());
+    }
     if (port_->fits(bytes_in(buffer))) {
         rte_mbuf_refcnt_update(buffer, 1);
         for_uplink_.push_back(buffer);
@@ -159,21 +198,6 @@ void Forwarder::send_out(rte_mbuf* buffer, const roce::Adapter& origin, roce::Qu
 
 void Forwarder::note_uplink_burst(std::size_t frames) {
     if (frames >= Port::burst_size && port_->wakeup_fd() < 0) last_stream_ = engine_.now();
-}
-
-bool Forwarder::hand_over() {
-    bool moved = false;
-    has_outbound_ = false;
-    for (u32 core = 0; core < outbound_.size(); ++core) {
-        std::vector<Mailbox::Delivery>& waiting = outbound_[core];
-        if (waiting.empty()) continue;
-        const unsigned count = fabric_.mailboxes[core].inbox.push(waiting);
-        fabric_.mailboxes[core].wake();
-        waiting.erase(waiting.begin(), waiting.begin() + count);
-        moved |= count != 0;
-        has_outbound_ |= !waiting.empty();
-    }
-    return moved;
 }
 
 bool Forwarder::replace_buffers() {

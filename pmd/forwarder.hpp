@@ -1,8 +1,6 @@
 // One core's share of the switch: it carries RoCE frames between its engine, the other cores and the uplink.
 #pragma once
 
-#include <rte_rcu_qsbr.h>
-
 #include "emu/roce/engine.hpp"
 #include "pmd/delay_line.hpp"
 #include "pmd/instruments.hpp"
@@ -14,8 +12,10 @@ namespace pvroce::pmd {
 
 // What the cores share.
 struct Fabric {
+    // Gives the fabric a mailbox for each core, and enough buffers for them. The port has been set, if there is one.
+    Result<> prepare(u32 cores);
+
     Pool pool;
-    rte_rcu_qsbr* rcu = nullptr;
     Switch roce_switch;
     Instruments instruments;
     std::deque<Mailbox> mailboxes;
@@ -29,10 +29,14 @@ public:
     // Receives and transmits a burst, and returns whether any frame moved.
     bool turn();
 
-    // Whether it waits for another core.
-    [[nodiscard]] bool is_held_up() const { return has_outbound_ || buffers_missing_; }
+    // Whether it waits for another core, which is likely to catch up at any moment.
+    [[nodiscard]] bool is_held_up() const { return is_pushed_back() || buffers_missing_; }
     // Whether something can happen that will not wake the core.
     [[nodiscard]] bool must_poll() const;
+    // Passes on what the engine's timers have left for other cores.
+    void end_turn() {
+        if (has_outbound_) hand_over();
+    }
     // Whether another thread has left it work.
     [[nodiscard]] bool has_mail() const;
     [[nodiscard]] Time deadline() const { return delayed_.deadline(); }
@@ -40,16 +44,34 @@ public:
 
 private:
     using Station = Switch::Station;
+    using Delivery = Mailbox::Delivery;
+
+    // What did not fit another core's inbox. While any waits here, the QPs that send to that core are held.
+    struct Outbound {
+        std::vector<Delivery> waiting;
+        // When the core last took any.
+        Time stuck_since = never;
+    };
 
     bool receive_from_other_cores();
     bool receive_from_uplink();
     bool transmit();
     void route(rte_mbuf* buffer, const roce::Adapter* origin, roce::QueuePair* sender);
-    void deliver(const Station& station, Qpn qpn, rte_mbuf* buffer);
+    // Gives the egress.
+    u8 deliver(const Delivery& delivery, const Station& station, const wire::KnownIcrc& known = {});
+    void receive_run(roce::QueuePair& receiver, u32& index);
     void send_out(rte_mbuf* buffer, const roce::Adapter& origin, roce::QueuePair* sender);
     void note_uplink_burst(std::size_t frames);
-    bool hand_over();
     bool replace_buffers();
+
+    // Queues between cores, in forwarder_backlog.cpp.
+    void queue_for(u32 core, const Delivery& delivery, const Station& station);
+    bool hand_over();
+    [[nodiscard]] bool waits_for_core(Duration longest) const;
+    [[nodiscard]] bool is_pushed_back() const;
+    [[nodiscard]] u64 full_egresses() const;
+    roce::Backlog find_backlog(const roce::QueuePair& qp, bool may_ask);
+    void take_notice(const Delivery& delivery, roce::QueuePair* qp);
 
     // Faults and capture, in forwarder_instruments.cpp.
     bool inspect(Bytes frame, roce::QueuePair* sender);
@@ -69,8 +91,7 @@ private:
     std::array<rte_mbuf*, roce::Outbox::capacity> buffers_{};
     std::array<u8*, roce::Outbox::capacity> frames_{};
     bool buffers_missing_ = true;
-    // Frames for other cores. While any wait here, this core takes on no more.
-    std::vector<std::vector<Mailbox::Delivery>> outbound_;
+    std::vector<Outbound> outbound_;
     bool has_outbound_ = false;
     std::vector<rte_mbuf*> for_uplink_;
     Time last_stream_;

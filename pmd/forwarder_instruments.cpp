@@ -6,7 +6,8 @@ namespace {
 
 rm::Party receiving_party(const Switch::Station& station, Qpn qpn, ConstBytes frame) {
     const roce::QueuePair* const qp = station.adapter->find(qpn);
-    return qp != nullptr ? qp->client->party(qpn, frame, false) : rm::Party{&station.adapter->device, qpn, {}};
+    if (qp != nullptr && qp->speaks_for_runs) return qp->client->party(qpn, frame, false);
+    return {&station.adapter->device, qpn, qp != nullptr ? qp->runs : abi::Runs{}};
 }
 
 }  // namespace
@@ -21,7 +22,7 @@ bool Forwarder::inspect(Bytes frame, roce::QueuePair* sender) {
         const Station* station = nullptr;
         rm::Party to;
         if (!wire::destination_mac(frame.data()).is_group()) {
-            fabric_.roce_switch.route(origin, frame, [&](const Station& found, Qpn qpn) {
+            fabric_.roce_switch.route(origin, frame, [&](const Station& found, Qpn qpn, const wire::KnownIcrc&) {
                 station = &found;
                 to = receiving_party(found, qpn, frame);
             });
@@ -33,7 +34,8 @@ bool Forwarder::inspect(Bytes frame, roce::QueuePair* sender) {
             if (rule->spec.qp_error && (as_sender ? from.qpn : to.qpn) == Qpn::gsi) continue;
             rule->judge(frame, verdict);
             if (std::exchange(verdict.fails_qp, false) && (as_sender || station != nullptr))
-                as_sender ? fail_on_purpose(*sender) : deliver(*station, to.qpn, nullptr);
+                as_sender ? fail_on_purpose(*sender)
+                          : (void)deliver({nullptr, {station->id, to.qpn}, Delivery::Kind::failure}, *station);
             if ((verdict.notes & abi::capture::note::dropped) != 0) break;
         }
     }
@@ -71,7 +73,7 @@ void Forwarder::record(ConstBytes frame, const roce::Adapter* origin, const abi:
     for (const auto& capture : instruments_->captures) {
         bool is_wanted = sender.within(capture->run);
         if (!is_wanted) {
-            fabric_.roce_switch.route(origin, frame, [&](const Station& station, Qpn qpn) {
+            fabric_.roce_switch.route(origin, frame, [&](const Station& station, Qpn qpn, const wire::KnownIcrc&) {
                 is_wanted = is_wanted || receiving_party(station, qpn, frame).runs.within(capture->run);
             });
         }

@@ -28,19 +28,25 @@ public:
     struct Set {
         std::vector<std::shared_ptr<FaultRule>> faults;
         std::vector<std::shared_ptr<Capture>> captures;
+        // change() works these out.
+        bool fails_requests = false;
+        bool fails_qps = false;
     };
 
     // For poll cores and the control thread.
     [[nodiscard]] const Set& get() const { return set_.get(); }
 
-    // For the control thread. No core uses the old set when this returns.
+    // For the control thread. No core but a stalled one uses the old set when this returns.
     void change(rm::Cores& cores, const std::function<void(Set&)>& edit) {
         Set set = get();
         edit(set);
+        const auto any = [&set](auto test) { return std::ranges::any_of(set.faults, test); };
+        set.fails_requests = any([](const auto& rule) { return rule->spec.completion != PVRDMA_WC_SUCCESS; });
+        set.fails_qps = any([](const auto& rule) { return rule->spec.qp_error; });
         std::unique_lock lock{mutex_};
-        const auto old = set_.replace(std::move(set));
+        auto old = set_.replace(std::move(set));
         lock.unlock();
-        cores.synchronize();
+        cores.retire(std::move(old));
     }
 
     bool refuses(const rm::Party& caller, rm::Call call) override {

@@ -13,12 +13,30 @@ namespace pvroce::pmd {
 
 struct Mailbox {
     static constexpr unsigned size = 256;
+    // Frames that one core keeps for another whose inbox is full. Only those that cannot be held back come near it.
+    static constexpr unsigned most_waiting = 320;
 
     struct Delivery {
-        // Without a frame, a fault asks that the QP be failed.
+        enum class Kind : u32 {
+            frame,
+            // A fault asks that the QP be failed.
+            failure,
+            // A QP has timed out, and asks its peer's core whether answers for it are still waiting there. The
+            // question and the report queue behind the frames, so every frame that was on its way has arrived first.
+            backlog_query,
+            backlog_waiting,
+            backlog_none,
+        };
+        struct Address {
+            u32 station;
+            Qpn qpn;
+        };
+
         rte_mbuf* buffer;
-        u32 station;
-        Qpn qpn;
+        Address to;
+        Kind kind = Kind::frame;
+        // Of a query.
+        Address from{};
     };
 
     void wake() {

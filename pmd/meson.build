@@ -1,7 +1,7 @@
 data_plane_library = static_library(
   'data_plane',
-  'data_plane.cpp', 'eal.cpp', 'idle_policy.cpp', 'poll_core.cpp',
-  'forwarder.cpp', 'forwarder_instruments.cpp', 'fault_rule.cpp',
+  'data_plane.cpp', 'eal.cpp', 'idle_policy.cpp', 'poll_core.cpp', 'client_set.cpp',
+  'forwarder.cpp', 'forwarder_backlog.cpp', 'forwarder_instruments.cpp', 'fault_rule.cpp',
   'port.cpp', 'port_traits.cpp', 'dpdk_port.cpp', 'netdev_port.cpp', 'packet_socket.cpp',
   dependencies: [emu, dpdk],
   cpp_args: '-fno-semantic-interposition',

@@ -6,15 +6,23 @@
 namespace pvroce::pmd {
 namespace {
 
+// Far longer than a turn, and than most waits for a CPU.
+constexpr std::chrono::milliseconds stalls_after{50};
+
+// Says who has woken the core: nobody in particular, a poller by its address, or a client by its serial.
+constexpr u64 from_client = 1;
+u64 wakeup_tag(const rm::Client& client) { return u64{client.serial()} << 1 | from_client; }
+
 // Edge-triggered, so that a wake-up costs no read.
-void add_wakeup(const Fd& epoll, int fd, rm::Poller* poller = nullptr) {
-    epoll_event event{EPOLLIN | EPOLLET, {poller}};
+void add_wakeup(const Fd& epoll, int fd, u64 tag = 0) {
+    epoll_event event{EPOLLIN | EPOLLET, {.u64 = tag}};
     epoll_ctl(epoll.get(), EPOLL_CTL_ADD, fd, &event);
 }
 
 int wait_for_events(const Fd& epoll, std::span<epoll_event> events, Time deadline) {
     const auto most = static_cast<int>(events.size());
     if (deadline == never) return epoll_wait(epoll.get(), events.data(), most, -1);
+    if (deadline == Time::min()) return epoll_wait(epoll.get(), events.data(), most, 0);
     const Duration wait = std::max(deadline - Clock::now(), Duration{0});
     const timespec timeout{wait.count() / std::nano::den, wait.count() % std::nano::den};
     const int count = epoll_pwait2(epoll.get(), events.data(), most, &timeout, nullptr);
@@ -33,11 +41,7 @@ Duration nap_after(Duration idle_for) {
 }  // namespace
 
 PollCore::PollCore(Fabric& fabric, u32 id, Fd epoll)
-    : fabric_{fabric},
-      id_{id},
-      mailbox_{fabric.mailboxes[id]},
-      forwarder_{fabric, id, engine_},
-      epoll_{std::move(epoll)} {
+    : id_{id}, mailbox_{fabric.mailboxes[id]}, forwarder_{fabric, id, engine_}, clients_{id}, epoll_{std::move(epoll)} {
     add_wakeup(epoll_, mailbox_.wakeup.get());
     if (id == 0 && fabric.port && fabric.port->wakeup_fd() >= 0) add_wakeup(epoll_, fabric.port->wakeup_fd());
 }
@@ -61,26 +65,46 @@ void PollCore::stop() {
     if (thread_.joinable()) thread_.join();
 }
 
-void PollCore::call(const std::function<void()>& work) {
-    Call call{work};
-    Call* const pointer = &call;
-    while (calls_.push({&pointer, 1}) == 0) std::this_thread::yield();
+bool PollCore::call(const std::function<void()>& work, bool waits_for_stall) {
+    const auto gives_up = [&] { return !waits_for_stall && is_stalled(); };
+    if (gives_up()) return false;
+    std::unique_ptr<Call> call{new Call{work}};
+    for (Call* const pointer = call.get(); calls_.push({&pointer, 1}) == 0;) {
+        if (gives_up()) return false;
+        std::this_thread::sleep_for(std::chrono::microseconds{100});
+    }
     mailbox_.wake();
-    call.done.acquire();
+    for (const Time since = Clock::now(); !waits_for_stall;) {
+        if (call->done.try_acquire_for(stalls_after / 10)) return true;
+        // It is the time that counts here, because a core that cannot even wake shows no stalled turn.
+        if (Clock::now() - since < stalls_after || (!is_stalled() && turn_began_.load() != never)) continue;
+        if (call->is_claimed.exchange(true)) break;
+        (void)call.release();
+        return false;
+    }
+    call->done.acquire();
+    return true;
 }
 
+void PollCore::wake_for(const rm::Client& client) {
+    clients_.announce(client.serial());
+    mailbox_.wake();
+}
+
+bool PollCore::is_stalled() const { return turn_began_.load(std::memory_order_relaxed) < Clock::now() - stalls_after; }
+
 void PollCore::watch(rm::Client& client) {
-    clients_.push_back(&client);
-    if (!client.wake_fds().empty()) add_wakeup(epoll_, client.wake_fds()[id_]);
+    clients_.add(client);
+    if (!client.wake_fds().empty()) add_wakeup(epoll_, client.wake_fds()[id_], wakeup_tag(client));
     if (rm::Poller* const poller = client.backend().poller(); poller != nullptr && poller->core == id_) {
         poller->serve(&client);
         pollers_.push_back(poller);
-        add_wakeup(epoll_, poller->wakeup_fd(), poller);
+        add_wakeup(epoll_, poller->wakeup_fd(), reinterpret_cast<u64>(poller));
     }
 }
 
 void PollCore::unwatch(rm::Client& client) {
-    std::erase(clients_, &client);
+    clients_.remove(client);
     if (!client.wake_fds().empty()) epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, client.wake_fds()[id_], nullptr);
     if (rm::Poller* const poller = client.backend().poller(); std::erase(pollers_, poller) != 0) {
         poller->serve(nullptr);
@@ -88,114 +112,89 @@ void PollCore::unwatch(rm::Client& client) {
     }
 }
 
-void PollCore::add_to(Census& census) const {
-    for (const rm::Client* const client : clients_) {
-        census.clients[client->id()].device = &client->device();
-        client->qps.each([&](const rm::Qp& qp) {
-            if (qp.core != id_) return;
-            census.qps.push_back({client->id(), qp.number, qp.type, qp.state(), id_, qp.attributes.address.dgid,
-                                  qp.attributes.dest_qpn, qp.totals});
-        });
-    }
-}
-
 void PollCore::run(IdlePolicy policy) {
-    rte_rcu_qsbr_thread_register(fabric_.rcu, id_);
-    rte_rcu_qsbr_thread_online(fabric_.rcu, id_);
+    grace_period.go_online();
     Time last_work = Clock::now();
     for (bool worked = false; !stopping_.load(std::memory_order_relaxed);) {
         const Time now = Clock::now();
+        turn_began_.store(now, std::memory_order_relaxed);
         if (worked) busy_nanoseconds_ += (now - last_work).count();
         worked = turn(now);
-        rte_rcu_qsbr_quiescent(fabric_.rcu, id_);
+        grace_period.note_quiescent();
         if (worked) {
-            last_work = engine_.now();
+            last_work = now;
         } else if (forwarder_.is_held_up()) {
             // The core that holds us up may be waiting for this CPU.
             std::this_thread::yield();
-        } else if (!engine_.has_work() && !is_mid_scan_ &&
-                   policy.should_sleep(engine_.now(), last_work, forwarder_.last_stream())) {
-            sleep(engine_.now() - last_work);
+        } else if (!engine_.has_work() && !clients_.is_mid_scan() && !has_run_call_ &&
+                   policy.should_sleep(now, last_work, forwarder_.last_stream())) {
+            sleep(now - last_work);
         }
     }
-    rte_rcu_qsbr_thread_offline(fabric_.rcu, id_);
+    grace_period.go_offline();
 }
 
 bool PollCore::turn(Time now) {
+    constexpr std::chrono::microseconds look_interval{50};
     // A call is taken first and run last. By then the ACKs are out for all that its sender can have seen complete,
     // so destroying a QP does not strand its peer.
     Call* call = nullptr;
     calls_.pop({&call, 1});
-
     engine_.begin_turn(now);
-    bool worked = answer_doorbells();
+    // Before a call too, which has to come after the doorbells that its sender rang.
+    if ((!pollers_.empty() || clients_.has_parked()) && (now >= next_look_ || call != nullptr)) {
+        wait_for_wakeup(Time::min());
+        next_look_ = now + look_interval;
+    }
+    bool worked = clients_.answer_doorbells(now);
     worked |= forwarder_.turn();
     engine_.end_turn();
-    if (!pollers_.empty()) worked |= run_pollers();
-
+    forwarder_.end_turn();
+    for (rm::Poller* const poller : pollers_) worked |= poller->poll(now);
+    has_run_call_ = call != nullptr;
     if (call == nullptr) return worked;
-    call->work();
-    engine_.publisher.publish();
-    call->done.release();
-    // The call may have given the core its first ring to scan.
-    is_mid_scan_ = true;
+    if (call->is_claimed.exchange(true)) {
+        delete call;
+    } else {
+        call->work();
+        engine_.publisher.publish();
+        call->done.release();
+    }
     return worked;
 }
 
-bool PollCore::answer_doorbells() {
-    bool any = false;
-    scans_ = is_mid_scan_ = false;
-    for (rm::Client* const client : clients_) {
-        if (rm::RingScan& scan = client->scan(id_); !scan.empty()) {
-            scans_ = true;
-            is_mid_scan_ |= scan.step(engine_.now());
-        }
-        if (!client->doorbells(id_).rung()) continue;
-        client->answer_doorbells(id_);
-        any = true;
-    }
-    return any;
-}
-
-bool PollCore::run_pollers() {
-    constexpr std::chrono::microseconds look_interval{50};
-    if (engine_.now() >= next_look_) {
-        wait_for_wakeup(engine_.now());
-        next_look_ = Clock::now() + look_interval;
-    }
-    bool any = false;
-    for (rm::Poller* const poller : pollers_) any |= poller->poll(engine_.now());
-    return any;
-}
-
 void PollCore::wait_for_wakeup(Time deadline) {
-    std::array<epoll_event, 16> events{};
+    std::array<epoll_event, 64> events{};
     const int count = wait_for_events(epoll_, events, deadline);
     for (const epoll_event& event : std::span{events}.first(std::max(count, 0))) {
-        if (event.data.ptr != nullptr) static_cast<rm::Poller*>(event.data.ptr)->notice();
+        if ((event.data.u64 & from_client) != 0) {
+            clients_.resume(static_cast<u32>(event.data.u64 >> 1), engine_.now());
+        } else if (event.data.u64 != 0) {
+            static_cast<rm::Poller*>(event.data.ptr)->notice();
+        }
     }
 }
 
 bool PollCore::is_wanted() const {
-    return stopping_ || !calls_.empty() || forwarder_.has_mail() ||
-           std::ranges::any_of(clients_, [this](const rm::Client* client) { return client->doorbells(id_).rung(); });
+    return stopping_ || !calls_.empty() || forwarder_.has_mail() || clients_.has_rung();
 }
 
 void PollCore::sleep(Duration idle_for) {
     if (!std::ranges::all_of(pollers_, &rm::Poller::rest)) return;
     const auto show_asleep = [this](bool asleep) {
         mailbox_.asleep.store(asleep);
-        for (const rm::Client* const client : clients_) client->doorbells(id_).set_asleep(asleep);
+        clients_.show_asleep(asleep);
     };
     // Whoever adds work does so and then looks at a flag; we set the flags and then look for work.
     show_asleep(true);
     std::atomic_thread_fence(std::memory_order_seq_cst);
     if (!is_wanted()) {
-        const Time next_look = scans_ || forwarder_.must_poll() ? engine_.now() + nap_after(idle_for) : never;
-        const Time deadline = std::min({engine_.deadline(), forwarder_.deadline(), next_look});
-        rte_rcu_qsbr_thread_offline(fabric_.rcu, id_);
-        wait_for_wakeup(deadline);
-        rte_rcu_qsbr_thread_online(fabric_.rcu, id_);
+        const Time next_look = clients_.scans() || forwarder_.must_poll() ? engine_.now() + nap_after(idle_for) : never;
+        const Time until = std::min(deadline(), next_look);
+        grace_period.go_offline();
+        turn_began_.store(never, std::memory_order_relaxed);
+        wait_for_wakeup(until);
+        grace_period.go_online();
     }
     show_asleep(false);
 }

@@ -4,9 +4,10 @@
 #include <semaphore>
 #include <thread>
 
-#include "pmd/census.hpp"
+#include "pmd/client_set.hpp"
 #include "pmd/eal.hpp"
 #include "pmd/forwarder.hpp"
+#include "pmd/grace_period.hpp"
 #include "pmd/idle_policy.hpp"
 
 namespace pvroce::pmd {
@@ -19,45 +20,54 @@ public:
     void stop();
 
     // For other threads.
-    void call(const std::function<void()>& work);
-
+    void call(const std::function<void()>& work) { call(work, true); }
+    // Returns false, and has not run `work`, if the core is stalled.
+    bool try_call(const std::function<void()>& work) { return call(work, false); }
+    void wake_for(const rm::Client& client);
+    [[nodiscard]] bool is_stalled() const;
     [[nodiscard]] Duration busy_time() const { return Duration{busy_nanoseconds_.value()}; }
 
     // For work that call() runs.
     void watch(rm::Client& client);
     void unwatch(rm::Client& client);
-    void add_to(Census& census) const;
+    [[nodiscard]] const ClientSet& clients() const { return clients_; }
+
+    // The simulator does not start the core, but gives it turns on virtual time. Returns whether there was work.
+    bool turn(Time now);
+    // When a core that has no work next has some of its own accord.
+    [[nodiscard]] Time deadline() { return std::min(engine_.deadline(), forwarder_.deadline()); }
+    [[nodiscard]] bool is_wanted() const;
 
     roce::Engine& engine() { return engine_; }
+    GracePeriod grace_period;
 
 private:
     struct Call {
         const std::function<void()>& work;
         std::binary_semaphore done{0};
+        // By the core as it starts the work, or by the caller as it gives up. The core frees a call that was given up.
+        std::atomic<bool> is_claimed{false};
     };
 
+    bool call(const std::function<void()>& work, bool waits_for_stall);
     void run(IdlePolicy policy);
-    bool turn(Time now);
-    bool answer_doorbells();
-    bool run_pollers();
     void wait_for_wakeup(Time deadline);
-    [[nodiscard]] bool is_wanted() const;
     void sleep(Duration idle_for);
 
-    const Fabric& fabric_;
     const u32 id_;
     Mailbox& mailbox_;
     roce::Engine engine_;
     Forwarder forwarder_;
-    std::vector<rm::Client*> clients_;
+    ClientSet clients_;
     std::vector<rm::Poller*> pollers_;
-    // When a core that stays awake next looks whether a poller's descriptor is ready.
+    // When a core that stays awake next looks whether a poller or a parked client wants it.
     Time next_look_;
-    // Of the last turn: whether any client's rings are scanned, and whether a pass over them is unfinished.
-    bool scans_ = false;
-    bool is_mid_scan_ = false;
+    // A call may have given the core a ring to scan.
+    bool has_run_call_ = false;
     Ring<Call*> calls_{64};
     rm::Counter busy_nanoseconds_;
+    // When its present turn began, or `never` while it sleeps.
+    std::atomic<Time> turn_began_{never};
     Fd epoll_;
     std::atomic<bool> stopping_{false};
     std::thread thread_;

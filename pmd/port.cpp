@@ -22,7 +22,7 @@ Result<> Port::make_buffers(u32 size) {
 }
 
 void Port::wake_cores() {
-    for (u32 core = 0; core < core_count_; ++core) cores_.run_on(core, [] {});
+    for (u32 core = 0; core < core_count_; ++core) cores_.wake(core);
 }
 
 void Port::enqueue(u32 core, Burst frames) {
@@ -50,6 +50,7 @@ bool Port::drain(u32 core, Time now) {
         queue.stuck_since = sent != 0 || !is_up ? never : std::min(queue.stuck_since, now);
         const bool gives_up = !is_up || now - longest_stall >= queue.stuck_since;
         if (gives_up) discard(std::exchange(queue.unsent, {}), is_up ? Cause::uplink_overflow : Cause::link_down);
+        queue.first_unsent.store(queue.waiting.popped() - queue.unsent.size(), std::memory_order_relaxed);
         moved = moved || gives_up || sent != 0;
         if (!queue.unsent.empty()) break;
     }
@@ -58,6 +59,11 @@ bool Port::drain(u32 core, Time now) {
 
 bool Port::has_backlog(u32 core) const {
     return core < queues_.size() && (!queues_[core].unsent.empty() || !queues_[core].waiting.empty());
+}
+
+bool Port::still_holds(u32 core, u32 position) const {
+    const u32 first = queues_[core % queues_.size()].first_unsent.load(std::memory_order_relaxed);
+    return position - first < next_position(core) - first;
 }
 
 void Port::discard(Burst frames, Cause cause) {

@@ -42,6 +42,10 @@ public:
     [[nodiscard]] bool has_backlog(u32 core) const;
     // Whether frames wait that the driver has not been offered yet.
     [[nodiscard]] bool has_fresh_backlog(u32 core) const { return has_backlog(core) && queues_[core].unsent.empty(); }
+    // The position that the core's next frame gets in its queue, and whether the frame at a position may still be
+    // there.
+    [[nodiscard]] u32 next_position(u32 core) const { return queues_[core % queues_.size()].waiting.pushed(); }
+    [[nodiscard]] bool still_holds(u32 core, u32 position) const;
     // Leaves room for ACKs, and for the bursts that other cores have begun.
     [[nodiscard]] bool is_full(u32 core) const { return backlog(core) >= queue_size / 2; }
 
@@ -63,6 +67,8 @@ private:
         // Taken from the ring, and not yet by the driver.
         std::array<rte_mbuf*, burst_size> taken{};
         Burst unsent;
+        // The position of the first frame that the driver has not taken.
+        std::atomic<u32> first_unsent{0};
         Time stuck_since = never;
     };
 

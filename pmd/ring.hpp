@@ -41,6 +41,9 @@ public:
         const unsigned taken = __atomic_load_n(&ring_->cons.tail, __ATOMIC_ACQUIRE);
         return __atomic_load_n(&ring_->prod.tail, __ATOMIC_RELAXED) - taken;
     }
+    // Counts of all the items that there have been, which wrap.
+    [[nodiscard]] unsigned pushed() const { return __atomic_load_n(&ring_->prod.tail, __ATOMIC_RELAXED); }
+    [[nodiscard]] unsigned popped() const { return __atomic_load_n(&ring_->cons.tail, __ATOMIC_RELAXED); }
     [[nodiscard]] bool empty() const { return size() == 0; }
 
 private:

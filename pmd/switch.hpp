@@ -33,8 +33,8 @@ public:
     [[nodiscard]] const Station* find(u32 id) const { return find_by(&Station::id, id); }
     [[nodiscard]] const Station* find(const Mac& mac) const { return find_by(&Station::mac, mac); }
 
-    // Calls `deliver` with each station and QP number that the frame is for. Without a `sender`, it is from the uplink.
-    // Returns whether it is for one station, and so for nobody outside.
+    // Calls `deliver` with each station and QP number that the frame is for, and its ICRC if that has been checked.
+    // Without a `sender`, it is from the uplink. Returns whether it is for one station, and so for nobody outside.
     template <class Deliver>
     bool route(const roce::Adapter* sender, ConstBytes frame, Deliver&& deliver) const {
         const Mac mac = wire::destination_mac(frame.data());
@@ -45,7 +45,7 @@ public:
         }
         const Station* const station = find(mac);
         if (station == nullptr || !reaches(sender, *station)) return false;
-        deliver(*station, qpn);
+        deliver(*station, qpn, wire::KnownIcrc{});
         return true;
     }
 
@@ -66,9 +66,12 @@ private:
     void route_multicast(const roce::Adapter* sender, ConstBytes frame, Deliver& deliver) const {
         wire::Packet packet;
         if (wire::parse(frame, packet) != Cause::none) return;
+        const ConstBytes payload = packet.payload;
+        const u8* const icrc = payload.data() + divide_up(payload.size(), 4) * 4;
+        const wire::KnownIcrc known{{packet.ip, icrc}, load<u32>(icrc)};
         for (const Station& station : stations()) {
             if (!reaches(sender, station)) continue;
-            for (const Qpn member : station.adapter->members(packet.dest())) deliver(station, member);
+            for (const Qpn member : station.adapter->members(packet.dest())) deliver(station, member, known);
         }
     }
 

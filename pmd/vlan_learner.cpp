@@ -35,8 +35,7 @@ void VlanLearner::learn(ConstBytes frame) {
     if ((is_full || vlans.contains(*address)) && !changes_.allow()) return;
     if (is_full) vlans.erase(vlans.begin());
     vlans[*address] = link->vlan;
-    const auto old = device_.learnt_vlans.replace(std::move(vlans));
-    cores_.synchronize();
+    cores_.retire(device_.learnt_vlans.replace(std::move(vlans)));
 }
 
 }  // namespace pvroce::pmd

@@ -10,9 +10,9 @@ class VirtualCore : public rm::Cores {
 public:
     [[nodiscard]] u32 count() const override { return 1; }
     void run_on(u32 core, const std::function<void()>& work) override;
-    void synchronize() override {}
-    void watch(rm::Client& client) override { clients_.push_back(&client); }
-    void unwatch(rm::Client& client) override { std::erase(clients_, &client); }
+    bool synchronize_with(rm::CoreSet /*needed*/) override { return true; }
+    void watch(rm::Client& client, u32 /*core*/) override { clients_.push_back(&client); }
+    void unwatch(rm::Client& client, u32 /*core*/) override { std::erase(clients_, &client); }
     void wake(u32 /*core*/) override {}
     void report(const rm::Incident& /*incident*/) override {}
 

@@ -84,7 +84,8 @@ namespace pvroce {
     X(long_rnr_wait, EAGAIN, "QP {0} has had no receive posted for {1} s, and with rnr_retry 7 a SEND waits for ever") \
     X(refused_verb, EINVAL, "") \
     X(bad_usage, EINVAL, "") \
-    X(injected, ENOMEM, "it failed on purpose, as --fault or `pvroce fault` asked")
+    X(injected, ENOMEM, "it failed on purpose, as --fault or `pvroce fault` asked") \
+    X(core_overflow, ENOBUFS, "")
 // clang-format on
 
 enum class Cause : std::uint8_t {

@@ -10,6 +10,7 @@ void Copier::defer(Place place, Bytes packet, Direction direction) {
     process_ = process;
     direction_ = direction;
     size_ += packet.size();
+    deferred_ += packet.size();
     local_[local_count_++] = {packet.data(), packet.size()};
     iovec& previous = remote_[remote_count_ - 1];
     if (remote_count_ > 1 && reinterpret_cast<u64>(previous.iov_base) + previous.iov_len == place.position) {
@@ -21,17 +22,47 @@ void Copier::defer(Place place, Bytes packet, Direction direction) {
 
 void Copier::flush() {
     // Nothing lands after a failure, or a polled last byte could announce a message with a hole in it.
-    failed_ = failed_ ||
-              !process_->transfer(direction_, {local_.data(), local_count_}, {remote_.data(), remote_count_}, size_);
+    if (!failed_) {
+        const u64 copied =
+            process_->transfer(direction_, {local_.data(), local_count_}, {remote_.data(), remote_count_});
+        failed_ = copied != size_;
+        copied_before_failure_ = deferred_ - size_ + copied;
+    }
     process_ = nullptr;
     size_ = 0;
     local_count_ = remote_count_ = 1;
 }
 
-std::optional<u64> Copier::atomic(Place place, const AtomicOperation& operation) {
+bool Copier::write_tail_last(Place to, ConstBytes from) {
+    if (from.empty()) return true;
+    if (const Piece piece = to.layout->locate(to.position, from.size());
+        piece.data != nullptr && piece.length == from.size() && idle()) {
+        copy_tail_last(piece.data, from);
+        return true;
+    }
+    u64 done = from.size() - tail_size(to.position, from.size());
+    if (!write(to, from.first(done))) return false;
+    // The kernel copies each word by itself too, because each has an iovec of its own.
+    for (u64 size = 0; done != from.size(); done += size) {
+        size = word_size(to.position + done, from.size() - done);
+        if (!each_piece(to + done, const_cast<u8*>(&from[done]), size, Direction::to_client, store_word)) return false;
+    }
+    return true;
+}
+
+bool Copier::copy_word(Place place, u64& word, Direction direction) {
+    std::array<iovec, 2> local{iovec{}, iovec{&word, sizeof word}};
+    std::array<iovec, 2> remote{iovec{}, remote_range(place.position, sizeof word)};
+    return place.layout->process()->transfer(direction, local, remote) == sizeof word;
+}
+
+std::optional<u64> Copier::atomic(Place place, const AtomicOperation& operation, AtomicLocks& locks) {
     if (process_ != nullptr) flush();
     const Piece piece = place.layout->locate(place.position, sizeof(u64));
     if (failed_ || piece.length != sizeof(u64)) return std::nullopt;
+    // A word that is mapped for this MR may be copied for another. A guest's memory never is.
+    std::unique_lock lock{locks.of(place.position), std::defer_lock};
+    if (place.layout->process() != nullptr) lock.lock();
     u64 original = operation.compare;
     if (piece.data != nullptr) {
         const std::atomic_ref word{*reinterpret_cast<u64*>(piece.data)};
@@ -39,12 +70,10 @@ std::optional<u64> Copier::atomic(Place place, const AtomicOperation& operation)
         word.compare_exchange_strong(original, operation.operand);
         return original;
     }
-
-    const std::lock_guard lock{place.layout->process()->atomic_lock()};
-    if (!read(place, writable_bytes_of(original), copy_short) || !finish()) return std::nullopt;
+    if (!copy_word(place, original, Direction::from_client)) return std::nullopt;
     if (operation.is_swap && original != operation.compare) return original;
-    const u64 updated = operation.is_swap ? operation.operand : original + operation.operand;
-    if (!write(place, bytes_of(updated)) || !finish()) return std::nullopt;
+    u64 updated = operation.is_swap ? operation.operand : original + operation.operand;
+    if (!copy_word(place, updated, Direction::to_client)) return std::nullopt;
     return original;
 }
 

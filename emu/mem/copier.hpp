@@ -2,6 +2,9 @@
 // into one system call for a burst.
 #pragma once
 
+#include <vector>
+
+#include "emu/base/spin_lock.hpp"
 #include "emu/mem/layout.hpp"
 
 namespace pvroce::mem {
@@ -12,10 +15,47 @@ struct AtomicOperation {
     u64 compare;
 };
 
-// Programs poll the last byte of a message, and memcpy() stores in no particular order. `from` is not empty.
-inline void copy_last_byte_last(u8* to, ConstBytes from) {
-    copy_short(to, from.data(), from.size() - 1);
-    std::atomic_ref{to[from.size() - 1]}.store(from.back(), std::memory_order_release);
+// The kernel copies an atomic's word out and back, so all atomics that could be on that word have to take turns.
+// Every mapping of a word has it at the same offset in its page.
+class AtomicLocks {
+public:
+    SpinLock& of(u64 address) { return locks_[address % page_size / sizeof(u64)]; }
+
+private:
+    std::array<SpinLock, page_size / sizeof(u64)> locks_;
+};
+
+// Programs poll the end of a WRITE, and memcpy() stores bytes in any order and in any grouping. So a WRITE's tail is
+// stored apart, and last, a word at a time. The tail is the last aligned 8 bytes and whatever follows them.
+inline constexpr u32 longest_tail = 2 * sizeof(u64) - 1;
+constexpr u64 tail_size(u64 address, u64 size) { return std::min(size, sizeof(u64) + (address + size) % sizeof(u64)); }
+
+// The largest aligned word that starts at `address` and has at most `size` bytes.
+constexpr u64 word_size(u64 address, u64 size) {
+    return std::min(std::bit_floor(size), u64{1} << std::countr_zero(address | sizeof(u64)));
+}
+
+// NOLINTNEXTLINE(readability-non-const-parameter): the word is written.
+inline void store_word(u8* to, const u8* from, u64 size) {
+    const auto store_as = [=]<class Word>(Word /*kind*/) {
+        std::atomic_ref{*reinterpret_cast<Word*>(to)}.store(load<Word>(from), std::memory_order_release);
+    };
+    if (size == sizeof(u64)) return store_as(u64{});
+    if (size == sizeof(u32)) return store_as(u32{});
+    size == sizeof(u16) ? store_as(u16{}) : store_as(u8{});
+}
+
+inline void copy_tail_last(u8* to, ConstBytes from) {
+    const auto address = reinterpret_cast<u64>(to);
+    u64 done = from.size() - tail_size(address, from.size());
+    if (done != 0) copy_short(to, from.data(), done);
+    if (done + sizeof(u64) == from.size() && (address + done) % sizeof(u64) == 0) [[likely]]
+        return store_word(to + done, &from[done], sizeof(u64));
+    while (done != from.size()) {
+        const u64 size = word_size(address + done, from.size() - done);
+        store_word(to + done, &from[done], size);
+        done += size;
+    }
 }
 
 class Copier {
@@ -33,28 +73,38 @@ public:
                           [](u8* client, u8* packet, u64 size) { copy_short(client, packet, size); });
     }
 
-    [[nodiscard]] bool write_last_byte_last(Place to, ConstBytes from) {
-        if (from.empty()) return true;
-        const u64 most = from.size() - 1;
-        if (const Piece piece = to.layout->locate(to.position, from.size());
-            piece.data != nullptr && piece.length > most && idle()) {
-            copy_last_byte_last(piece.data, from);
-            return true;
-        }
-        if (!write(to, from.first(most))) return false;
-        std::atomic_thread_fence(std::memory_order_release);
-        return write(to + most, from.subspan(most));
-    }
+    [[nodiscard]] bool write_tail_last(Place to, ConstBytes from);
 
     // Gives the original value.
-    [[nodiscard]] std::optional<u64> atomic(Place place, const AtomicOperation& operation);
+    [[nodiscard]] std::optional<u64> atomic(Place place, const AtomicOperation& operation, AtomicLocks& locks);
+
+    // Counts this core among a region's users until its copies are over. The caller holds the region's lock.
+    void hold(std::atomic<u32>& users) {
+        if (!held_.empty() && held_.back() == &users) return;
+        users.fetch_add(1, std::memory_order_relaxed);
+        held_.push_back(&users);
+    }
 
     [[nodiscard]] bool idle() const { return process_ == nullptr && !failed_; }
+    [[nodiscard]] bool has_failed() const { return failed_; }
+    // The bytes that have been deferred since the last finish(), and how many of them came before the last failure.
+    [[nodiscard]] u64 deferred() const { return deferred_; }
+    [[nodiscard]] u64 copied_before_failure() const { return copied_before_failure_; }
 
-    // Carries out what was deferred, and returns whether everything since the last call worked.
-    [[nodiscard]] bool finish() {
+    // Carries out what was deferred, and returns whether everything since the last finish() worked.
+    [[nodiscard]] bool drain() {
         if (process_ != nullptr) flush();
-        return !std::exchange(failed_, false);
+        for (std::atomic<u32>* const users : held_) users->fetch_sub(1, std::memory_order_release);
+        held_.clear();
+        return !failed_;
+    }
+
+    // As drain(), and it starts afresh.
+    [[nodiscard]] bool finish() {
+        const bool worked = drain();
+        failed_ = false;
+        deferred_ = 0;
+        return worked;
     }
 
 private:
@@ -83,10 +133,16 @@ private:
 
     void defer(Place place, Bytes packet, Direction direction);
     void flush();
+    // Copies one word at once, apart from what is deferred.
+    [[nodiscard]] static bool copy_word(Place place, u64& word, Direction direction);
 
     const ProcessMemory* process_ = nullptr;
     Direction direction_ = Direction::from_client;
     bool failed_ = false;
+    u64 deferred_ = 0;
+    u64 copied_before_failure_ = 0;
+    std::vector<std::atomic<u32>*> held_;
+    // Of the lists below.
     u64 size_ = 0;
     std::size_t local_count_ = 1;
     std::size_t remote_count_ = 1;

@@ -40,10 +40,10 @@ void ProcessMemory::set_flag(std::size_t offset) const {
     u8 one = 1;
     std::array local{iovec{}, iovec{&one, 1}};
     std::array remote{iovec{}, remote_range(guard_ + offset, 1)};
-    (void)transfer(Direction::to_client, local, remote, 1);
+    (void)transfer(Direction::to_client, local, remote);
 }
 
-bool ProcessMemory::transfer(Direction direction, std::span<iovec> local, std::span<iovec> remote, u64 size) const {
+u64 ProcessMemory::transfer(Direction direction, std::span<iovec> local, std::span<iovec> remote) const {
     if (way_ == Way::undecided) way_ = finds_token_by_pid() ? Way::by_pid : Way::by_file;
     if (way_ == Way::by_pid) {
         // A pid outlives an exec and can be reused. The kernel stops at the first bad address, so starting with the
@@ -54,24 +54,26 @@ bool ProcessMemory::transfer(Direction direction, std::span<iovec> local, std::s
         const auto call = direction == Direction::to_client ? process_vm_writev : process_vm_readv;
         const ssize_t done = call(pid_, local.data(), local.size(), remote.data(), remote.size(), 0);
         const bool refused = done < 0 && (errno == EPERM || errno == ESRCH);
-        if (!refused || !memory_file_) return done == static_cast<ssize_t>(size + 1);
+        if (!refused || !memory_file_) return std::max<ssize_t>(done, 1) - 1;
         // The file is tied to the image that opened it, so it needs no guard.
         way_ = Way::by_file;
     }
     return transfer_by_file(direction, local.subspan(1), remote.subspan(1));
 }
 
-bool ProcessMemory::transfer_by_file(Direction direction, std::span<const iovec> local,
+u64 ProcessMemory::transfer_by_file(Direction direction, std::span<const iovec> local,
                                      std::span<const iovec> remote) const {
     const auto call = direction == Direction::to_client ? pwritev : preadv;
+    u64 copied = 0;
     for (const iovec& range : remote) {
         int count = 0;
         for (std::size_t covered = 0; covered < range.iov_len; ++count) covered += local[count].iov_len;
         const ssize_t done = call(memory_file_.get(), local.data(), count, reinterpret_cast<off_t>(range.iov_base));
-        if (done != static_cast<ssize_t>(range.iov_len)) return false;
+        copied += std::max<ssize_t>(done, 0);
+        if (done != static_cast<ssize_t>(range.iov_len)) break;
         local = local.subspan(count);
     }
-    return true;
+    return copied;
 }
 
 }  // namespace pvroce::mem

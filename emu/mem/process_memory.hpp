@@ -3,10 +3,11 @@
 
 #include <sys/uio.h>
 
+#include <atomic>
+
 #include "emu/base/bytes.hpp"
 #include "emu/base/fd.hpp"
 #include "emu/base/guard_page.hpp"
-#include "emu/base/spin_lock.hpp"
 
 namespace pvroce::mem {
 
@@ -25,11 +26,9 @@ public:
 
     [[nodiscard]] bool reachable() const { return way_ == Way::by_pid || memory_file_; }
 
-    // The first entry of both lists is spare. The others cover `size` bytes, and no local one spans two remote ones.
-    [[nodiscard]] bool transfer(Direction direction, std::span<iovec> local, std::span<iovec> remote, u64 size) const;
-
-    // Held across an atomic operation's read and write.
-    SpinLock& atomic_lock() const { return atomic_lock_; }
+    // The first entry of both lists is spare, and no local one spans two remote ones. Gives how many bytes it copied
+    // before the first that it could not.
+    [[nodiscard]] u64 transfer(Direction direction, std::span<iovec> local, std::span<iovec> remote) const;
 
 private:
     // Under Yama, a client that finds the daemon refused then names it as its tracer. So the first copy tries again.
@@ -38,7 +37,7 @@ private:
     [[nodiscard]] bool finds_token_by_pid() const;
     [[nodiscard]] bool finds_token_by_file() const;
     void set_flag(std::size_t offset) const;
-    [[nodiscard]] bool transfer_by_file(Direction direction, std::span<const iovec> local,
+    [[nodiscard]] u64 transfer_by_file(Direction direction, std::span<const iovec> local,
                                         std::span<const iovec> remote) const;
 
     pid_t pid_;
@@ -46,7 +45,6 @@ private:
     u64 token_;
     Fd memory_file_;
     mutable std::atomic<Way> way_{Way::undecided};
-    mutable SpinLock atomic_lock_;
 };
 
 inline iovec remote_range(u64 address, u64 length) {

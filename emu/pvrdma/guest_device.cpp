@@ -76,8 +76,7 @@ void GuestDevice::reset() {
 
 Result<> GuestDevice::map_ram(GuestAddress start, u64 size, int fd, u64 offset) {
     PVROCE_LET(old, ram_.map(start, size, fd, offset));
-    setup_.hardware.cores.synchronize();
-    old.reset();
+    setup_.hardware.cores.retire(std::move(old));
     if (session_) session_->follow_ram();
     return {};
 }
@@ -92,7 +91,8 @@ void GuestDevice::unmap_ram(GuestAddress start) {
         session_->lose(*region);
     }
     const auto old = ram_.unmap(*region);
-    setup_.hardware.cores.synchronize();
+    // Only the guest's own cores reach its RAM.
+    setup_.hardware.cores.synchronize_with(session_ ? session_->cores_used() : 0);
     if (session_) session_->follow_ram();
     region->mapping.detach();
 }

@@ -17,11 +17,11 @@ GuestSession::GuestSession(const GuestSetup& setup, const mem::SharedRam& ram, r
            [this](u32 handle, u8*) -> abi::SharedWord& { return cq_arms_[handle]; }, setup.mapped_doorbells}} {}
 
 GuestSession::~GuestSession() {
-    const auto old = setup_.hardware.device.gids.replace({});
-    for (const rm::GidEntry& entry : *old) {
+    const rm::GidTable::Entries bound = setup_.hardware.device.gids.entries();
+    set_gids({});
+    for (const rm::GidEntry& entry : bound) {
         if (!entry.gid.is_empty()) release_gid(entry.gid);
     }
-    setup_.hardware.cores.synchronize();
 }
 
 Result<Awaited> GuestSession::execute(const abi::Request& request, abi::Response& response) {
@@ -51,7 +51,7 @@ bool GuestSession::ring(u32 offset, u32 value) {
     if ((has(PVRDMA_UAR_QP_SEND) && abi::qp_status::send_needs_doorbell(status)) ||
         (has(PVRDMA_UAR_QP_RECV) && abi::qp_status::recv_needs_doorbell(status))) {
         const u32 core = status & abi::qp_status::core_mask;
-        if (doorbells_[core].ring(handle)) setup_.hardware.cores.wake(core);
+        client_.ring(core, handle);
         // The guest's next step may be to invite a message, so a card must have the receive by then.
         if (has(PVRDMA_UAR_QP_RECV) && backend.poller() != nullptr) setup_.hardware.cores.run_on(core, [] {});
     }
@@ -126,8 +126,10 @@ Result<> GuestSession::run(const abi::BindGid& command) {
 Result<> GuestSession::run(const abi::UnbindGid& command) {
     const rm::GidEntry* const entry = setup_.hardware.device.gids.at(command.index);
     if (entry == nullptr) return fail(Cause::bad_gid, "{}", explain({Cause::bad_gid, {command.index}}));
-    release_gid(entry->gid);
+    // Its QPs stop using it before another VM can have it.
+    const Gid gid = entry->gid;
     set_gid(command.index, {});
+    release_gid(gid);
     return {};
 }
 
@@ -137,12 +139,17 @@ void GuestSession::release_gid(const Gid& gid) const {
 }
 
 void GuestSession::set_gid(u32 index, const rm::GidEntry& entry) const {
-    rm::GidTable& gids = setup_.hardware.device.gids;
-    rm::GidTable::Entries entries = gids.entries();
+    rm::GidTable::Entries entries = setup_.hardware.device.gids.entries();
     entries.resize(std::max<std::size_t>(entries.size(), index + 1));
     entries[index] = entry;
-    const auto old = gids.replace(std::move(entries));
-    setup_.hardware.cores.synchronize();
+    set_gids(std::move(entries));
+}
+
+void GuestSession::set_gids(rm::GidTable::Entries entries) const {
+    rm::Device& device = setup_.hardware.device;
+    auto old = device.gids.replace(std::move(entries));
+    ++device.gid_changes;
+    setup_.hardware.cores.retire(std::move(old), cores_used());
 }
 
 }  // namespace pvroce::pvrdma

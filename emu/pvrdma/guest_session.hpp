@@ -27,6 +27,7 @@ public:
     // `offset` is within a doorbell page. Returns whether the doorbell makes sense.
     bool ring(u32 offset, u32 value);
     void lose(const mem::RamRegion& region) { client_.lose(region); }
+    [[nodiscard]] rm::CoreSet cores_used() const { return client_.cores_used(); }
     void follow_ram() { setup_.hardware.backend.follow_ram(client_); }
 
     // The commands that only guests have.
@@ -44,6 +45,7 @@ private:
     Result<> describe(const abi::CreateMr& command, rm::Region& region) const;
     void release_gid(const Gid& gid) const;
     void set_gid(u32 index, const rm::GidEntry& entry) const;
+    void set_gids(rm::GidTable::Entries entries) const;
 
     const GuestSetup& setup_;
     const mem::SharedRam& ram_;

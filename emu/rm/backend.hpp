@@ -31,6 +31,11 @@ public:
     virtual Result<> add_region(Region& region) = 0;
     virtual void withdraw_region(Region& region) = 0;
 
+    // For a withdrawn QP or region that its own cores have let go of, while another core is stalled. A back end whose
+    // objects any core can look up takes them, and the others leave them to be destroyed.
+    virtual void outlast_stall(std::unique_ptr<Qp>& /*qp*/) {}
+    virtual void outlast_stall(std::unique_ptr<Region>& /*region*/) {}
+
     // Only host programs can ask for these three. A fresh region takes the old one's key, and a grace period later
     // the old one may be destroyed.
     virtual Result<> replace_region(const Region& /*old*/, Region& /*fresh*/) { return lacks("re-registration"); }

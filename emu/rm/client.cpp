@@ -2,6 +2,7 @@
 #include "emu/rm/client.hpp"
 
 #include "emu/base/log.hpp"
+#include "emu/rm/poller.hpp"
 
 namespace pvroce::rm {
 namespace {
@@ -41,30 +42,49 @@ Client::Client(Hardware hardware, ClientSetup setup)
       budget_{setup_.quota.memory},
       serial_{next_serial()},
       scans_(hardware.cores.count()) {
-    hardware_.cores.watch(*this);
+    hardware_.cores.add_client(*this);
+    if (const Poller* const poller = hardware_.backend.poller()) use_core(poller->core);
     ++device().counters.clients;
 }
 
 Client::~Client() {
-    hardware_.cores.unwatch(*this);
+    hardware_.cores.remove_client(*this);
+    const auto each_core = [this](const auto& visit) {
+        for (CoreSet rest = cores_used_; rest != 0; rest &= rest - 1) visit(static_cast<u32>(std::countr_zero(rest)));
+    };
+    each_core([this](u32 core) { hardware_.cores.unwatch(*this, core); });
     std::vector<std::unique_ptr<Qp>> withdrawn;
     for (Qp* const qp : qps.all()) withdrawn.push_back(withdraw(*qp));
-    for (u32 core = 0; core < hardware_.cores.count(); ++core) {
+    each_core([&](u32 core) {
         hardware_.cores.run_on(core, [&withdrawn, core] {
             for (const auto& qp : withdrawn) {
                 if (qp->core == core) qp->leave();
             }
         });
-    }
+    });
     // Only now, so that a peer meets silence rather than an access error.
     for (Region* const window : windows.all()) hardware_.backend.withdraw_region(*window);
     const std::vector<Region*> regions = mrs.all();
     for (Region* const mr : regions) hardware_.backend.withdraw_region(*mr);
-    hardware_.cores.synchronize();
+    if (!hardware_.cores.synchronize_with(cores_used_)) {
+        for (auto& qp : withdrawn) hardware_.backend.outlast_stall(qp);
+        for (Handles<Region>* const kind : {&windows, &mrs}) {
+            for (const Region* const found : kind->all()) {
+                std::unique_ptr<Region> region = kind->remove(found->handle);
+                hardware_.backend.outlast_stall(region);
+            }
+        }
+    }
     Counters& counters = device().counters;
     counters.mrs -= regions.size();
     counters.cqs -= cqs.all().size();
     --counters.clients;
+}
+
+void Client::use_core(u32 core) {
+    if ((cores_used_ >> core & 1) != 0) return;
+    cores_used_ |= 1U << core;
+    hardware_.cores.watch(*this, core);
 }
 
 void Client::answer_doorbells(u32 core) const {
@@ -75,8 +95,8 @@ void Client::answer_doorbells(u32 core) const {
         const u32 owner = qp->core.load(std::memory_order_acquire);
         if (owner == core) {
             qp->wake();
-        } else if (doorbells(owner).ring(handle)) {
-            hardware_.cores.wake(owner);
+        } else {
+            ring(owner, handle);
         }
     });
 }
@@ -138,20 +158,20 @@ Result<const Region*> Client::replace_mr(u32 handle, u32 pd_handle, std::unique_
     PVROCE_TRY(adopt(pd_handle, *region));
     region->handle = handle;
     PVROCE_TRY(hardware_.backend.replace_region(*old, *region));
-    hardware_.cores.synchronize();
     --old->pd->users;
     ++region->pd->users;
-    mrs.replace(handle, std::move(region));
+    std::unique_ptr<Region> replaced = mrs.replace(handle, std::move(region));
+    if (!hardware_.cores.synchronize_with(cores_used_)) hardware_.backend.outlast_stall(replaced);
     return mrs.find(handle);
 }
 
 Result<> Client::destroy_region(Handles<Region>& regions, u32 handle) {
     PVROCE_LET(region, unbound_region(regions, handle));
     hardware_.backend.withdraw_region(*region);
-    hardware_.cores.synchronize();
+    const bool all_passed = hardware_.cores.synchronize_with(cores_used_);
     --region->pd->users;
     if (!region->is_window()) --device().counters.mrs;
-    regions.remove(handle);
+    if (std::unique_ptr<Region> removed = regions.remove(handle); !all_passed) hardware_.backend.outlast_stall(removed);
     return {};
 }
 
@@ -175,15 +195,27 @@ Result<> Client::resize_cq(u32 handle, Cq& replacement, u32 entries) {
     PVROCE_TRY(charge_queue(budget_, replacement));
     // Programs expect work that they posted just before to have completed, which locally takes two turns.
     for (int turn = 0; turn < 2; ++turn) with_queue(*cq, [] {});
+    SharedRing seen;
     bool fits = false;
-    with_queue(*cq, [&] {
-        SharedRing& old = cq->ring;
-        fits = !old.refresh_head() && old.tail - old.head <= entries;
-        if (!fits) return;
-        old.move_to(replacement.ring);
-        replacement.arm->store(cq->arm->load());
-        std::swap(cq->arm, replacement.arm);
-    });
+    const auto look = [&] {
+        fits = !cq->ring.refresh_head() && cq->ring.tail - cq->ring.head <= entries;
+        seen = cq->ring;
+    };
+    // The entries that are there now can be many megabytes, so this thread copies them, and the core only later ones.
+    with_queue(*cq, look);
+    const u32 first = seen.head;
+    if (fits) seen.copy_to(replacement.ring);
+    if (fits) {
+        with_queue(*cq, [&] {
+            look();
+            // A client that polls during a resize would be given its entries again.
+            fits = fits && seen.head == first;
+            if (!fits) return;
+            cq->ring.move_to(replacement.ring);
+            replacement.arm->store(cq->arm->load());
+            std::swap(cq->arm, replacement.arm);
+        });
+    }
     if (!fits) return fail(Cause::bad_argument, "the CQ holds more than {} unpolled entries", entries);
     std::swap(cq->memory, replacement.memory);
     std::swap(cq->charge, replacement.charge);

@@ -55,6 +55,15 @@ public:
     [[nodiscard]] u32 serial() const { return serial_; }
     Budget& budget() { return budget_; }
 
+    // The cores that have had any of its QPs. No other core touches its memory.
+    [[nodiscard]] CoreSet cores_used() const { return cores_used_; }
+    [[nodiscard]] bool speaks_for_runs() const { return static_cast<bool>(setup_.runs_of_frame); }
+
+    // Rings a QP's doorbell from any of the daemon's threads.
+    void ring(u32 core, u32 handle) const {
+        if (doorbells(core).ring(handle)) hardware_.cores.wake_for(*this, core);
+    }
+
     // For poll cores.
     void answer_doorbells(u32 core) const;
     [[nodiscard]] RingScan& scan(u32 core) { return scans_[core]; }
@@ -103,6 +112,7 @@ private:
     ClientSetup setup_;
     Budget budget_;
     u32 serial_;
+    CoreSet cores_used_ = 0;
     std::vector<RingScan> scans_;
 
 public:
@@ -117,6 +127,9 @@ private:
     [[nodiscard]] Result<> permit(Call call, Qpn qpn = {}) const;
     Result<> adopt(u32 pd_handle, Region& region);
     Result<> destroy_region(Handles<Region>& regions, u32 handle);
+    void use_core(u32 core);
+    std::shared_ptr<Group> new_group(u32 core);
+    void flush(Qp& qp) const;
     std::shared_ptr<Group> common_group(const QpSetup& setup);
     void merge(Group& from, const std::shared_ptr<Group>& into);
     void join_peer(Qp& qp);

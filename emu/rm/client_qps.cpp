@@ -16,12 +16,21 @@ std::vector<SharedQueue*> shared_queues(const QpSetup& setup) {
 }
 
 u32 emptiest_core(const Cores& cores) {
-    const std::span counts = std::span{cores.groups}.first(cores.count());
-    return static_cast<u32>(std::ranges::min_element(counts, {}, [](const auto& count) { return count.load(); }) -
-                            counts.begin());
+    const auto load_of = [&cores](u32 core) { return std::pair{cores.is_stalled(core), cores.groups[core].load()}; };
+    u32 best = 0;
+    for (u32 core = 1; core < cores.count(); ++core) {
+        if (load_of(core) < load_of(best)) best = core;
+    }
+    return best;
 }
 
 }  // namespace
+
+std::shared_ptr<Group> Client::new_group(u32 core) {
+    auto group = std::make_shared<Group>(hardware_.cores, core);
+    use_core(core);
+    return group;
+}
 
 std::shared_ptr<Group> Client::common_group(const QpSetup& setup) {
     const std::vector<SharedQueue*> queues = shared_queues(setup);
@@ -31,8 +40,7 @@ std::shared_ptr<Group> Client::common_group(const QpSetup& setup) {
     }
     if (!largest) {
         const Poller* const poller = hardware_.backend.poller();
-        largest =
-            std::make_shared<Group>(hardware_.cores, poller != nullptr ? poller->core : emptiest_core(hardware_.cores));
+        largest = new_group(poller != nullptr ? poller->core : emptiest_core(hardware_.cores));
     }
     for (SharedQueue* const queue : queues) {
         if (const std::shared_ptr<Group> old = queue->group; old && old != largest) merge(*old, largest);
@@ -54,6 +62,8 @@ void Client::merge(Group& from, const std::shared_ptr<Group>& into) {
             for (Qp* const qp : from.qps) scan(into->core).add(*qp);
             for (Qp* const qp : from.qps) qp->wake();
         });
+        // The core has to poll a client whose rings it scans.
+        hardware_.cores.wake_for(*this, into->core);
     }
     for (Qp* const qp : from.qps) qp->group = into;
     for (SharedQueue* const queue : from.queues) queue->group = into;
@@ -69,8 +79,8 @@ void Client::join_peer(Qp& qp) {
     if (std::exchange(group->has_peers, true) || cores.count() == 1 || !cores.keeps_peers_together) return;
     std::optional<u32> theirs;
     cores.run_on(qp.core, [&] { theirs = qp.peers_core(); });
-    if (theirs && *theirs != group->core && cores.groups[*theirs] <= group->count)
-        merge(*group, std::make_shared<Group>(cores, *theirs));
+    if (theirs && *theirs != group->core && cores.groups[*theirs] <= group->count && !cores.is_stalled(*theirs))
+        merge(*group, new_group(*theirs));
 }
 
 Result<const Qp*> Client::add_qp(QpSetup setup, const SignalWord& status_word) {
@@ -84,12 +94,22 @@ Result<const Qp*> Client::add_qp(QpSetup setup, const SignalWord& status_word) {
         setup.charge = std::move(charge);
         return hardware_.backend.create_qp(std::move(setup));
     }));
-    if (RingScan::covers(*qp)) hardware_.cores.run_on(qp->core, [&] { scan(qp->core).add(*qp); });
+    if (RingScan::covers(*qp)) {
+        hardware_.cores.run_on(qp->core, [&] { scan(qp->core).add(*qp); });
+        hardware_.cores.wake_for(*this, qp->core);
+    }
     qp->group->qps.insert(qp);
     for (SharedQueue* const queue : shared_queues(*qp)) ++queue->users;
     ++qp->pd->users;
     ++device().counters.qps;
     return qp;
+}
+
+// A batch for each turn, so that the core's other QPs go on. The bound is for a client that keeps posting.
+void Client::flush(Qp& qp) const {
+    bool more = true;
+    for (u32 batches = 0; more && batches <= 2 * abi::limits::queue_depth / Qp::flush_batch_size; ++batches)
+        hardware_.cores.run_on(qp.core, [&] { more = qp.flush_batch(); });
 }
 
 Result<> Client::modify_qp(u32 handle, u32 mask, const abi::QpAttributes& wanted) {
@@ -98,12 +118,24 @@ Result<> Client::modify_qp(u32 handle, u32 mask, const abi::QpAttributes& wanted
     Refusal refusal;
     QpChange change;
     abi::QpState before{};
+    bool must_flush = false;
     // The state can change on the core at any moment, so it is checked there.
-    hardware_.cores.run_on(qp->core, [&] {
+    const auto apply = [&](bool may_wait) {
         before = qp->state();
         refusal = plan_change(device(), qp->type, qp->query(), mask, wanted, change);
-        if (!refusal) qp->modify(change);
-    });
+        if (refusal) return;
+        // What was posted before the send queue stopped must not run when it starts again.
+        const bool leaves_sqe = before == abi::QpState::sqe && change.attributes.state == abi::QpState::rts;
+        must_flush = leaves_sqe && qp->flush_batch() && may_wait;
+        if (must_flush) return;
+        qp->modify(change);
+        if (qp->state() == abi::QpState::error) must_flush = qp->flush_batch();
+    };
+    hardware_.cores.run_on(qp->core, [&] { apply(true); });
+    if (must_flush) {
+        flush(*qp);
+        if (change.attributes.state == abi::QpState::rts) hardware_.cores.run_on(qp->core, [&] { apply(false); });
+    }
     if (refusal) return refusal.failure();
     if ((mask & abi::qp_mask::address) != 0) join_peer(*qp);
     PVROCE_TRY(qp->finish_modify(change));
@@ -134,16 +166,17 @@ Result<> Client::destroy_qp(u32 handle) {
     if (!found->multicast_groups.empty()) return fail(Cause::object_in_use, "the QP is still in a multicast group");
     // Programs such as mckey destroy a QP straight after posting, as a card has sent by then. Give the core a turn.
     hardware_.cores.run_on(found->core, [] {});
-    const std::unique_ptr<Qp> qp = withdraw(*found);
+    std::unique_ptr<Qp> qp = withdraw(*found);
     hardware_.cores.run_on(qp->core, [&] {
         qp->leave();
         scan(qp->core).remove(*qp);
     });
-    hardware_.cores.synchronize();
+    const bool all_passed = hardware_.cores.synchronize_with(cores_used_);
     qp->show(abi::qp_status::exists, false);
     qp->group->qps.erase(qp.get());
     for (SharedQueue* const queue : shared_queues(*qp)) --queue->users;
     --qp->pd->users;
+    if (!all_passed) hardware_.backend.outlast_stall(qp);
     return {};
 }
 

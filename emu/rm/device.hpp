@@ -33,6 +33,8 @@ struct Device {
     bool isolated = false;
     Injector* injector = nullptr;
     GidTable gids;
+    // Counts a guest's changes to the table, after each of which a connected QP checks that its GID is still bound.
+    std::atomic<u32> gid_changes{0};
     // The tags that a VM's companion has used with each address. The control thread changes them.
     Published<std::map<Gid, u16>> learnt_vlans;
     Counters counters;

@@ -15,10 +15,8 @@ public:
     // Safe on any thread that takes part in grace periods.
     [[nodiscard]] T* find(u32 handle) const { return table_.find(handle); }
 
-    template <class Visit>
-    void each(Visit visit) const {
-        table_.each(visit);
-    }
+    // No handle from this one on has been given out.
+    [[nodiscard]] u32 end_of_used() const { return table_.end_of_used(); }
 
     [[nodiscard]] Result<T*> get(u32 handle) const {
         if (T* const object = find(handle)) return object;

@@ -4,6 +4,7 @@
 #include "emu/abi/verbs.hpp"
 #include "emu/abi/work.hpp"
 #include "emu/base/fault.hpp"
+#include "emu/mem/copier.hpp"
 #include "emu/rm/region.hpp"
 #include "emu/rm/table.hpp"
 
@@ -13,6 +14,8 @@ namespace pvroce::rm {
 struct Accessor {
     const Pd* pd;
     Qpn qpn;
+    // That of the QP's core.
+    mem::Copier& copier;
 };
 
 struct Range {
@@ -40,7 +43,7 @@ public:
     void replace(const Region& old, Region& fresh);
     void withdraw(Region& region);
 
-    Fault check(Accessor accessor, const Range& range, u32 access, mem::Place& place) const {
+    Fault check(const Accessor& accessor, const Range& range, u32 access, mem::Place& place) const {
         const Region* const region = find(range.key);
         if (region == nullptr) return {Cause::bad_key, {raw(range.key)}};
         if (region->kind != RegionKind::fixed) return check_changeable(*region, accessor, range, access, place);
@@ -56,7 +59,7 @@ public:
     };
 
     // Null unless check() would pass, and the range is one mapped piece of an ordinary MR. The range is not empty.
-    [[nodiscard]] u8* find_mapped(Accessor accessor, const Range& range, u32 access, Recent& recent) const {
+    [[nodiscard]] u8* find_mapped(const Accessor& accessor, const Range& range, u32 access, Recent& recent) const {
         if (range.key == recent.range.key && access == recent.access &&
             contains(recent.range.address, recent.range.length, range.address, range.length)) {
             return recent.data + (range.address - recent.range.address);
@@ -74,17 +77,17 @@ public:
         return piece.data;
     }
 
-    // Work requests. They run on poll cores, and allocate nothing.
-    Fault register_fast(Accessor accessor, const FastRegistration& request) const;
-    Fault bind(Accessor accessor, const abi::WindowBinding& request) const;
-    Fault invalidate(Accessor accessor, Key key) const;
+    // Work requests. They run on poll cores, and return only when no core is copying under the key that they revoke.
+    Fault register_fast(const Accessor& accessor, const FastRegistration& request) const;
+    Fault bind(const Accessor& accessor, const abi::WindowBinding& request) const;
+    Fault invalidate(const Accessor& accessor, Key key) const;
 
 private:
     static constexpr u32 tag_bits = 8;
 
     [[nodiscard]] Region* find(Key key) const { return table_.find(raw(key) >> tag_bits); }
 
-    static Fault check_grant(const Region& region, const Grant& grant, Accessor accessor, const Range& range,
+    static Fault check_grant(const Region& region, const Grant& grant, const Accessor& accessor, const Range& range,
                              u32 access) {
         if (!grant.valid || grant.key != range.key) return {Cause::bad_key, {raw(range.key)}};
         if (region.pd != accessor.pd) return {Cause::wrong_pd, {raw(range.key)}};
@@ -100,12 +103,14 @@ private:
         return {};
     }
 
-    Fault check_changeable(const Region& region, Accessor accessor, const Range& range, u32 access,
+    Fault check_changeable(const Region& region, const Accessor& accessor, const Range& range, u32 access,
                            mem::Place& place) const;
     void revoke(Region& region) const;
+    void revoke_and_wait(Region& region, const Accessor& accessor, std::unique_lock<SpinLock>& lock) const;
 
     Table<Region> table_;
-    std::atomic<u32> next_tag_{0};
+    // The tag of the last key in each slot.
+    SparseArray<u8> tags_{std::size_t{1} << abi::key_slot_bits};
 };
 
 }  // namespace pvroce::rm

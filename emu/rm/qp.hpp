@@ -45,6 +45,8 @@ struct QpTotals {
 // Apart from `core`, `number` and the setup's constants, only the owning core touches a QP.
 class Qp : public QpSetup {
 public:
+    static constexpr u32 flush_batch_size = 512;
+
     Qp(QpSetup setup, Qpn qpn) : QpSetup{std::move(setup)}, number{qpn} { set_core(group->core); }
     Qp(const Qp&) = delete;
     Qp& operator=(const Qp&) = delete;
@@ -56,6 +58,8 @@ public:
     virtual void leave() = 0;
     virtual void modify(const QpChange& change) = 0;
     virtual void fail(const Fault& fault) = 0;
+    // In the error and SQE states, flushes a batch of requests, and returns whether more are left.
+    virtual bool flush_batch() { return false; }
     // The attributes, with the PSNs as they now stand.
     [[nodiscard]] virtual abi::QpAttributes query() const = 0;
 

@@ -34,6 +34,8 @@ struct Region {
     RegionKind kind = RegionKind::fixed;
     // Guards the grant of the kinds that work requests change.
     mutable SpinLock lock;
+    // For those kinds, the poll cores that have passed the checks and may still be copying.
+    mutable std::atomic<u32> users{0};
     u32 handle = 0;
     Pd* pd = nullptr;
     Grant grant;

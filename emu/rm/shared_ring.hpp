@@ -44,9 +44,15 @@ public:
     Fault refresh_head() { return refresh(*consumer_, head, tail); }
     void publish_tail() const { producer_->store(abi::shown_index(tail, depth_), std::memory_order_release); }
 
-    // Moves the entries to the start of an empty ring with room for them and slots of the same size, and becomes it.
+    // Copies the entries to the start of a ring with room for them and slots of the same size. That ring is empty, or
+    // holds what an earlier call copied.
+    void copy_to(SharedRing& ring) const {
+        for (; head + ring.tail != tail; ++ring.tail)
+            std::memcpy(ring.slot(ring.tail), slot(head + ring.tail), stride_);
+    }
+    // As copy_to(), and it becomes that ring.
     void move_to(SharedRing ring) {
-        for (; head != tail; ++head) std::memcpy(ring.slot(ring.tail++), slot(head), stride_);
+        copy_to(ring);
         ring.publish_tail();
         *this = ring;
     }

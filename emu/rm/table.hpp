@@ -31,6 +31,8 @@ public:
         return reinterpret_cast<T*>(slot & pointer_mask);  // NOLINT(performance-no-int-to-ptr): a tagged pointer.
     }
 
+    [[nodiscard]] u32 end_of_used() const { return unused_; }
+
     template <class Visit>
     void each(Visit visit) const {
         for (u32 index = 0; index < unused_; ++index) {

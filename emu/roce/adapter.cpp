@@ -27,6 +27,21 @@ Result<std::unique_ptr<rm::Qp>> Adapter::create_qp(rm::QpSetup setup) {
 
 void Adapter::withdraw_qp(rm::Qp& qp) { qps_.erase(raw(qp.number)); }
 
+// Other cores read only a QP's number, owner and testimony, so it keeps nothing that belongs to its client.
+void Adapter::outlast_stall(std::unique_ptr<rm::Qp>& qp) {
+    qp->charge = {};
+    qp->group.reset();
+    qp->memory = {};
+    cores_.free_later(std::move(qp));
+}
+
+// Other cores get no further than the check of a region's PD.
+void Adapter::outlast_stall(std::unique_ptr<rm::Region>& region) {
+    region->charge = {};
+    region->layout = {};
+    cores_.free_later(std::move(region));
+}
+
 Result<> Adapter::attach(rm::Qp& qp, const Gid& group) {
     const std::lock_guard lock{groups_mutex_};
     Groups groups = groups_.get();
@@ -49,10 +64,7 @@ Result<> Adapter::detach(rm::Qp& qp, const Gid& group) {
     return {};
 }
 
-void Adapter::publish(Groups groups) {
-    const auto old = groups_.replace(std::move(groups));
-    cores_.synchronize();
-}
+void Adapter::publish(Groups groups) { cores_.retire(groups_.replace(std::move(groups))); }
 
 std::span<const Qpn> Adapter::members(const Gid& group) const {
     const Groups& groups = groups_.get();

@@ -26,6 +26,8 @@ public:
         return {};
     }
     void withdraw_region(rm::Region& region) override { keys.withdraw(region); }
+    void outlast_stall(std::unique_ptr<rm::Qp>& qp) override;
+    void outlast_stall(std::unique_ptr<rm::Region>& region) override;
     Result<> attach(rm::Qp& qp, const Gid& group) override;
     Result<> detach(rm::Qp& qp, const Gid& group) override;
 
@@ -38,6 +40,7 @@ public:
 
     rm::Device& device;
     rm::KeyTable keys;
+    mem::AtomicLocks atomic_locks;
 
 private:
     using Groups = std::map<Gid, std::vector<Qpn>>;

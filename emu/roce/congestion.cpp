@@ -51,8 +51,12 @@ void QueuePair::expire() {
         resume_at_ = never;
         schedule();
     }
-    // A retry that waited for the rate could be spent without being sent.
+    // A resend after a timeout does not wait for the rate, which may date from before the path went silent.
     if (requester.expire()) rate_control.forgive(now);
+}
+
+void QueuePair::on_backlog_report(bool waiting) {
+    if (requester.on_backlog_report(waiting)) rate_control.forgive(engine().now());
 }
 
 }  // namespace pvroce::roce

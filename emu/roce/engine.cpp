@@ -6,57 +6,35 @@ namespace {
 // More than this many are freed, so that a burst of busy QPs does not keep its memory for ever.
 constexpr std::size_t most_spare_flights = 256;
 
-// The entries are not published yet, so no client has seen them succeed.
-void spoil_completions(rm::Cq& cq, u32 from) {
-    for (; from != cq.ring.tail; ++from) {
-        auto entry = load_once<abi::Cqe>(cq.ring.slot(from));
-        if (entry.status != PVRDMA_WC_SUCCESS) continue;
-        entry.status = PVRDMA_WC_LOC_PROT_ERR;
-        entry.vendor_err = raw(Cause::memory_fault);
-        store(cq.ring.slot(from), entry);
-        cq.staged |= abi::cq_arm::solicited;
-    }
+// Counts what a visit to a QP has added since `packets` and `bytes`. A QP whose GID has gone sends nothing.
+void finish_visit(QueuePair& sender, Outbox& outbox, u32 packets, u32 bytes) {
+    if (outbox.size() == packets) return;
+    if (!sender.has_its_gid()) return outbox.truncate(packets);
+    if (!rm::counting) return;
+    packets = outbox.size() - packets;
+    bytes = outbox.sealed_bytes() - bytes;
+    rm::Traffic& traffic = sender.traffic();
+    traffic.tx_packets += packets;
+    traffic.tx_bytes += bytes;
+    sender.totals.tx_packets += packets;
+    sender.totals.tx_bytes += bytes;
 }
-
-// Counts once for each visit to a QP, not for each frame.
-class SentCounter {
-public:
-    explicit SentCounter(const Outbox& outbox)
-        : outbox_{outbox}, packets_{outbox.size()}, bytes_{outbox.sealed_bytes()} {}
-
-    void count_for(QueuePair& sender) {
-        if (!rm::counting || outbox_.size() == packets_) return;
-        const u32 packets = outbox_.size() - packets_;
-        const u32 bytes = outbox_.sealed_bytes() - bytes_;
-        packets_ += packets;
-        bytes_ += bytes;
-        rm::Traffic& traffic = sender.traffic();
-        traffic.tx_packets += packets;
-        traffic.tx_bytes += bytes;
-        sender.totals.tx_packets += packets;
-        sender.totals.tx_bytes += bytes;
-    }
-
-private:
-    const Outbox& outbox_;
-    u32 packets_;
-    u32 bytes_;
-};
 
 }  // namespace
 
 void Engine::receive(QueuePair& qp, ConstBytes frame, const wire::KnownIcrc& known) {
     wire::Packet& packet = packet_;
     if (const Cause cause = wire::parse(frame, packet, known); cause != Cause::none) return qp.report({cause});
-    if (run_.qp != &qp || kept_count_ == kept_.size()) {
+    if (run_.qp != &qp || kept_count_ == kept_.size() || run_.checkpoints == checkpoints_.size() ||
+        copier.has_failed()) {
         end_receiving();
-        run_ = {&qp, qp.responder.expected(), qp.send_cq->ring.tail, qp.recv_cq->ring.tail};
+        run_ = {&qp};
     }
     if (rm::counting) {
         ++run_.packets;
         run_.bytes += frame.size();
     }
-    if (!qp.responder.receive_single(*this, packet, run_.recent)) qp.receive(packet);
+    if (!uses_fast_paths || !qp.responder.receive_single(*this, packet, run_.recent)) qp.receive(packet);
 }
 
 [[gnu::flatten]] void Engine::receive(QueuePair& qp, std::span<const Outbox::Frame> frames) {
@@ -80,17 +58,23 @@ void Engine::receive(QueuePair& qp, ConstBytes frame, const wire::KnownIcrc& kno
     const bool copied = copier.finish();
     kept_count_ = 0;
     if (copied || qp == nullptr) return;
-    spoil_completions(*qp->send_cq, run_.send_cq_tail);
-    spoil_completions(*qp->recv_cq, run_.recv_cq_tail);
-    if (qp->type == abi::QpType::rc && qp->responder.expected() != run_.expected) {
-        qp->responder.retract(run_.expected);
-    } else {
-        qp->fail({Cause::memory_fault});
-    }
+    u32 failed = run_.checkpoints - 1;
+    while (checkpoints_[failed].deferred > copier.copied_before_failure()) --failed;
+    qp->fail_copy(checkpoints_[failed]);
+}
+
+void Engine::note_checkpoint(const QueuePair& qp, Target target) {
+    // A packet that deferred nothing cannot fail later.
+    if (run_.checkpoints != 0 && checkpoints_[run_.checkpoints - 1].deferred == copier.deferred()) --run_.checkpoints;
+    Checkpoint& checkpoint = checkpoints_[run_.checkpoints++];
+    checkpoint.deferred = copier.deferred();
+    checkpoint.target = target;
+    qp.save(checkpoint);
 }
 
 void Engine::end_turn() {
-    while (!timers_.empty() && timers_.begin()->first <= now_) {
+    for (u32 fired = 0; fired < tunables::timers_per_turn && !timers_.empty() && timers_.begin()->first <= now_;
+         ++fired) {
         QueuePair& qp = pop_timer();
         qp.expire();
         arm(qp);
@@ -111,37 +95,48 @@ QueuePair& Engine::pop_timer() {
 }
 
 void Engine::transmit(Outbox& outbox) {
-    SentCounter sent{outbox};
     while (!answering_.empty() && outbox.room() > tunables::burst) {
         QueuePair& qp = answering_.pop();
+        const u32 mark = outbox.size();
+        const u32 bytes = outbox.sealed_bytes();
         qp.answer(outbox);
-        sent.count_for(qp);
+        finish_visit(qp, outbox, mark, bytes);
         if (qp.responder.has_output()) schedule(qp);
     }
+    // QPs that have waited for an egress keep their order, and share the turn with the others.
+    for (auto& [number, queue] : held_) {
+        if ((full_ & egress::bit(number)) == 0 && outbox.room() > tunables::quantum)
+            serve(queue, outbox, runnable_.empty() ? tunables::burst : tunables::quantum);
+    }
+    serve(runnable_, outbox, tunables::burst);
+}
 
+void Engine::serve(FairQueue& queue, Outbox& outbox, u32 budget) {
     // A QP that has filled its quantum goes round again while the burst has room. The count of visits bounds a
     // turn whose QPs send nothing.
-    const u32 limit = outbox.size() + std::min(outbox.room(), tunables::burst);
-    u32 owed = runnable_.size();
-    for (u32 visits = 0; owed != 0 && !runnable_.empty() && outbox.size() < limit && visits < Outbox::capacity;
-         ++visits) {
-        QueuePair& qp = runnable_.pop();
+    const u32 limit = outbox.size() + std::min(outbox.room(), budget);
+    u32 owed = queue.size();
+    for (u32 visits = 0; owed != 0 && !queue.empty() && outbox.size() < limit && visits < Outbox::capacity; ++visits) {
+        QueuePair& qp = queue.pop();
         const u32 mark = outbox.size();
+        const u32 bytes = outbox.sealed_bytes();
         // A QP that is alone takes the whole burst, which halves the system calls for copied memory.
-        const u32 share = runnable_.empty() ? tunables::burst : tunables::quantum;
-        if (uplink_full_ && qp.uses_uplink) {
-            held_.push(qp);
-        } else if (qp.visit(outbox, std::min(limit - mark, share))) {
-            schedule(qp);
-        }
-        sent.count_for(qp);
+        const u32 share = queue.empty() ? tunables::burst : tunables::quantum;
+        if ((full_ == 0 || !hold(qp)) && qp.visit(outbox, std::min(limit - mark, share))) schedule(qp);
         if (outbox.size() - mark < share) --owed;
+        finish_visit(qp, outbox, mark, bytes);
     }
 }
 
-void Engine::set_uplink_full(bool full) {
-    uplink_full_ = full;
-    while (!full && !held_.empty()) schedule(held_.pop());
+bool Engine::hold(QueuePair& qp) {
+    if (qp.state() == abi::QpState::error || qp.state() == abi::QpState::sqe) return false;
+    // A connected QP's peer can move, and is known before the first frame.
+    u32 number = qp.is_datagram() ? qp.last_egress : qp.peers_core().value_or(qp.last_egress);
+    if ((full_ & egress::bit(number)) == 0) return false;
+    if (qp.is_datagram() && number != egress::uplink) number = egress::datagrams;
+    if ((full_ & egress::bit(number)) == 0) return false;
+    held_[number].push(qp);
+    return true;
 }
 
 void Engine::move_timer(QueuePair& qp, Time due) {
@@ -151,8 +146,7 @@ void Engine::move_timer(QueuePair& qp, Time due) {
 }
 
 void Engine::forget(QueuePair& qp) {
-    runnable_.remove(qp);
-    held_.remove(qp);
+    FairQueue::remove(qp);
     answering_.remove(qp);
     if (!qp.spare_timer) qp.spare_timer = timers_.extract(qp.timer);
 }

@@ -10,22 +10,24 @@ public:
     [[nodiscard]] bool empty() const { return size_ == 0; }
     [[nodiscard]] u32 size() const { return size_; }
 
-    // Does nothing to a member.
+    // Does nothing to a member of any fair queue.
     void push(QueuePair& qp) {
         if (qp.run_link.linked) return;
         Lane& lane = lane_of(qp);
+        qp.run_queue = this;
         lane.qps.push(qp);
         turns_.push(lane);
         ++size_;
     }
 
-    // Does nothing to a non-member.
-    void remove(QueuePair& qp) {
+    // Takes a QP out of whichever queue it is in, if any.
+    static void remove(QueuePair& qp) {
         if (!qp.run_link.linked) return;
-        Lane& lane = lane_of(qp);
+        FairQueue& queue = *qp.run_queue;
+        Lane& lane = queue.lane_of(qp);
         lane.qps.remove(qp);
-        if (lane.qps.empty()) turns_.remove(lane);
-        --size_;
+        if (lane.qps.empty()) queue.turns_.remove(lane);
+        --queue.size_;
     }
 
     QueuePair& pop() {

@@ -40,8 +40,11 @@ public:
         return frame.draft;
     }
 
-    // Takes back the frames from `size` on, none of which is sealed.
-    void truncate(u32 size) { size_ = size; }
+    // Takes back the frames from `size` on.
+    void truncate(u32 size) {
+        size_ = size;
+        sealed_ = std::min(sealed_, size);
+    }
 
     // Adds the ICRCs, once every payload is in place.
     void seal() {

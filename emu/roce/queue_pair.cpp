@@ -7,8 +7,8 @@ using abi::QpState;
 
 // Calls `move` for each checked piece of an SGE list. The list is long enough.
 template <class Move>
-Fault walk(const rm::KeyTable& keys, rm::Accessor accessor, const rm::SgeList& sges, u64 offset, u64 size, u32 access,
-           Move move) {
+Fault walk(const rm::KeyTable& keys, const rm::Accessor& accessor, const rm::SgeList& sges, u64 offset, u64 size,
+           u32 access, Move move) {
     for (u64 index = 0, done = 0; done < size; ++index) {
         if (index == sges.count) return {Cause::bad_length, {offset + size, sges.length}};
         const abi::Sge& sge = sges.entries[index];
@@ -62,11 +62,7 @@ void QueuePair::modify(const rm::QpChange& change) {
     namespace bit = abi::qp_mask;
     const QpState from = state();
     const QpState to = change.attributes.state;
-    if (to == QpState::error) {
-        enter_error(std::nullopt);
-        return flush_all();
-    }
-    if (from == QpState::sqe && to == QpState::rts) flush_all();
+    if (to == QpState::error) return enter_error(std::nullopt);
     attributes = change.attributes;
     awaiting_first_packet_ = to == QpState::rtr && !is_datagram();
     draining_ = from == QpState::rts && to == QpState::sqd;
@@ -82,7 +78,8 @@ void QueuePair::modify(const rm::QpChange& change) {
         testimony.state = to;
         testimony.peer = 0;
         resume_at_ = never;
-        awaiting_last_wqe_ = owes_cnp_ = uses_uplink = false;
+        awaiting_last_wqe_ = owes_cnp_ = false;
+        last_egress = egress::none;
         return show(abi::qp_status::attended | abi::qp_status::takes_receives, false);
     }
 
@@ -94,11 +91,21 @@ void QueuePair::modify(const rm::QpChange& change) {
         testimony.peer = attributes.dest_qpn;
         testimony.mtu_shift = mtu_shift_;
         local_gid_ = change.source.gid;
+        has_its_gid_ = true;
         envelope = wire::Envelope{route(change.source, attributes.address, Qpn{attributes.dest_qpn})};
     }
     // Until a doorbell has rung, a new QP's ring is left alone.
     if (to >= QpState::rts && (from != QpState::rtr || shows(abi::qp_status::attended))) wake();
 }
+
+// The QP only falls silent, so an address that comes straight back costs no connection.
+void QueuePair::check_gid() {
+    gid_changes_ = device().gid_changes.load(std::memory_order_acquire);
+    has_its_gid_ = is_datagram() || local_gid_.is_empty() || device().gids.holds(local_gid_);
+    if (!has_its_gid_) report({Cause::bad_gid, {attributes.address.sgid_index}});
+}
+
+rm::Accessor QueuePair::accessor() const { return {pd, number, engine().copier}; }
 
 wire::Route QueuePair::route(const rm::GidEntry& source, const abi::AddressAttributes& address, Qpn peer) const {
     const bool heeds_marks = !is_datagram() && (address.traffic_class & wire::ecn::congested) == 0;
@@ -123,18 +130,42 @@ void QueuePair::stop_sending() {
     if (type == abi::QpType::rc) return enter_error(std::nullopt);
     attributes.state = QpState::sqe;
     requester.abandon();
-    schedule();
+    engine().schedule_flush(*this);
 }
 
 void QueuePair::enter_error(std::optional<abi::Event> event) {
+    responder.drop_replies();
+    enter_error_in_order(event);
+}
+
+void QueuePair::enter_error_in_order(std::optional<abi::Event> event) {
     if (state() == QpState::error) return;
     attributes.state = QpState::error;
     awaiting_first_packet_ = draining_ = false;
     awaiting_last_wqe_ = srq != nullptr;
     requester.abandon();
     show(abi::qp_status::takes_receives, true);
-    schedule();
+    engine().schedule_flush(*this);
     if (event) raise(*event);
+}
+
+void QueuePair::save(Checkpoint& checkpoint) const {
+    checkpoint.send_cq_tail = send_cq->ring.tail;
+    checkpoint.recv_cq_tail = recv_cq->ring.tail;
+    checkpoint.sq_head = sq.head;
+    checkpoint.rq_head = srq != nullptr ? srq->queue.head : rq.head;
+    responder.save(checkpoint);
+}
+
+void QueuePair::fail_copy(const Checkpoint& checkpoint) {
+    send_cq->ring.tail = checkpoint.send_cq_tail;
+    recv_cq->ring.tail = checkpoint.recv_cq_tail;
+    sq.head = checkpoint.sq_head;
+    receive_queue().head = checkpoint.rq_head;
+    // Only on RC do received packets retire requests, and there the QP is about to fail.
+    if (type == abi::QpType::rc) requester.abandon();
+    responder.restore(checkpoint);
+    checkpoint.target == Target::response ? requester.fail_copy() : responder.fail_copy(checkpoint.target);
 }
 
 Fault QueuePair::admit(const wire::Packet& packet) const {
@@ -180,8 +211,7 @@ bool QueuePair::serve_send_queue(Outbox& outbox, u32 budget) {
     if (state() == QpState::error || state() == QpState::sqe) {
         // From here on, each post rings a doorbell.
         if (shows(abi::qp_status::attended)) show(abi::qp_status::attended, false);
-        flush_all();
-        return false;
+        return flush_some(budget);
     }
     if (shows(abi::qp_status::attended) && !look_for_posts()) return true;
     if (state() >= QpState::rts && requester.transmit(outbox, budget)) return true;
@@ -204,26 +234,29 @@ bool QueuePair::look_for_posts() {
     return !fault;
 }
 
-void QueuePair::flush_all() {
-    flush(sq, *send_cq, PVRDMA_WC_SEND);
+bool QueuePair::flush_some(u32 budget) {
+    if (state() != QpState::error && state() != QpState::sqe) return false;
+    const bool has_sends = flush(sq, *send_cq, PVRDMA_WC_SEND, budget);
     requester.abandon();
-    if (state() != QpState::error) return;
-    responder.flush_receives();
+    if (has_sends || state() != QpState::error) return has_sends;
+    if (responder.flush_receives(budget)) return true;
     if (std::exchange(awaiting_last_wqe_, false)) {
         engine().publisher.publish();
         raise(abi::Event::last_wqe_reached);
     }
+    return false;
 }
 
-void QueuePair::flush(rm::WorkQueue& queue, rm::Cq& cq, u32 opcode) {
+bool QueuePair::flush(rm::WorkQueue& queue, rm::Cq& cq, u32 opcode, u32& budget) {
     // After a bad index, only the requests that were seen before it are flushed.
     (void)queue.refresh_tail();
-    while (queue.head != queue.tail) {
+    for (; queue.head != queue.tail && budget != 0; --budget) {
         abi::Cqe entry = new_completion(queue.wr_id(queue.head), opcode);
         entry.status = PVRDMA_WC_WR_FLUSH_ERR;
         engine().publisher.retire(queue);
         complete(cq, entry, false);
     }
+    return queue.head != queue.tail;
 }
 
 void QueuePair::complete(rm::Cq& cq, const abi::Cqe& entry, bool solicited) {
@@ -252,7 +285,7 @@ Fault QueuePair::gather(const rm::SgeList& sges, u64 offset, wire::Draft& draft)
 Fault QueuePair::scatter(const rm::Pd* domain, const rm::SgeList& sges, u64 offset, ConstBytes from) const {
     mem::Copier& copier = engine().copier;
     return walk(
-        adapter.keys, {domain, number}, sges, offset, from.size(), abi::access::local_write,
+        adapter.keys, {domain, number, copier}, sges, offset, from.size(), abi::access::local_write,
         [&](mem::Place place, u64 done, u64 length) { return copier.write(place, from.subspan(done, length)); });
 }
 

@@ -6,6 +6,7 @@
 #include "emu/base/intrusive_queue.hpp"
 #include "emu/rm/client.hpp"
 #include "emu/roce/adapter.hpp"
+#include "emu/roce/checkpoint.hpp"
 #include "emu/roce/rate_control.hpp"
 #include "emu/roce/requester.hpp"
 #include "emu/roce/responder.hpp"
@@ -13,6 +14,17 @@
 namespace pvroce::roce {
 
 class Engine;
+class FairQueue;
+
+// Where the switch queues a QP's frames. The numbers below these are those of other poll cores.
+namespace egress {
+inline constexpr u8 uplink = abi::limits::cores;
+// Stands for every core, for QPs whose datagrams can each go to a different one.
+inline constexpr u8 datagrams = uplink + 1;
+// The frames are received at once.
+inline constexpr u8 none = datagrams + 1;
+constexpr u64 bit(u32 number) { return u64{1} << number; }
+}  // namespace egress
 
 using Timers = std::multimap<Time, QueuePair*>;
 
@@ -24,6 +36,7 @@ public:
     void leave() override;
     void modify(const rm::QpChange& change) override;
     void fail(const Fault& fault) override;
+    bool flush_batch() override { return flush_some(flush_batch_size); }
     [[nodiscard]] abi::QpAttributes query() const override;
     [[nodiscard]] std::optional<u32> peers_core() const override;
 
@@ -36,6 +49,19 @@ public:
     void answer(Outbox& outbox);
     [[nodiscard]] Time deadline() const { return std::min(requester.deadline(), resume_at_); }
     void expire();
+    // Whether the peer's core found answers for this QP still waiting to be sent.
+    void on_backlog_report(bool waiting);
+    [[nodiscard]] bool owes_answers_to(Qpn peer) const {
+        return responder.has_output() && attributes.dest_qpn == raw(peer);
+    }
+    // False while a guest has unbound the GID that the QP was connected from.
+    bool has_its_gid() {
+        if (gid_changes_ != device().gid_changes.load(std::memory_order_acquire)) check_gid();
+        return has_its_gid_;
+    }
+    void save(Checkpoint& checkpoint) const;
+    // Goes back to the checkpoint, and fails the request that it stands before.
+    void fail_copy(const Checkpoint& checkpoint);
 
     // The rest serves the requester and the responder.
     [[nodiscard]] Engine& engine() const { return adapter.engine(core.load(std::memory_order_relaxed)); }
@@ -43,7 +69,8 @@ public:
     [[nodiscard]] rm::Traffic& traffic() const {
         return device().counters.on_core(core.load(std::memory_order_relaxed));
     }
-    [[nodiscard]] rm::Accessor accessor() const { return {pd, number}; }
+    [[nodiscard]] rm::Accessor accessor() const;
+    [[nodiscard]] rm::WorkQueue& receive_queue() { return srq != nullptr ? srq->queue : rq; }
     [[nodiscard]] u32 mtu() const { return 1U << mtu_shift_; }
     [[nodiscard]] u32 packets_for(u32 length) const { return length == 0 ? 1 : ((length - 1) >> mtu_shift_) + 1; }
     [[nodiscard]] wire::Service service() const {
@@ -74,7 +101,8 @@ public:
     }
     Fault scatter(const rm::Pd* domain, const rm::SgeList& sges, u64 offset, ConstBytes from) const;
     void complete(rm::Cq& cq, const abi::Cqe& entry, bool solicited);
-    void flush(rm::WorkQueue& queue, rm::Cq& cq, u32 opcode);
+    // Takes what it flushes from `budget`, and returns whether any are left.
+    bool flush(rm::WorkQueue& queue, rm::Cq& cq, u32 opcode, u32& budget);
     // These two are in diagnosis.cpp. The second adds what a peer in this daemon knows.
     void report(const Fault& fault);
     Fault with_peers_side(Fault fault, bool was_ever_answered) const;
@@ -85,14 +113,20 @@ public:
     void stop_sending();
     // The flushes follow on the next visit, behind whatever completion the caller is about to add.
     void enter_error(std::optional<abi::Event> event);
+    // The same, for a request that the responder refuses. The READs before that request are still answered.
+    void enter_error_in_order(std::optional<abi::Event> event);
 
     Adapter& adapter;
     wire::Envelope envelope;
     Requester requester{*this};
     Responder responder{*this};
     RateControl rate_control;
-    // Whether the switch sent its last frame to the uplink.
-    bool uses_uplink = false;
+    // The switch's: where it queued the QP's last frame, and for the uplink that frame's position in the queue.
+    u8 last_egress = egress::none;
+    u32 uplink_position = 0;
+    // Copied from the client, which may be gone by the time that another core asks.
+    const abi::Runs runs = client->runs();
+    const bool speaks_for_runs = client->speaks_for_runs();
 
     // What it last refused, for a peer on any core whose request fails because of that.
     struct Testimony {
@@ -106,7 +140,7 @@ public:
 
     // The engine's.
     QueueLink<QueuePair> run_link;
-    QueueLink<QueuePair> hold_link;
+    FairQueue* run_queue = nullptr;
     QueueLink<QueuePair> answer_link;
     // Holds the QP's entry while that is out of the timers, so that arming allocates nothing.
     Timers::node_type spare_timer;
@@ -117,7 +151,9 @@ private:
     bool serve(Outbox& outbox, u32 budget);
     bool serve_send_queue(Outbox& outbox, u32 budget);
     bool look_for_posts();
-    void flush_all();
+    // Returns whether any are left.
+    bool flush_some(u32 budget);
+    void check_gid();
     void raise(abi::Event event) const { client->events().raise(event, handle); }
 
     // Congestion, in congestion.cpp.
@@ -126,6 +162,8 @@ private:
     bool serve_at_rate(Outbox& outbox, u32 budget);
 
     Gid local_gid_;
+    u32 gid_changes_ = 0;
+    bool has_its_gid_ = true;
     // When a QP that is ahead of its rate may go on.
     Time resume_at_ = never;
     Time next_cnp_at_ = Time::min();

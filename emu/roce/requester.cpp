@@ -1,4 +1,4 @@
-// The requester's bookkeeping: positions, retirement and timers.
+// The requester's bookkeeping: positions, the window and retirement.
 #include "emu/roce/engine.hpp"
 
 namespace pvroce::roce {
@@ -29,8 +29,6 @@ Work work_of(u32 request_opcode) {
     }
 }
 
-Duration ack_timeout(u8 exponent) { return Duration{std::int64_t{4096} << exponent}; }
-
 }  // namespace
 
 bool Requester::has_unstarted() const { return started_ != qp_.sq.tail; }
@@ -54,7 +52,7 @@ void Requester::start_at(Psn psn) {
     awaiting_response_ = long_reads_ = retries_ = rnr_retries_ = probes_ = probe_packets_due_ = 0;
     injected_ = PVRDMA_WC_SUCCESS;
     answer_asked_ = true;
-    one_packet_ = went_back_ = false;
+    one_packet_ = went_back_ = awaits_report_ = false;
     timeout_at_ = probe_at_ = rnr_until_ = rnr_since_ = timed_since_ = never;
 }
 
@@ -110,6 +108,8 @@ void Requester::retire_finished() {
 }
 
 void Requester::fail_oldest(abi::WcStatus status, const Fault& fault) {
+    // An earlier copy that has failed comes first, and is dealt with when the burst ends.
+    if (!qp_.engine().copier.drain()) return;
     rm::WorkQueue& sq = qp_.sq;
     const u32 opcode = sq.head != started_ ? completion_opcode(record(sq.head).opcode) : u32{PVRDMA_WC_SEND};
     abi::Cqe entry = qp_.new_completion(sq.wr_id(sq.head), opcode);
@@ -171,64 +171,6 @@ void Requester::repair_loss() {
     if (probe_at_ == never) return;
     probe_at_ = qp_.engine().now() + probe_wait();
     qp_.engine().arm(qp_);
-}
-
-void Requester::note_sent() {
-    if (next_ > sent_) {
-        if (timed_since_ == never) {
-            timed_ = sent_;
-            timed_since_ = qp_.engine().now();
-        }
-        sent_ = next_;
-    }
-    if (timeout_at_ == never) restart_timers();
-}
-
-void Requester::restart_timers() {
-    timeout_at_ = probe_at_ = never;
-    if (unacked_ == sent_ || qp_.type != abi::QpType::rc || qp_.attributes.timeout == 0) return;
-    const Time now = qp_.engine().now();
-    timeout_at_ = now + ack_timeout(qp_.attributes.timeout);
-    probe_at_ = now + probe_wait();
-    qp_.engine().arm(qp_);
-}
-
-Duration Requester::probe_wait() const {
-    const Duration round_trip = round_trip_.count() != 0 ? round_trip_ : tunables::assumed_round_trip;
-    const Duration first = std::clamp(tunables::probe_round_trips * (round_trip + jitter_), tunables::shortest_probe,
-                                      tunables::longest_probe);
-    return std::min(first * (1U << probes_), tunables::longest_probe);
-}
-
-bool Requester::expire() {
-    const Time now = qp_.engine().now();
-    if (deadline() > now) return false;
-    const bool timed_out = rnr_until_ == never && timeout_at_ <= now;
-    if (rnr_until_ != never) {
-        rnr_until_ = never;
-        restart_timers();
-    } else if (timed_out) {
-        if (retries_++ >= qp_.attributes.retry_count) {
-            fail_oldest(
-                PVRDMA_WC_RETRY_EXC_ERR,
-                {Cause::retry_exceeded, {qp_.attributes.dest_qpn, unacked_.value(), qp_.attributes.retry_count}});
-            return true;
-        }
-        restart_timers();
-    } else {
-        // A probe spends no retry and leaves the ACK timer alone, so a stalled peer gets all of its time.
-        constexpr u8 most_doublings = 20;
-        probes_ = std::min<u8>(probes_ + 1, most_doublings);
-        probe_at_ = now + probe_wait();
-        if (awaiting_response_ == 0 && next_ - unacked_ > 1) {
-            probe_packets_due_ = 2;
-            timed_since_ = never;
-            qp_.schedule();
-            return false;
-        }
-    }
-    go_back(true);
-    return timed_out;
 }
 
 }  // namespace pvroce::roce

@@ -53,8 +53,11 @@ public:
     // Sends up to `budget` packets, and returns whether it got anywhere.
     bool transmit(Outbox& outbox, u32 budget);
     void receive(const wire::Packet& packet);
-    // Returns whether it has spent a retry.
+    // Both return whether it has spent a retry.
     bool expire();
+    bool on_backlog_report(bool waiting);
+    // The oldest request's response could not be copied to its buffers.
+    void fail_copy() { fail_oldest(PVRDMA_WC_LOC_PROT_ERR, {Cause::memory_fault}); }
     void heed_congestion();
 
     [[nodiscard]] Time deadline() const { return rnr_until_ != never ? rnr_until_ : std::min(timeout_at_, probe_at_); }
@@ -103,8 +106,16 @@ private:
     void grow_window(u32 arrived);
     void repair_loss();
     void note_round_trip(Duration sample);
+
+    // Timers, in requester_timers.cpp.
     void note_sent();
     void restart_timers();
+    void stop_timers();
+    void probe();
+    bool time_out();
+    void postpone_timeout();
+    void spend_retry();
+    void back_off();
     [[nodiscard]] Duration probe_wait() const;
 
     QueuePair& qp_;
@@ -138,6 +149,9 @@ private:
     // Whether the newest packet will draw an answer. If not, one more may go, however full the window is.
     bool answer_asked_ = true;
     bool was_answered_ = false;
+    // The peer's core has been asked about its queues. Until there is progress, the timers wait for its report.
+    bool report_is_due_ = false;
+    bool awaits_report_ = false;
     Time timeout_at_ = never;
     Time probe_at_ = never;
     Time rnr_until_ = never;

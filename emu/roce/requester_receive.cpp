@@ -81,6 +81,7 @@ void Requester::on_rnr_nak(u8 timer) {
     }
     // The peer is alive.
     retries_ = probes_ = 0;
+    stop_timers();
     go_back(true);
     rnr_until_ = qp_.engine().now() + rnr_wait(timer);
     qp_.engine().arm(qp_);
@@ -103,6 +104,7 @@ void Requester::on_response(const wire::Packet& packet) {
     if (const Fault fault = load(flight_->reading, index)) return fail_oldest(PVRDMA_WC_LOC_QP_OP_ERR, fault);
     // The copy may be deferred, so the value needs a home that lasts for the burst.
     const ConstBytes data = is_read ? packet.payload : qp_.engine().keep_for_burst(headers.operand);
+    qp_.engine().note_checkpoint(qp_, Target::response);
     if (const Fault fault = qp_.scatter(qp_.pd, flight_->reading.request.sges, offset, data)) {
         return fail_oldest(PVRDMA_WC_LOC_PROT_ERR, fault);
     }

@@ -53,7 +53,8 @@ bool Requester::send_probe(Outbox& outbox) {
 bool Requester::send_burst(Outbox& outbox, u32 budget) {
     const u32 mark = outbox.size();
     const Psn start = next_;
-    send_singles(outbox, budget);
+    const u32 oldest = qp_.sq.head;
+    if (qp_.engine().uses_fast_paths) send_singles(outbox, budget);
     const u32 singles = outbox.size() - mark;
     bool progress = (singles != budget && send_packets(outbox, budget - singles, false)) || singles != 0;
     if (!qp_.engine().copier.finish()) {
@@ -68,7 +69,8 @@ bool Requester::send_burst(Outbox& outbox, u32 budget) {
     if (outbox.size() != mark) note_sent();
     if (qp_.type != QpType::rc) advance_to(next_);
     retire_finished();
-    return progress;
+    // A bad request may have been waiting to be the oldest.
+    return progress || qp_.sq.head != oldest;
 }
 
 bool Requester::send_packets(Outbox& outbox, u32 budget, bool one_by_one) {

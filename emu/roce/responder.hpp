@@ -4,8 +4,10 @@
 #include <vector>
 
 #include "emu/abi/verbs.hpp"
+#include "emu/mem/copier.hpp"
 #include "emu/mem/layout.hpp"
 #include "emu/rm/work_queue.hpp"
+#include "emu/roce/checkpoint.hpp"
 #include "emu/roce/outbox.hpp"
 #include "emu/wire/packet.hpp"
 
@@ -41,12 +43,16 @@ public:
     // In short_path.cpp. If it returns false it has changed nothing.
     bool receive_single(Engine& engine, const wire::Packet& packet, rm::KeyTable::Recent& recent);
     void receive_datagram(const wire::Packet& packet);
-    // Tells the peer that nothing from `psn` on reached memory after all.
-    void retract(Psn psn);
-
+    void save(Checkpoint& checkpoint) const;
+    void restore(const Checkpoint& checkpoint);
+    // The expected packet's payload could not be copied.
+    void fail_copy(Target target);
+    // No more of the QP's memory is read for the peer.
+    void drop_replies();
     // Sends up to `budget` responses, then any ACK that may follow them. Returns whether it sent anything.
     bool transmit(Outbox& outbox, u32 budget);
-    void flush_receives();
+    // Returns whether any are left.
+    bool flush_receives(u32 budget);
 
     [[nodiscard]] Psn expected() const { return expected_; }
     [[nodiscard]] bool has_output() const { return syndrome_.has_value() || has_replies(); }
@@ -64,6 +70,8 @@ private:
     Rejection carry_out(const wire::Packet& packet);
     Rejection on_send(const wire::Packet& packet);
     Rejection on_write(const wire::Packet& packet);
+    Rejection admit_write(const wire::Packet& packet, mem::Place& place);
+    [[nodiscard]] bool place_write(mem::Place place, ConstBytes payload);
     Rejection on_read(const wire::Headers& headers);
     Rejection on_atomic(const wire::Headers& headers);
     Rejection check_access(const wire::Headers& headers, u32 length, u32 access, mem::Place& place) const;
@@ -82,8 +90,12 @@ private:
     Rejection make_room_for_reply();
     void add_reply(const Reply& reply);
     void repeat_reply(const wire::Headers& headers);
-    Fault send_reply(Outbox& outbox, Reply& reply);
-    void give_up_replies(Psn psn, const Rejection& rejection);
+    void send_replies(Outbox& outbox, u32 budget);
+    // Returns false, with nothing changed, if a copy has failed that it cannot blame on one packet.
+    bool try_replies(Outbox& outbox, u32 budget, bool one_by_one);
+    // With `at_once`, the payload's copy is not deferred.
+    Fault send_reply(Outbox& outbox, Reply& reply, bool at_once);
+    void fail_reply(Reply& reply, const Fault& fault);
     [[nodiscard]] bool has_replies() const { return unsent_ != reply_count_; }
     Reply& reply_at(u32 count) { return replies_[count & (replies_.size() - 1)]; }
 
@@ -102,6 +114,9 @@ private:
     u32 write_length_ = 0;
     Key write_key_{};
     u64 write_address_ = 0;
+    // The start of a WRITE's tail, when that comes in the packet before the last.
+    u8 early_tail_size_ = 0;
+    std::array<u8, mem::longest_tail> tail_{};
 
     // Counts of replies: oldest_ <= unsent_ <= reply_count_.
     u32 oldest_ = 0;

@@ -7,7 +7,7 @@ namespace pvroce::roce {
 Fault Responder::take_receive() {
     if (has_receive_) return {};
     rm::Srq* const srq = qp_.srq;
-    rm::WorkQueue& queue = srq != nullptr ? srq->queue : qp_.rq;
+    rm::WorkQueue& queue = qp_.receive_queue();
     if (queue.head == queue.tail || (srq != nullptr && queue.tail - queue.head <= srq->limit)) {
         if (const Fault fault = queue.refresh_tail()) {
             if (srq != nullptr) qp_.client->events().raise(abi::Event::srq_error, srq->handle);
@@ -53,18 +53,20 @@ void Responder::complete_receive(abi::Cqe entry, const wire::Headers& headers) {
 }
 
 void Responder::fail_receive(abi::WcStatus status, Cause cause) {
+    // An earlier copy that has failed comes first, and is dealt with when the run ends.
+    if (!qp_.engine().copier.drain()) return;
     abi::Cqe entry = qp_.new_completion(receive_.wr_id, PVRDMA_WC_RECV);
     entry.status = status;
     entry.vendor_err = raw(cause);
     // The completion tells the program, so no event does.
-    qp_.enter_error(std::nullopt);
+    qp_.enter_error_in_order(std::nullopt);
     received_ = 0;
     complete_receive(entry, {});
 }
 
-void Responder::flush_receives() {
+bool Responder::flush_receives(u32 budget) {
     if (has_receive_) fail_receive(PVRDMA_WC_WR_FLUSH_ERR, Cause::none);
-    if (qp_.srq == nullptr) qp_.flush(qp_.rq, *qp_.recv_cq, PVRDMA_WC_RECV);
+    return qp_.srq == nullptr && qp_.flush(qp_.rq, *qp_.recv_cq, PVRDMA_WC_RECV, budget);
 }
 
 void Responder::receive_datagram(const wire::Packet& packet) {
@@ -89,6 +91,7 @@ Fault Responder::deliver_datagram(const wire::Packet& packet) {
     // The IP header stands in for the GRH, at the end of its 40 bytes.
     static constexpr std::array<u8, abi::grh_size - wire::ipv4_size> zeros{};
     const u32 gap = packet.ipv4 ? zeros.size() : 0;
+    qp_.engine().note_checkpoint(qp_, Target::receive);
     Fault fault = fill_receive(0, {zeros.data(), gap});
     if (!fault) fault = fill_receive(gap, {packet.ip, abi::grh_size - gap});
     if (!fault) fault = fill_receive(abi::grh_size, packet.payload);

@@ -15,6 +15,32 @@ void Responder::reset() {
     message_ = Kind::invalid;
 }
 
+void Responder::save(Checkpoint& checkpoint) const {
+    checkpoint.expected = expected_;
+    checkpoint.msn = msn_;
+    checkpoint.reply_count = reply_count_;
+    checkpoint.has_receive = has_receive_;
+    checkpoint.receive_id = receive_.wr_id;
+}
+
+void Responder::restore(const Checkpoint& checkpoint) {
+    expected_ = checkpoint.expected;
+    msn_ = checkpoint.msn;
+    // All that it knew of have been dropped if the QP has failed since.
+    if (checkpoint.reply_count - oldest_ <= reply_count_ - oldest_) reply_count_ = checkpoint.reply_count;
+    has_receive_ = checkpoint.has_receive;
+    receive_.wr_id = checkpoint.receive_id;
+    // Whatever was due spoke of later packets.
+    if (qp_.type == abi::QpType::rc) answer(syndrome::ack);
+}
+
+void Responder::fail_copy(Target target) {
+    const Fault fault{Cause::memory_fault};
+    if (target == Target::receive) fail_receive(PVRDMA_WC_LOC_PROT_ERR, fault.cause);
+    if (qp_.is_datagram()) return qp_.report(fault);
+    reject({fault.during(target == Target::receive ? Work::receive : Work::peers_write), syndrome::operational_error});
+}
+
 void Responder::receive(const wire::Packet& packet) {
     if (!is_in_sequence(packet)) return;
     if (const Rejection rejection = carry_out(packet)) {
@@ -92,6 +118,7 @@ Responder::Rejection Responder::on_send(const wire::Packet& packet) {
         fail_receive(PVRDMA_WC_LOC_LEN_ERR, Cause::receive_too_short);
         return {{Cause::receive_too_short, {length, receive_.sges.length}}, syndrome::invalid_request};
     }
+    qp_.engine().note_checkpoint(qp_, Target::receive);
     if (const Fault fault = fill_receive(received_, packet.payload)) {
         fail_receive(PVRDMA_WC_LOC_PROT_ERR, fault.cause);
         return {fault, syndrome::operational_error};
@@ -100,6 +127,8 @@ Responder::Rejection Responder::on_send(const wire::Packet& packet) {
     if (!headers.info().has(trait::last)) return {};
 
     if (headers.info().has(trait::invalidate)) {
+        // An invalidation cannot be taken back.
+        if (!qp_.engine().copier.drain()) return {{Cause::memory_fault}, syndrome::operational_error};
         if (const Fault fault = qp_.adapter.keys.invalidate(qp_.accessor(), Key{headers.immediate})) {
             fail_receive(PVRDMA_WC_LOC_ACCESS_ERR, fault.cause);
             return {fault, syndrome::access_error};
@@ -111,9 +140,34 @@ Responder::Rejection Responder::on_send(const wire::Packet& packet) {
 
 Responder::Rejection Responder::on_write(const wire::Packet& packet) {
     const wire::Headers& headers = packet.headers;
+    const bool has_immediate = headers.info().has(trait::immediate);
+    mem::Place place;
+    if (const Rejection rejection = admit_write(packet, place)) {
+        const bool lacks_access =
+            rejection.syndrome == syndrome::access_error || rejection.fault.cause == Cause::operation_not_enabled;
+        // The receive that the WRITE would have used says why it was refused. On UC it is kept for the next message.
+        if (has_immediate && lacks_access && qp_.type == abi::QpType::rc && !take_receive())
+            fail_receive(PVRDMA_WC_LOC_ACCESS_ERR, rejection.fault.cause);
+        return rejection;
+    }
+    if (has_immediate) {
+        if (const Fault fault = take_receive()) return {fault, syndrome::operational_error};
+    }
+    qp_.engine().note_checkpoint(qp_, Target::write);
+    // A UC QP outlives a failed copy and keeps its receive, whose SGEs no checkpoint holds.
+    const bool keeps_receive = has_receive_ && qp_.type == abi::QpType::uc;
+    if (!place_write(place, packet.payload) || (keeps_receive && !qp_.engine().copier.drain()))
+        return {{Cause::memory_fault}, syndrome::operational_error};
+    received_ += static_cast<u32>(packet.payload.size());
+    if (has_immediate) complete_receive(qp_.new_completion(receive_.wr_id, PVRDMA_WC_RECV_RDMA_WITH_IMM), headers);
+    return {};
+}
+
+// `place` is where the bytes that are still to be stored begin.
+Responder::Rejection Responder::admit_write(const wire::Packet& packet, mem::Place& place) {
+    const wire::Headers& headers = packet.headers;
     const wire::OpcodeInfo info = headers.info();
     const auto size = static_cast<u32>(packet.payload.size());
-    mem::Place place;
     if (info.has(trait::first)) {
         // The whole range is checked now, so that a refused WRITE changes nothing.
         if (const Rejection rejection = check_access(headers, headers.length, abi::access::remote_write, place)) {
@@ -122,30 +176,32 @@ Responder::Rejection Responder::on_write(const wire::Packet& packet) {
         write_address_ = headers.address;
         write_key_ = headers.rkey;
         write_length_ = headers.length;
+        early_tail_size_ = 0;
     }
     const u32 remaining = write_length_ - received_;
     if (info.has(trait::last) ? size != remaining : size >= remaining) {
         return {{Cause::bad_payload_length, {size, qp_.mtu()}}, syndrome::invalid_request};
     }
-    if (!info.has(trait::first)) {
-        const rm::Range range{write_key_, write_address_ + received_, size};
-        if (const Fault fault = qp_.adapter.keys.check(qp_.accessor(), range, abi::access::remote_write, place)) {
-            return {fault, syndrome::access_error};
-        }
-    }
-    if (info.has(trait::immediate)) {
-        if (const Fault fault = take_receive()) return {fault, syndrome::operational_error};
-    }
+    if (info.has(trait::first)) return {};
+    const rm::Range range{write_key_, write_address_ + received_ - early_tail_size_, size + early_tail_size_};
+    return {qp_.adapter.keys.check(qp_.accessor(), range, abi::access::remote_write, place), syndrome::access_error};
+}
 
+bool Responder::place_write(mem::Place place, ConstBytes payload) {
     mem::Copier& copier = qp_.engine().copier;
-    if (!(info.has(trait::last) ? copier.write_last_byte_last(place, packet.payload)
-                                : copier.write(place, packet.payload))) {
-        return {{Cause::memory_fault}, syndrome::operational_error};
+    if (early_tail_size_ != 0) {
+        std::ranges::copy(payload, &tail_[early_tail_size_]);
+        // At once, because the next WRITE may need the buffer.
+        return copier.write_tail_last(place, {tail_.data(), early_tail_size_ + payload.size()}) && copier.drain();
     }
-    received_ += size;
-    if (info.has(trait::immediate))
-        complete_receive(qp_.new_completion(receive_.wr_id, PVRDMA_WC_RECV_RDMA_WITH_IMM), headers);
-    return {};
+    const u64 remaining = write_length_ - received_;
+    if (remaining == payload.size()) return copier.write_tail_last(place, payload);
+    // A word of the tail that is split between two packets waits for its other part.
+    const u64 before_tail = remaining - mem::tail_size(place.position, remaining);
+    if (before_tail >= payload.size()) return copier.write(place, payload);
+    early_tail_size_ = static_cast<u8>(payload.size() - before_tail);
+    std::ranges::copy(payload.subspan(before_tail), tail_.begin());
+    return copier.write(place, payload.first(before_tail));
 }
 
 Responder::Rejection Responder::on_read(const wire::Headers& headers) {
@@ -168,7 +224,8 @@ Responder::Rejection Responder::on_atomic(const wire::Headers& headers) {
     if (place.position % sizeof(u64) != 0) return misaligned;
     if (const Rejection rejection = make_room_for_reply()) return rejection;
     const bool is_swap = wire::operation_of(headers.opcode) == wire::Operation::compare_swap;
-    const auto original = qp_.engine().copier.atomic(place, {is_swap, headers.operand, headers.compare});
+    const auto original =
+        qp_.engine().copier.atomic(place, {is_swap, headers.operand, headers.compare}, qp_.adapter.atomic_locks);
     if (!original) return {{Cause::memory_fault}, syndrome::operational_error};
     add_reply(
         {headers.psn, headers.psn + 1, headers.psn, headers.psn + 1, *original, {}, 0, msn_ + 1, true, false, false});
@@ -189,6 +246,8 @@ Responder::Rejection Responder::check_access(const wire::Headers& headers, u32 l
 }
 
 void Responder::reject(const Rejection& rejection) {
+    // An earlier copy that has failed comes first, and is dealt with when the run ends.
+    if (!qp_.engine().copier.drain()) return;
     const Cause cause = rejection.fault.cause;
     qp_.report(rejection.fault);
     if (qp_.type == abi::QpType::uc) {
@@ -202,9 +261,9 @@ void Responder::reject(const Rejection& rejection) {
         answer(rejection.syndrome);
         const bool is_access = rejection.syndrome == syndrome::access_error;
         const bool is_request = rejection.syndrome == syndrome::invalid_request;
-        qp_.enter_error(is_access    ? abi::Event::qp_access_error
-                        : is_request ? abi::Event::qp_request_error
-                                     : abi::Event::qp_fatal);
+        qp_.enter_error_in_order(is_access    ? abi::Event::qp_access_error
+                                 : is_request ? abi::Event::qp_request_error
+                                              : abi::Event::qp_fatal);
     }
 }
 

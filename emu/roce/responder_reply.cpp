@@ -6,8 +6,7 @@ namespace pvroce::roce {
 using wire::Operation;
 
 void Responder::keep_replies(u32 count) {
-    // As on HCAs, 0 works as 1.
-    const u32 size = std::bit_ceil(std::max(count, 1U));
+    const u32 size = std::bit_ceil(count);
     if (size <= replies_.size()) return;
     std::vector<Reply> larger(size);
     for (u32 at = oldest_; at != reply_count_; ++at) larger[at & (size - 1)] = reply_at(at);
@@ -20,13 +19,14 @@ void Responder::answer(u8 syndrome) {
 }
 
 Responder::Rejection Responder::make_room_for_reply() {
+    const Rejection too_many{{Cause::too_many_reads, {qp_.attributes.max_dest_rd_atomic}},
+                             wire::syndrome::invalid_request};
+    if (qp_.attributes.max_dest_rd_atomic == 0) return too_many;
     if (reply_count_ - oldest_ < replies_.size()) return {};
     // At the QP's first READ or atomic, so that one which never has any stays small.
     keep_replies(qp_.attributes.max_dest_rd_atomic);
     if (reply_count_ - oldest_ < replies_.size()) return {};
-    if (!reply_at(oldest_).answered) {
-        return {{Cause::too_many_reads, {qp_.attributes.max_dest_rd_atomic}}, wire::syndrome::invalid_request};
-    }
+    if (!reply_at(oldest_).answered) return too_many;
     if (unsent_ == oldest_++) ++unsent_;
     return {};
 }
@@ -41,8 +41,9 @@ void Responder::add_reply(const Reply& reply) {
 // A request that is too old to be found has been answered, and its sender has moved on.
 void Responder::repeat_reply(const wire::Headers& headers) {
     const bool is_atomic = headers.info().kind == wire::Kind::atomic;
-    for (u32 at = oldest_; at != reply_count_; ++at) {
-        Reply& reply = reply_at(at);
+    // Newest first, because PSNs wrap, and an old reply can have the same ones.
+    for (u32 at = reply_count_; at != oldest_;) {
+        Reply& reply = reply_at(--at);
         if (headers.psn < reply.first || headers.psn >= reply.end || reply.is_atomic != is_atomic) continue;
         if (!is_atomic) {
             if (qp_.packets_for(headers.length) > static_cast<u32>(reply.end - headers.psn)) return;
@@ -58,10 +59,27 @@ void Responder::repeat_reply(const wire::Headers& headers) {
     }
 }
 
-bool Responder::transmit(Outbox& outbox, u32 budget) {
+void Responder::drop_replies() {
+    // Their responses would have acknowledged the requests before them.
+    if (has_replies() && !syndrome_) answer(wire::syndrome::ack);
+    oldest_ = unsent_ = reply_count_;
+}
+
+void Responder::send_replies(Outbox& outbox, u32 budget) {
+    // If some payload could not be read, go again one packet at a time, to learn whose it was.
+    if (!try_replies(outbox, budget, false)) try_replies(outbox, budget, true);
+}
+
+bool Responder::try_replies(Outbox& outbox, u32 budget, bool one_by_one) {
+    struct Saved {
+        Reply* place;
+        Reply reply;
+    };
+    std::array<Saved, tunables::burst> saved;
+    u32 saved_count = 0;
     const u32 mark = outbox.size();
+    const u32 first_unsent = unsent_;
     mem::Copier& copier = qp_.engine().copier;
-    std::optional<Psn> first_sent;
     while (has_replies()) {
         Reply& reply = reply_at(unsent_);
         if (reply.next == reply.stop) {
@@ -69,15 +87,40 @@ bool Responder::transmit(Outbox& outbox, u32 budget) {
             continue;
         }
         if (outbox.size() - mark == budget) break;
-        if (!first_sent) first_sent = reply.next;
-        if (const Fault fault = send_reply(outbox, reply))
-            give_up_replies(reply.next, {fault, wire::syndrome::access_error});
+        if (saved_count == 0 || saved[saved_count - 1].place != &reply) {
+            if (saved_count == saved.size()) break;
+            saved[saved_count++] = {&reply, reply};
+        }
+        const u32 frames = outbox.size();
+        const Fault fault = send_reply(outbox, reply, one_by_one);
+        if (!fault) continue;
+        if (!copier.drain()) break;
+        outbox.truncate(frames);
+        fail_reply(reply, fault);
     }
-    if (first_sent && !copier.finish()) {
-        outbox.truncate(mark);
-        give_up_replies(*first_sent, {{Cause::memory_fault}, wire::syndrome::operational_error});
-    }
+    if (copier.finish()) return true;
+    outbox.truncate(mark);
+    unsent_ = first_unsent;
+    for (const Saved& each : std::span{saved}.first(saved_count)) *each.place = each.reply;
+    return false;
+}
 
+void Responder::fail_reply(Reply& reply, const Fault& fault) {
+    // A late copy of a READ can come after the READ has completed and its memory has gone. If the requester did lose
+    // the responses, it will time out.
+    if (reply.answered) {
+        reply.next = reply.stop;
+        return;
+    }
+    oldest_ = unsent_ = reply_count_;
+    expected_ = reply.next;
+    reject(
+        {fault, fault.cause == Cause::memory_fault ? wire::syndrome::operational_error : wire::syndrome::access_error});
+}
+
+bool Responder::transmit(Outbox& outbox, u32 budget) {
+    const u32 mark = outbox.size();
+    if (has_replies()) send_replies(outbox, budget);
     if (syndrome_ && !has_replies() && outbox.room() != 0) {
         wire::Headers headers = qp_.new_headers(*syndrome_ == wire::syndrome::ack ? expected_.previous() : expected_);
         headers.opcode = wire::opcode(wire::Service::rc, Operation::acknowledge);
@@ -89,7 +132,7 @@ bool Responder::transmit(Outbox& outbox, u32 budget) {
     return outbox.size() != mark;
 }
 
-Fault Responder::send_reply(Outbox& outbox, Reply& reply) {
+Fault Responder::send_reply(Outbox& outbox, Reply& reply, bool at_once) {
     wire::Headers headers = qp_.new_headers(reply.next);
     headers.syndrome = wire::syndrome::ack;
     headers.msn = reply.msn;
@@ -110,10 +153,8 @@ Fault Responder::send_reply(Outbox& outbox, Reply& reply) {
             if (const Fault fault = qp_.adapter.keys.check(qp_.accessor(), range, abi::access::remote_read, place))
                 return fault;
         }
-        if (!qp_.read(place, outbox.add(qp_, qp_.envelope, headers, size), 0, size)) {
-            outbox.truncate(outbox.size() - 1);
-            return {Cause::memory_fault};
-        }
+        const bool is_there = qp_.read(place, outbox.add(qp_, qp_.envelope, headers, size), 0, size);
+        if ((at_once && !qp_.engine().copier.finish()) || !is_there) return {Cause::memory_fault};
         reply.value += size;
         reply.remaining -= size;
     }
@@ -122,13 +163,5 @@ Fault Responder::send_reply(Outbox& outbox, Reply& reply) {
     if (reply.next == reply.end) reply.answered = true;
     return {};
 }
-
-void Responder::give_up_replies(Psn psn, const Rejection& rejection) {
-    oldest_ = unsent_ = reply_count_;
-    expected_ = psn;
-    reject(rejection);
-}
-
-void Responder::retract(Psn psn) { give_up_replies(psn, {{Cause::memory_fault}, wire::syndrome::operational_error}); }
 
 }  // namespace pvroce::roce

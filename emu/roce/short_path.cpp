@@ -15,14 +15,14 @@ constexpr u8 single_send = wire::opcode(wire::Service::rc, wire::Operation::send
     Engine& engine = qp_.engine();
     const auto in_flight = static_cast<u32>(next_ - unacked_);
     if (cursor_ != started_ || next_ != sent_ || one_packet_ || probe_packets_due_ != 0 || in_flight >= window_ ||
-        qp_.type != abi::QpType::rc || qp_.state() != abi::QpState::rts || engine.injector != nullptr ||
-        injected_ != PVRDMA_WC_SUCCESS) {
+        qp_.type != abi::QpType::rc || qp_.state() != abi::QpState::rts || injected_ != PVRDMA_WC_SUCCESS) {
         return;
     }
     const u32 first = started_;
     const u32 stop = first + std::min({budget, window_ - in_flight, sq.tail - first,
                                        tunables::requests_in_flight - (first - sq.head)});
     const rm::KeyTable& keys = qp_.adapter.keys;
+    const rm::Accessor accessor = qp_.accessor();
     rm::KeyTable::Recent recent;
     u32 index = first;
     for (; index != stop; ++index) {
@@ -40,12 +40,15 @@ constexpr u8 single_send = wire::opcode(wire::Service::rc, wire::Operation::send
             if (load_once<u32>(slot + offsetof(abi::SendWqe, num_sge)) != 1 || sq.max_sges == 0) break;
             const auto sge = load_once<abi::Sge>(data);
             length = sge.length;
-            data = length - 1 < qp_.mtu()
-                       ? keys.find_mapped(qp_.accessor(), {Key{sge.lkey}, sge.addr, length}, 0, recent)
-                       : nullptr;
+            data = length - 1 < qp_.mtu() ? keys.find_mapped(accessor, {Key{sge.lkey}, sge.addr, length}, 0, recent)
+                                          : nullptr;
             if (data == nullptr) break;
         }
 
+        if (engine.injector != nullptr) [[unlikely]] {
+            injected_ = qp_.injected_status(opcode == PVRDMA_WR_SEND ? wire::Kind::send : wire::Kind::write);
+            if (injected_ != PVRDMA_WC_SUCCESS) break;
+        }
         if (!flight_) [[unlikely]]
             flight_ = engine.take_flight(index);
         const Psn psn = next_ + (index - first);
@@ -90,12 +93,13 @@ constexpr u8 single_send = wire::opcode(wire::Service::rc, wire::Operation::send
         return false;
     }
     const rm::KeyTable& keys = qp_.adapter.keys;
+    const rm::Accessor accessor{qp_.pd, qp_.number, engine.copier};
     if (headers.opcode == single_write) {
         if (headers.length != size || (qp_.attributes.access & abi::access::remote_write) == 0) return false;
         u8* const to =
-            keys.find_mapped(qp_.accessor(), {headers.rkey, headers.address, size}, abi::access::remote_write, recent);
+            keys.find_mapped(accessor, {headers.rkey, headers.address, size}, abi::access::remote_write, recent);
         if (to == nullptr) return false;
-        mem::copy_last_byte_last(to, packet.payload);
+        mem::copy_tail_last(to, packet.payload);
     } else {
         // A QP with an SRQ has an empty ring of its own.
         rm::WorkQueue& rq = qp_.rq;
@@ -103,8 +107,7 @@ constexpr u8 single_send = wire::opcode(wire::Service::rc, wire::Operation::send
         rq.prefetch(rq.head + tunables::prefetched_requests);
         const auto wqe = load_once<abi::RecvWqe>(rq.slot(rq.head));
         const auto sge = load_once<abi::Sge>(rq.slot(rq.head) + sizeof wqe);
-        u8* const to =
-            keys.find_mapped(qp_.accessor(), {Key{sge.lkey}, sge.addr, size}, abi::access::local_write, recent);
+        u8* const to = keys.find_mapped(accessor, {Key{sge.lkey}, sge.addr, size}, abi::access::local_write, recent);
         if (wqe.num_sge != 1 || sge.length < size || to == nullptr) return false;
         copy_short(to, packet.payload.data(), size);
         abi::Cqe entry = qp_.new_completion(wqe.wr_id, PVRDMA_WC_RECV);

@@ -11,6 +11,8 @@ inline constexpr u32 burst = 32;
 // Packets that one QP sends before the next has its turn.
 inline constexpr u32 quantum = 16;
 
+// Timers that one turn fires. The rest wait for the next turn.
+inline constexpr u32 timers_per_turn = 32;
 // How far ahead of the request in hand a ring is fetched.
 inline constexpr u32 prefetched_requests = 8;
 
