@@ -3,153 +3,185 @@
 namespace pvroce::sim {
 namespace {
 
-void require(bool condition, const char* problem) {
-    if (!condition) throw std::runtime_error{problem};
+[[noreturn]] void unexpected(const char* what, const abi::Cqe& entry) {
+    throw std::runtime_error{
+        fmt::format("{} failed with status {}: {}", what, entry.status, causes.at(entry.vendor_err).name)};
 }
 
-void require_success(const abi::Cqe& entry) {
-    if (entry.status != PVRDMA_WC_SUCCESS)
-        throw std::runtime_error{
-            fmt::format("a request failed with status {}: {}", entry.status, causes.at(entry.vendor_err).name)};
-}
-
-bool is_atomic(u32 opcode) {
-    return opcode == PVRDMA_WR_ATOMIC_CMP_AND_SWP || opcode == PVRDMA_WR_ATOMIC_FETCH_AND_ADD;
-}
-bool has_immediate(u32 opcode) { return opcode == PVRDMA_WR_SEND_WITH_IMM || opcode == PVRDMA_WR_RDMA_WRITE_WITH_IMM; }
-bool takes_receive(u32 opcode) { return opcode == PVRDMA_WR_SEND || has_immediate(opcode); }
-
-void fill(End& end, u32 offset, u32 size, u64 seed) {
-    for (u32 at = 0; at < size; at += sizeof seed) {
-        seed = seed * 6364136223846793005 + 1442695040888963407;
-        std::memcpy(&end.model[offset + at], &seed, std::min<u32>(sizeof seed, size - at));
-    }
-    std::memcpy(&end.buffer.bytes[offset], &end.model[offset], size);
+apps::DriverSrq* srq_for(Node& node, abi::QpType type) {
+    std::optional<apps::DriverSrq>& srq = node.srqs[type == abi::QpType::rc ? 0 : 1];
+    if (!srq) srq = node.program.make_srq(4 * End::depth);
+    return &*srq;
 }
 
 }  // namespace
 
-End::End(apps::VirtualNode& owner)
+End::End(Node& owner, abi::QpType type, bool uses_srq)
     : node{owner},
-      send_cq{node.driver.make_cq(4 * slots)},
-      recv_cq{node.driver.make_cq(4 * slots)},
-      qp{node.driver.make_qp(send_cq, recv_cq, {.depth = slots, .sges = 2})},
-      buffer{node.driver.make_buffer(2 * stream_bytes, apps::all_access, 0, true)},
-      model(2 * stream_bytes) {}
+      srq{uses_srq ? srq_for(owner, type) : nullptr},
+      send_cq{node.program.make_cq(End::depth)},
+      recv_cq{node.program.make_cq(4 * End::depth)},
+      qp{node.program.make_qp(type, send_cq, recv_cq, depth, srq)} {}
 
-void End::check(u32 offset, u32 size) const {
-    require(std::memcmp(&buffer.bytes[offset], &model[offset], size) == 0, "a wrong byte");
-}
-
-void Stream::begin(u32 requests, u32 path_mtu) {
-    unposted_ = requests;
-    path_mtu_ = path_mtu;
-    next_id_ = 0;
-}
-
-u32 Stream::choose_size(Random& random) const {
-    const u64 kind = random() % 16;
-    if (kind == 0) return random() % slot_size;
-    if (kind < 8) return random() % 9000;
-    const u32 edge = random() % 4 * path_mtu_ + random() % 3;
-    return std::max(edge, 1U) - 1;
-}
-
-void Stream::post(Random& random) {
-    // One slot stays free, because a READ may be of the slot before its own.
-    if (unposted_ == 0 || sends_.size() == slots - 1) return;
-    constexpr std::array opcodes{
-        PVRDMA_WR_SEND,      PVRDMA_WR_SEND_WITH_IMM, PVRDMA_WR_RDMA_WRITE,           PVRDMA_WR_RDMA_WRITE_WITH_IMM,
-        PVRDMA_WR_RDMA_READ, PVRDMA_WR_RDMA_READ,     PVRDMA_WR_ATOMIC_FETCH_AND_ADD, PVRDMA_WR_ATOMIC_CMP_AND_SWP};
-    const u64 id = next_id_++;
-    const u32 place = base_ + id % slots * slot_size;
-    const bool must_signal = --unposted_ == 0 || sends_.size() == slots - 2;
-    Request request{
-        id, opcodes[random() % opcodes.size()], place, place, choose_size(random), must_signal || random() % 3 != 0};
-    abi::SendWqe wqe{};
-    if (is_atomic(request.opcode)) {
-        request.size = sizeof(u64);
-        wqe = model_atomic(request, random);
-    } else {
-        const bool reads = request.opcode == PVRDMA_WR_RDMA_READ;
-        if (reads && random() % 2 == 0) {
-            // It has to see what the request before it wrote.
-            request.remote = base_ + (id + slots - 1) % slots * slot_size;
-        } else {
-            fill(reads ? to_ : from_, place, request.size, random());
-        }
-        std::copy_n(reads ? &to_.model[request.remote] : &from_.model[place], request.size,
-                    &(reads ? from_ : to_).model[place]);
-        wqe.wr.rdma = {to_.buffer.address(request.remote), raw(to_.buffer.key), {}};
+void Stream::post(const RequestPointer& request) {
+    require(from.qp.sq.has_room(), "the simulator's send queue is full");
+    request->wqe.wr_id = next_id_++;
+    if (request->has_immediate()) request->wqe.ex.imm_data = static_cast<u32>(request->wqe.wr_id);
+    if (conditions.type == abi::QpType::ud) {
+        auto& datagram = request->wqe.wr.ud = {raw(to.qp.number), 0, {.gid_index = conditions.gid_index}};
+        store(datagram.av.dgid, to.node.program.address(conditions.gid_index));
+        store(datagram.av.dmac, to.node.program.device.mac);
     }
-    wqe.wr_id = id;
-    wqe.opcode = request.opcode;
-    wqe.ex.imm_data = static_cast<u32>(id);
-    wqe.send_flags =
-        (request.signaled ? abi::send_flag::signaled : 0) | (random() % 8 == 0 ? abi::send_flag::fence : 0);
-    const u32 cut = random() % (request.size + 1);
-    apps::enqueue(from_.qp.sq, wqe,
-                  std::array{from_.buffer.sge(place, cut), from_.buffer.sge(place + cut, request.size - cut)});
-    from_.node.driver.ring_send(from_.qp);
     sends_.push_back(request);
-    if (takes_receive(request.opcode)) unposted_receives_.push_back(request);
-}
-
-abi::SendWqe Stream::model_atomic(const Request& request, Random& random) {
-    const u32 word = base_ + slots * slot_size;
-    const auto original = load<u64>(&to_.model[word]);
-    const u64 operand = random();
-    const bool swaps = request.opcode == PVRDMA_WR_ATOMIC_CMP_AND_SWP;
-    const bool matches = random() % 4 != 0;
-    store(&from_.model[request.local], original);
-    store(&to_.model[word], !swaps ? original + operand : matches ? operand : original);
-    abi::SendWqe wqe{};
-    wqe.wr.atomic = {to_.buffer.address(word),
-                     !swaps    ? operand
-                     : matches ? original
-                               : ~original,
-                     operand, raw(to_.buffer.key), 0};
-    return wqe;
+    if (request->takes_receive()) {
+        messages_.push_back(request);
+        lacking_receives_.push_back(request);
+        if (!is_reliable()) post_receives();
+    }
+    test::Program& program = from.node.program;
+    request->is_inline ? program.post_inline(from.qp, request->wqe, request->payload)
+                       : program.post(from.qp, request->wqe, request->local);
 }
 
 void Stream::post_receives() {
-    for (const Request& request : std::exchange(unposted_receives_, {})) {
-        apps::enqueue(to_.qp.rq, abi::RecvWqe{request.id}, std::array{to_.buffer.sge(request.remote, slot_size)});
-        to_.node.driver.ring_recv(to_.qp);
-        receives_.push_back(request);
+    for (const RequestPointer& request : std::exchange(lacking_receives_, {})) {
+        const u64 size = has_anonymous_receives() ? abi::grh_size + longest_anonymous
+                         : request->is_write()    ? 0
+                                                  : request->payload.size();
+        const u64 id = to.node.receives.size();
+        const Sges& sges = *to.node.receives.emplace_back(
+            request->bad_receive ? *request->bad_receive : to.node.allocate_sges(static_cast<u32>(size)));
+        if (to.srq == nullptr) {
+            to.node.program.post_receive(to.qp, id, sges);
+            receives_.push_back(id);
+        } else {
+            apps::enqueue(to.srq->ring, abi::RecvWqe{id}, sges);
+            to.srq->ring.publish_tail();
+        }
     }
 }
 
-void Stream::check_completions() {
-    while (const auto entry = to_.recv_cq.poll()) check_receive(*entry);
-    while (const auto entry = from_.send_cq.poll()) check_send(*entry);
+void Stream::check_completions(Duration time) {
+    const auto take = [&](apps::DriverCq& cq) {
+        const auto entry = cq.poll();
+        if (!entry) return entry;
+        for (const u64 value : std::bit_cast<std::array<u64, 8>>(*entry)) record_.mix(value);
+        record_.mix(time.count());
+        ++record_.counts["completions"];
+        if (entry->status != PVRDMA_WC_SUCCESS && entry->status != PVRDMA_WC_WR_FLUSH_ERR) ++record_.counts["errors"];
+        return entry;
+    };
+    record_.mix(to.node.program.notifications);
+    to.node.program.arm_for_solicited(to.recv_cq);
+    // What follows a send's completion can give the cores a turn.
+    for (;;) {
+        while (const auto entry = take(to.recv_cq)) check_receive(*entry);
+        const auto entry = take(from.send_cq);
+        if (!entry) return;
+        check_send(*entry);
+    }
+}
+
+bool Stream::matches(const Request& request, const abi::Cqe& entry, const Sges& receive) const {
+    const u32 offset = conditions.type == abi::QpType::ud ? abi::grh_size : 0;
+    const u32 flags = request.has_immediate()                       ? PVRDMA_WC_WITH_IMM
+                      : request.opcode() == PVRDMA_WR_SEND_WITH_INV ? PVRDMA_WC_WITH_INVALIDATE
+                                                                    : 0;
+    return entry.opcode == (request.is_write() ? PVRDMA_WC_RECV_RDMA_WITH_IMM : PVRDMA_WC_RECV) &&
+           entry.byte_len == offset + request.payload.size() && (entry.wc_flags & ~PVRDMA_WC_GRH) == flags &&
+           (flags == 0 || entry.imm_data == request.wqe.ex.imm_data) && entry.src_qp == raw(from.qp.number) &&
+           // A message that may be any of those sent is told by its bytes.
+           (delivers_all() || request.is_write() || gather(receive, offset, request.payload.size()) == request.payload);
 }
 
 void Stream::check_receive(const abi::Cqe& entry) {
-    require_success(entry);
-    require(!receives_.empty() && entry.wr_id == receives_.front().id, "a doubled or misordered receive");
-    const Request request = receives_.front();
-    receives_.pop_front();
-    const bool got_immediate = (entry.wc_flags & PVRDMA_WC_WITH_IMM) != 0;
-    require(entry.byte_len == request.size && got_immediate == has_immediate(request.opcode) &&
-                (!got_immediate || entry.imm_data == request.id),
+    require(entry.wr_id < to.node.receives.size() && to.node.receives[entry.wr_id], "a doubled receive");
+    if (to.srq == nullptr) {
+        require(!receives_.empty() && receives_.front() == entry.wr_id, "a doubled or misordered receive");
+        receives_.pop_front();
+    }
+    if (entry.status != PVRDMA_WC_SUCCESS) {
+        const auto foretold = [&entry](const RequestPointer& request) {
+            return request->receive_status == entry.status;
+        };
+        const bool is_first = !std::exchange(has_failed_receive_, true);
+        const bool is_due = entry.status == PVRDMA_WC_WR_FLUSH_ERR
+                                ? conditions.doomed != nullptr || conditions.has_ended
+                            : is_reliable() ? is_first && !messages_.empty() && foretold(messages_.front())
+                                            : is_first && std::ranges::any_of(messages_, foretold);
+        if (!is_due) unexpected("a receive", entry);
+        if (entry.status != PVRDMA_WC_WR_FLUSH_ERR) messages_.front()->was_received = true;
+        return;
+    }
+    require(!has_failed_receive_, "a receive succeeded after one had failed");
+    const Sges receive = *std::exchange(to.node.receives[entry.wr_id], std::nullopt);
+    const auto found =
+        std::ranges::find_if(messages_, [&](const auto& each) { return matches(*each, entry, receive); });
+    require(found != messages_.end() && (!delivers_all() || found == messages_.begin()),
             "a receive of the wrong message");
-    to_.check(request.remote, request.size);
+    const RequestPointer request = *found;
+    require(!is_reliable() || request->allows(PVRDMA_WC_SUCCESS), "a receive of a message that had to fail");
+    if (delivers_all()) messages_.pop_front();
+    request->was_received = true;
+    // A datagram's GRH, or part of a UC message that was given up.
+    if (!is_reliable()) to.node.expect_anything(receive);
+    const u32 offset = conditions.type == abi::QpType::ud ? abi::grh_size : 0;
+    request->is_write() ? to.node.expect(request->destination, 0, request->payload)
+                        : to.node.expect(receive, offset, request->payload);
 }
 
 void Stream::check_send(const abi::Cqe& entry) {
-    require_success(entry);
-    for (bool signaled = false; !signaled; sends_.pop_front()) {
+    for (;;) {
         require(!sends_.empty(), "a doubled completion");
-        const Request& request = sends_.front();
-        signaled = request.signaled;
-        require(!signaled || entry.wr_id == request.id, "a lost or misordered completion");
-        const auto is_pending = [&request](const auto& receives) {
-            return !receives.empty() && receives.front().id <= request.id;
-        };
-        require(!is_pending(receives_) && !is_pending(unposted_receives_), "a send completed before its receive");
-        from_.check(request.local, request.size);
-        to_.check(request.remote, request.size);
+        const RequestPointer request = sends_.front();
+        sends_.pop_front();
+        const bool is_its_own = request->wqe.wr_id == entry.wr_id;
+        require(is_its_own || (!request->is_signaled() && !has_failed_), "a lost or misordered completion");
+        if (!is_its_own || entry.status == PVRDMA_WC_SUCCESS) {
+            require(!has_failed_ && request->allows(PVRDMA_WC_SUCCESS), "a request that had to fail succeeded");
+            require(!is_its_own || request->is_signaled(), "a completion of an unsignaled request");
+            check_success(request);
+        } else {
+            if (!may_fail(*request, entry.status)) unexpected("a request", entry);
+            require(!is_reliable() || !request->bad_receive || entry.status == PVRDMA_WC_RETRY_EXC_ERR ||
+                        entry.status == PVRDMA_WC_WR_FLUSH_ERR || request->was_received,
+                    "a receive that refused its message did not fail");
+            has_failed_ = true;
+            uncertain_.push_back(request);
+        }
+        if (is_its_own) return;
+    }
+}
+
+bool Stream::may_fail(const Request& request, u32 status) const {
+    const bool is_flush = status == PVRDMA_WC_WR_FLUSH_ERR;
+    const bool timed_out = status == PVRDMA_WC_RETRY_EXC_ERR;
+    if (has_failed_ || conditions.has_ended) return is_flush;
+    if (conditions.doomed != this) return conditions.doomed != nullptr && (is_flush || timed_out);
+    // A responder that has failed does not repeat a lost answer.
+    return request.allows(status) || (timed_out && conditions.is_lossy);
+}
+
+void Stream::check_success(const RequestPointer& request) {
+    if (!is_reliable()) {
+        uncertain_.push_back(request);
+    } else {
+        require(!request->takes_receive() || request->was_received, "a send completed before its receive");
+        destination_of(*request).expect(request->destination, 0, request->payload);
+    }
+    if (request->then) std::exchange(request->then, {})();
+}
+
+void Stream::check_the_rest() {
+    require(sends_.empty() && receives_.empty(), "a lost completion");
+    require(is_reliable() || !delivers_all() || messages_.empty(), "a message was lost on a lossless path");
+    for (const RequestPointer& request : uncertain_) {
+        Node& node = destination_of(*request);
+        if (!is_reliable() && delivers_all()) {
+            node.expect(request->destination, 0, request->payload);
+        } else if (!request->may_not_land) {
+            node.expect_some(request->destination, request->payload);
+        }
     }
 }
 

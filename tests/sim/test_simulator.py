@@ -12,6 +12,8 @@ from support.mode import FULL
 
 ROOT = Path(__file__).resolve().parents[2]
 CI_SEEDS = 2000
+COVERED = {"RC", "UC", "UD", "on SRQs", "inline", "windows", "fast registrations", "remote invalidations",
+           "deregistrations", "errors", "failed copies", "moves", "stalls", "resent"}
 # A file, a piece of it, what stands there instead, and what the simulator says.
 BUGS = {
     "an ACK completes a READ that lacks responses": (
@@ -34,6 +36,24 @@ BUGS = {
         "emu/roce/congestion.cpp", "resume_at_ = rate_control.next_send();", "", "a hang|a request failed"),
     "the ICRC is not checked": (
         "emu/wire/packet.cpp", "return Cause::bad_icrc;", "(void)0;", "a wrong byte|a request failed|wrong message"),
+    "a late copy of a READ fails the QP once the key has gone": (
+        "emu/roce/responder_reply.cpp", "if (reply.answered) {", "if (false) {",
+        "a healthy QP failed|a request failed|a receive failed"),
+    "a core sends nothing while another's inbox is full": (
+        "pmd/forwarder.cpp", "if (replace_buffers() &&", "if (!has_outbound_ && replace_buffers() &&", "a hang"),
+    "a failed copy fails the completions before it too": (
+        "emu/roce/engine.cpp", "qp->fail_copy(checkpoints_[failed]);", """qp->fail_copy(checkpoints_[failed]);
+        for (u32 at = checkpoints_[0].recv_cq_tail; at != checkpoints_[failed].recv_cq_tail; ++at)
+            store(qp->recv_cq->ring.slot(at) + offsetof(abi::Cqe, status), u32{PVRDMA_WC_LOC_PROT_ERR});""",
+        "a receive failed"),
+    "an unsignaled READ whose copy failed gets no completion": (
+        "emu/roce/queue_pair.cpp", "sq.head = checkpoint.sq_head;", "", "had to fail|completion|a request failed"),
+    "waiting for another core spends a retry": (
+        "pmd/forwarder_backlog.cpp", "if (peer == nullptr || home == nullptr) return", "if (true) return",
+        "a request failed with status 12"),
+    "the fast path drops the solicited flag": (
+        "emu/roce/short_path.cpp", "headers.solicited = solicited;", "headers.solicited = solicited && false;",
+        "the fast paths and the general code give different results"),
 }
 
 
@@ -43,7 +63,9 @@ def simulate(program, first, count):
 
 def test_no_seed_gives_a_wrong_byte_a_wrong_completion_or_a_hang(test_programs):
     count = 100_000 if FULL else CI_SEEDS
-    assert simulate(test_programs / "simulator", 0, count).stdout.startswith(f"{count} seeds passed")
+    output = simulate(test_programs / "simulator", 0, count).stdout
+    assert output.startswith(f"{count} seeds passed")
+    assert {name for amount, name in re.findall(r"^ +(\d+) (.*)", output, re.M) if int(amount) > 0} >= COVERED
 
 
 def test_a_seed_runs_alike_alone_and_after_others(test_programs):

@@ -1,0 +1,68 @@
+"""Real poll cores: one or two, and one of two stalled."""
+
+import contextlib
+import ctypes
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from support import resources
+from vmlab.daemon import wait_until
+from vmlab.host import Host
+
+CPUS = ",".join(map(str, os.sched_getaffinity(0)))
+TWO_CORES = (f"--lcores=0@({CPUS}),1@({CPUS})", "--no-huge", "--no-pci", "--no-shconf", "--no-telemetry", "--")
+PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT = 17, 0x4206, 0x4207
+ANY_THREAD = 0x40000000
+
+
+def passes(host, tests):
+    return re.search(r"PASSED  \] [1-9]", host.run(f"host-tests --gtest_filter='{tests}'", 300))
+
+
+@pytest.mark.parametrize("memory", ["copy", "map"])
+@pytest.mark.parametrize("cores", [1, 2])
+def test_the_transport_keeps_its_promises(namespace, new_daemon, cores, memory):
+    with new_daemon(f"cores-{cores}-{memory}", *(TWO_CORES if cores == 2 else ())) as daemon:
+        assert passes(Host(namespace, daemon, memory), "Transport.*:Memory.*" if cores == 2 else "Transport.*")
+
+
+@contextlib.contextmanager
+def stopped_thread(pid, name):
+    """As a debugger would stop it, at whichever instruction it has reached."""
+    thread = next(int(task.name) for task in Path(f"/proc/{pid}/task").iterdir()
+                  if (task / "comm").read_text().strip() == name)
+    libc = ctypes.CDLL(None, use_errno=True)
+
+    def ptrace(request):
+        assert libc.ptrace(request, thread, None, None) == 0, os.strerror(ctypes.get_errno())
+
+    ptrace(PTRACE_SEIZE)
+    ptrace(PTRACE_INTERRUPT)
+    os.waitpid(thread, ANY_THREAD)
+    try:
+        yield
+    finally:
+        ptrace(PTRACE_DETACH)
+
+
+def test_a_stalled_core_holds_up_only_the_clients_that_have_qps_on_it(namespace, new_daemon):
+    with new_daemon("stalled", *TWO_CORES, "--idle=poll") as daemon, contextlib.ExitStack() as holders:
+        host = Host(namespace, daemon)
+        assert passes(host, "Transport.OnlyThe*")
+        before = resources.settled_handles(daemon)
+        # Half of them are on each core, which is more than there are workers.
+        for _ in range(12):
+            holder = holders.enter_context(host.start("exec host-tests --gtest_filter='Holder.*'"))
+            wait_until(lambda: "holding" in holder.output(), "a client to make its QP")
+        with stopped_thread(daemon.process.pid, "pvroce-poll1"):
+            wait_until(lambda: daemon.status()["cores"][1]["stalled"], "the stall to be seen")
+            holders.close()
+            wait_until(lambda: daemon.counters()["clients"] == 1 + 6, "the clients of the other core to be let go")
+            assert "pvroce0" in daemon.tool("stat")
+            assert passes(host, "Verbs.*:Cm.*")
+            assert passes(Host(namespace, daemon, options=["--fault", "drop=1%"]), "Transport.OnlyThe*")
+        wait_until(lambda: daemon.counters()["clients"] == 1, "the other clients to be let go")
+        assert resources.settled_handles(daemon) == before

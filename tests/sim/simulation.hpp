@@ -1,0 +1,11 @@
+// One run of one seed.
+#pragma once
+
+#include "tests/sim/node.hpp"
+
+namespace pvroce::sim {
+
+// Throws at the first thing that is wrong.
+Record simulate(u64 seed, bool uses_fast_paths);
+
+}  // namespace pvroce::sim

@@ -1,0 +1,98 @@
+// A client with a device of its own on stepped cores. It has all that either a host program or a guest has: inline
+// data, UC, windows and copied memory as well as page lists and fast registration.
+#pragma once
+
+#include "apps/pvroce-bench/guest_driver.hpp"
+#include "emu/host/arena.hpp"
+#include "tests/support/stepped_cores.hpp"
+
+namespace pvroce::test {
+
+// It is slow to set up, so one program after another may use it.
+class ProgramMemory {
+public:
+    static constexpr u64 ring_bytes = u64{128} << 20;
+    static constexpr u64 heap_bytes = u64{8} << 20;
+    static constexpr u64 edge_bytes = 4 * page_size;
+
+    ProgramMemory();
+
+    // No two neighbouring pages of the heap are neighbours in the arena.
+    [[nodiscard]] static GuestAddress page_of_heap(u64 index);
+    // One of two places from which `edge_bytes` can be neither read nor written. As many before each can.
+    [[nodiscard]] u8* hole(u32 which = 0) const { return edge.data() + (2 * which + 1) * edge_bytes; }
+
+    Fd file;
+    std::unique_ptr<host::Arena> arena;
+    Mapping heap;
+    Mapping edge;
+    Mapping guard;
+    std::unique_ptr<mem::ProcessMemory> process;
+};
+
+// How the daemon reaches an MR. With `mixed`, every other 16 KiB are mapped.
+enum class Reach : u8 { copied, mapped, mixed, page_list };
+
+struct Mr {
+    Key key;
+    u32 handle;
+};
+
+class Program final : rm::EventSink {
+public:
+    static constexpr u32 max_inline = 256;
+    static constexpr u32 max_sges = 3;
+
+    // Its GIDs are 192.0.2.N and 2001:db8::N.
+    Program(SteppedCores& cores, ProgramMemory& own, u8 number);
+    Program(const Program&) = delete;
+    Program& operator=(const Program&) = delete;
+    ~Program() override;
+
+    // With page lists, the bytes are in the heap.
+    Mr register_mr(Bytes bytes, Reach reach);
+    // A window or a fast-registration MR.
+    Mr make_region(rm::RegionKind kind);
+    // A request that points a fast-registration MR at part of the heap.
+    abi::SendWqe fast_registration(Key key, Bytes bytes);
+    apps::DriverCq make_cq(u32 depth);
+    apps::DriverSrq make_srq(u32 depth);
+    apps::DriverQp make_qp(abi::QpType type, const apps::DriverCq& send_cq, const apps::DriverCq& recv_cq, u32 depth,
+                           const apps::DriverSrq* srq = nullptr);
+    // The attributes' GID index chooses the peer's address too.
+    void connect(const apps::DriverQp& qp, const Program& peer, Qpn peer_qp, abi::QpAttributes attributes);
+    void set_state(const apps::DriverQp& qp, abi::QpState state);
+    [[nodiscard]] u32 core_of(const apps::DriverQp& qp) const { return client.qps.find(qp.handle)->core; }
+    [[nodiscard]] Gid address(u32 index) const { return device.gids.at(index)->gid; }
+
+    void arm_for_solicited(const apps::DriverCq& cq) const;
+    void post(apps::DriverQp& qp, const abi::SendWqe& wqe, std::span<const abi::Sge> sges);
+    void post_inline(apps::DriverQp& qp, abi::SendWqe wqe, ConstBytes data);
+    void post_receive(apps::DriverQp& qp, u64 id, std::span<const abi::Sge> sges);
+
+    ProgramMemory& memory;
+    rm::Device device;
+    roce::Adapter adapter;
+    std::vector<abi::Event> events;
+    u64 notifications = 0;
+    rm::Client client;
+
+private:
+    void notify_cq(u32 /*handle*/, u32 /*channel*/) override { ++notifications; }
+    void raise(abi::Event event, u32 /*handle*/) override { events.push_back(event); }
+    apps::Pages allocate(u64 pages);
+    [[nodiscard]] u8* at(apps::Pages pages, u64 index = 0) const;
+    [[nodiscard]] std::vector<GuestAddress> pages_of(Bytes bytes) const;
+    void ring(const apps::DriverQp& qp, bool (*is_needed)(u32 status));
+
+    SteppedCores& cores_;
+    pvrdma::Verbs verbs_;
+    u32 pd_;
+    u64 next_ = abi::host::queues_offset;
+};
+
+inline abi::Sge sge_of(ConstBytes bytes, Key key) {
+    return {reinterpret_cast<u64>(bytes.data()), static_cast<u32>(bytes.size()), raw(key)};
+}
+
+}  // namespace pvroce::test

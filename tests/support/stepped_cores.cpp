@@ -1,0 +1,77 @@
+#include "tests/support/stepped_cores.hpp"
+
+#include <sys/epoll.h>
+
+#include "apps/pvroce-bench/guest_driver.hpp"
+
+namespace pvroce::test {
+
+SteppedCores::SteppedCores() {
+    apps::or_throw(pmd::start_eal({}));
+    apps::or_throw(fabric_.prepare(most));
+    for (u32 id = 0; id < most; ++id) {
+        cores_.push_back(std::make_unique<pmd::PollCore>(fabric_, id, Fd{epoll_create1(EPOLL_CLOEXEC)}));
+        engines_.push_back(&cores_.back()->engine());
+    }
+}
+
+SteppedCores& SteppedCores::get() {
+    static SteppedCores cores;
+    cores.used = most;
+    cores.stalled.reset();
+    cores.turn_time = {};
+    cores.keeps_peers_together = false;
+    cores.set_faults({});
+    cores.use_fast_paths(true);
+    return cores;
+}
+
+void SteppedCores::run_on(u32 core, const std::function<void()>& work) {
+    // As a real call does, it follows a turn.
+    if (stalled != core) cores_[core]->turn(now);
+    work();
+    engines_[core]->publisher.publish();
+}
+
+void SteppedCores::pass(Duration duration) {
+    constexpr u32 most_turns_at_one_time = 100'000;
+    const Time end = now + duration;
+    for (u32 turns = 0; now <= end; ++turns) {
+        if (turns == most_turns_at_one_time) throw std::runtime_error{"a hang: the cores never come to rest"};
+        bool is_busy = false;
+        Time next = never;
+        for (u32 id = 0; id < used; ++id) {
+            if (stalled == id) continue;
+            is_busy |= cores_[id]->turn(now) || engines_[id]->has_work();
+            next = std::min(next, cores_[id]->deadline());
+        }
+        for (u32 id = 0; id < used; ++id) is_busy |= stalled != id && cores_[id]->is_wanted();
+        if (!is_busy && next > end) {
+            now = end;
+            return;
+        }
+        // Even a turn that finds something due, and cannot do it yet, takes a moment.
+        const Time then = is_busy ? now + turn_time : std::max(next, now + std::chrono::microseconds{1});
+        if (std::exchange(now, then) != then) turns = 0;
+    }
+}
+
+bool SteppedCores::is_silent() {
+    return std::ranges::all_of(cores_, [](const auto& core) {
+        const roce::Engine& engine = core->engine();
+        return core->deadline() == never && !core->is_wanted() && !engine.has_work() && !engine.is_holding();
+    });
+}
+
+void SteppedCores::set_faults(const std::vector<pmd::FaultSpec>& faults) {
+    fabric_.instruments.change(*this, [&faults](pmd::Instruments::Set& set) {
+        set.faults.clear();
+        for (const pmd::FaultSpec& spec : faults) set.faults.push_back(std::make_shared<pmd::FaultRule>(spec));
+    });
+}
+
+void SteppedCores::use_fast_paths(bool uses) {
+    for (roce::Engine* const engine : engines_) engine->uses_fast_paths = uses;
+}
+
+}  // namespace pvroce::test

@@ -1,0 +1,52 @@
+// The daemon's own poll cores and switch, given their turns by the caller's thread, on virtual time.
+#pragma once
+
+#include "pmd/poll_core.hpp"
+
+namespace pvroce::test {
+
+class SteppedCores final : public rm::Cores {
+public:
+    static constexpr u32 most = 2;
+
+    // A process has one, because DPDK starts only once. Each call puts its settings back to the defaults.
+    static SteppedCores& get();
+
+    [[nodiscard]] u32 count() const override { return used; }
+    void run_on(u32 core, const std::function<void()>& work) override;
+    [[nodiscard]] bool is_stalled(u32 core) const override { return stalled == core; }
+    // Every core is between two turns.
+    bool synchronize_with(rm::CoreSet /*needed*/) override { return true; }
+    void watch(rm::Client& client, u32 core) override { cores_[core]->watch(client); }
+    void unwatch(rm::Client& client, u32 core) override { cores_[core]->unwatch(client); }
+    void wake(u32 /*core*/) override {}
+    void wake_for(const rm::Client& client, u32 core) override { cores_[core]->wake_for(client); }
+    void report(const rm::Incident& /*incident*/) override {}
+
+    // Throws if the cores never let time go on.
+    void pass(Duration duration);
+    // Whether nothing more will happen by itself.
+    [[nodiscard]] bool is_silent();
+    void set_faults(const std::vector<pmd::FaultSpec>& faults);
+    void use_fast_paths(bool uses);
+
+    [[nodiscard]] pmd::PollCore& core(u32 id) const { return *cores_[id]; }
+    [[nodiscard]] std::span<roce::Engine* const> engines() const { return engines_; }
+    pmd::Switch& roce_switch() { return fabric_.roce_switch; }
+
+    Time now{std::chrono::seconds{1}};
+    u32 used = most;
+    // A core that gets no turns.
+    std::optional<u32> stalled;
+    // How long a round of turns takes if it finds work.
+    Duration turn_time{0};
+
+private:
+    SteppedCores();
+
+    pmd::Fabric fabric_;
+    std::vector<std::unique_ptr<pmd::PollCore>> cores_;
+    std::vector<roce::Engine*> engines_;
+};
+
+}  // namespace pvroce::test
