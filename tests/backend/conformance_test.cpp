@@ -98,6 +98,24 @@ TEST_F(Conformance, AtomicsGiveTheOldValue) {
     EXPECT_EQ(apply(PVRDMA_WR_ATOMIC_CMP_AND_SWP, 42, 7), (std::vector<u64>{42, 7}));
 }
 
+TEST_F(Conformance, WithoutResponderResourcesOnlyReadsAndAtomicsAreRefused) {
+    const Data before = copy_of(server.buffer.bytes.first(8));
+    for (const abi::SendWqe& wqe :
+         {rdma(PVRDMA_WR_RDMA_READ, server.buffer.address(), server.buffer.key),
+          atomic(PVRDMA_WR_ATOMIC_FETCH_AND_ADD, server.buffer.address(), server.buffer.key, 1)}) {
+        Endpoint requester{a};
+        Endpoint responder{b};
+        requester.connect(responder);
+        responder.connect(requester, [](abi::QpAttributes& attributes) { attributes.max_dest_rd_atomic = 0; });
+        requester.send(rdma(PVRDMA_WR_RDMA_WRITE, server.buffer.address(8), server.buffer.key),
+                       {requester.buffer.sge(0, 8)});
+        EXPECT_EQ(requester.next().status, success);
+        requester.send(wqe, {requester.buffer.sge(0, 8)});
+        EXPECT_EQ(requester.next().status, PVRDMA_WC_REM_INV_REQ_ERR);
+    }
+    EXPECT_EQ(copy_of(server.buffer.bytes.first(8)), before);
+}
+
 TEST_F(Conformance, SendWithInvalidateCannotRevokeAnOrdinaryMr) {
     connect(client, server);
     server.expect(1, {server.buffer.sge(0, 8)});
