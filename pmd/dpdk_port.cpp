@@ -13,8 +13,10 @@
 namespace pvroce::pmd {
 namespace {
 
-// How long a neighbour that has accepted our call has to bring the link up.
-constexpr std::chrono::milliseconds handshake_time{500};
+// How long a neighbour that has accepted our call has to bring the link up. One that is still starting accepts and then
+// hangs up, which the driver does not report, so the wait begins short and grows with each call.
+constexpr Duration first_patience = std::chrono::milliseconds{15};
+constexpr Duration longest_patience = std::chrono::milliseconds{500};
 
 // If its neighbour leaves as a port closes, a driver's handler can run on what the close has freed. The port closes
 // only as the process ends, so DPDK's interrupt thread is given something that it never returns from.
@@ -99,15 +101,14 @@ public:
 
     Link check_link() override {
         if (restarting_) return {false, traits_.mtu};
-        rte_eth_link link{};
-        Link state{rte_eth_link_get_nowait(id_, &link) == 0 && link.link_status == RTE_ETH_LINK_UP, traits_.mtu};
+        Link state{driver_has_link(), traits_.mtu};
         if (!traits_.interface.empty()) {
             const Interface interface = Interface::find(traits_.interface).value_or(Interface{});
             const bool is_ours = interface.index == static_cast<int>(info_.if_index);
             state = {state.up && is_ours && (interface.running || (network_ && network_->has_carrier(info_.if_index))),
                      std::min(state.mtu, interface.mtu)};
         }
-        if (state.up) next_restart_ = {};
+        if (state.up) forget_calls();
         // The cores must have been told that the link is down.
         if (traits_.reconnects_by_restart && !state.up && !up && Clock::now() >= next_restart_) {
             restarting_ = true;
@@ -198,14 +199,31 @@ private:
     }
 
     // A start fails if no neighbour is listening, and is then tried again at the next look at the link.
-    void note_start(int status) { next_restart_ = status == 0 ? Clock::now() + handshake_time : Time{}; }
+    void note_start(int status) {
+        if (status != 0) return forget_calls();
+        next_restart_ = Clock::now() + patience_;
+        patience_ = std::min(patience_ * 5 / 4, longest_patience);
+    }
+
+    void forget_calls() {
+        next_restart_ = {};
+        patience_ = first_patience;
+    }
+
+    [[nodiscard]] bool driver_has_link() const {
+        rte_eth_link link{};
+        return rte_eth_link_get_nowait(id_, &link) == 0 && link.link_status == RTE_ETH_LINK_UP;
+    }
 
     static void restart(void* self) {
         auto& port = *static_cast<DpdkPort*>(self);
         // A core that saw the link up may still be in the driver, however long ago that was.
         port.poll_cores_.synchronize();
-        rte_eth_dev_stop(port.id_);
-        port.note_start(rte_eth_dev_start(port.id_));
+        // The last call may have succeeded meanwhile.
+        if (!port.driver_has_link()) {
+            rte_eth_dev_stop(port.id_);
+            port.note_start(rte_eth_dev_start(port.id_));
+        }
         port.restarting_ = false;
     }
 
@@ -224,8 +242,9 @@ private:
     std::atomic<bool> announced_{false};
     // If there is a kernel interface underneath.
     std::optional<host::Network> network_;
-    // The interrupt thread has it while `restarting_` is set.
+    // The interrupt thread has these two while `restarting_` is set.
     Time next_restart_;
+    Duration patience_ = first_patience;
     std::atomic<bool> restarting_{false};
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <set>
+#include <span>
 
 #include "emu/base/combining_mutex.hpp"
 #include "emu/base/event_loop.hpp"
