@@ -102,8 +102,7 @@ void Addresses::refresh() {
         entries[index] = entry;
     }
     if (entries == device().gids.entries()) return;
-    const auto old = hardware_.device.gids.replace(std::move(entries));
-    hardware_.cores.synchronize();
+    hardware_.cores.retire(hardware_.device.gids.replace(std::move(entries)));
     on_change();
 }
 

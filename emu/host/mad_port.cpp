@@ -99,8 +99,7 @@ void MadPort::send(const Path& path, const wire::Mad& mad) {
     store(place, wqe);
     store(place + sizeof wqe, mad);
     sq_.publish_tail();
-    const u32 core = qp_->core;
-    if (client_.doorbells(core).ring(qp_->handle)) hardware_.cores.wake(core);
+    client_.ring(qp_->core, qp_->handle);
 }
 
 void MadPort::take_completions() {
