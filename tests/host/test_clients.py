@@ -71,7 +71,7 @@ def test_200_killed_clients_leave_nothing_behind(namespace, new_daemon):
         def holdings():
             counters = daemon.counters("pvroce0")
             return ([counters[key] for key in ("clients", "qps", "cqs", "mrs", "cm_ids", "connections")],
-                    resources.descriptors(pid), resources.shared_mappings(pid))
+                    resources.settled_handles(daemon))
 
         before = holdings()
         # Thread stacks, packet buffers, malloc arenas and QP 1's rings are touched for the first time here.

@@ -71,7 +71,7 @@ def test_a_correct_program_gets_nothing_extra(host):
 
 def test_quiet_leaves_it_to_the_log(namespace, shared_daemon):
     assert Host(namespace, shared_daemon, options=["--quiet"]).run("mistakes wrong-lkey") == "local protection error\n"
-    assert "key 0x1234 names no valid MR" in shared_daemon.log()
+    shared_daemon.await_log("key 0x1234 names no valid MR")
 
 
 def test_a_run_hears_only_of_its_own_processes(copy_host):
@@ -90,4 +90,4 @@ def test_the_trace_has_commands_states_and_drops(namespace, new_daemon):
     with new_daemon("traced", "--log-level=debug") as daemon:
         Host(namespace, daemon).run("mistakes wrong-qp-number; mistakes psn-ahead")
         for part in "ibv_create_qp: done", ": INIT to RTR", "QP 4242 was dropped", "the QP expects 0xfff000":
-            assert part in daemon.log()
+            daemon.await_log(part)

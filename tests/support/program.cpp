@@ -166,13 +166,17 @@ apps::DriverQp Program::make_qp(abi::QpType type, const apps::DriverCq& send_cq,
 }
 
 void Program::connect(const apps::DriverQp& qp, const Program& peer, Qpn peer_qp, abi::QpAttributes attributes) {
+    attributes.dest_qpn = raw(peer_qp);
+    attributes.address.dmac = peer.device.mac;
+    attributes.address.dgid = peer.address(attributes.address.sgid_index);
+    bring_up(qp, attributes);
+}
+
+void Program::bring_up(const apps::DriverQp& qp, abi::QpAttributes attributes) {
     namespace bit = abi::qp_mask;
     constexpr u32 only_rc = bit::max_dest_rd_atomic | bit::min_rnr_timer | bit::timeout | bit::retry_count |
                             bit::rnr_retry | bit::max_rd_atomic;
     const bool is_uc = qp.type == abi::QpType::uc;
-    attributes.dest_qpn = raw(peer_qp);
-    attributes.address.dmac = peer.device.mac;
-    attributes.address.dgid = peer.address(attributes.address.sgid_index);
     for (const auto& [state, mask] : abi::steps_to_rts(is_uc ? abi::QpType::rc : qp.type)) {
         attributes.state = state;
         or_throw(client.modify_qp(qp.handle, is_uc ? mask & ~only_rc : mask, attributes));

@@ -59,6 +59,7 @@ public:
     apps::DriverSrq make_srq(u32 depth);
     apps::DriverQp make_qp(abi::QpType type, const apps::DriverCq& send_cq, const apps::DriverCq& recv_cq, u32 depth,
                            const apps::DriverSrq* srq = nullptr);
+    void bring_up(const apps::DriverQp& qp, abi::QpAttributes attributes);
     // The attributes' GID index chooses the peer's address too.
     void connect(const apps::DriverQp& qp, const Program& peer, Qpn peer_qp, abi::QpAttributes attributes);
     void set_state(const apps::DriverQp& qp, abi::QpState state);

@@ -6,8 +6,9 @@
 
 namespace pvroce::test {
 
-SteppedCores::SteppedCores() {
-    apps::or_throw(pmd::start_eal({}));
+SteppedCores::SteppedCores(const PortMaker& make_uplink) {
+    [[maybe_unused]] static const auto eal = apps::or_throw(pmd::start_eal({}));
+    if (make_uplink) fabric_.port = make_uplink(*this);
     apps::or_throw(fabric_.prepare(most));
     for (u32 id = 0; id < most; ++id) {
         cores_.push_back(std::make_unique<pmd::PollCore>(fabric_, id, Fd{epoll_create1(EPOLL_CLOEXEC)}));

@@ -9,7 +9,10 @@ class SteppedCores final : public rm::Cores {
 public:
     static constexpr u32 most = 2;
 
-    // A process has one, because DPDK starts only once. Each call puts its settings back to the defaults.
+    using PortMaker = std::function<std::unique_ptr<pmd::Port>(rm::Cores&)>;
+
+    explicit SteppedCores(const PortMaker& make_uplink = {});
+    // One without an uplink that lasts, because they are slow to make. Each call puts its settings back.
     static SteppedCores& get();
 
     [[nodiscard]] u32 count() const override { return used; }
@@ -42,8 +45,6 @@ public:
     Duration turn_time{0};
 
 private:
-    SteppedCores();
-
     pmd::Fabric fabric_;
     std::vector<std::unique_ptr<pmd::PollCore>> cores_;
     std::vector<roce::Engine*> engines_;
