@@ -41,7 +41,7 @@ public:
     virtual bool synchronize_with(CoreSet needed) = 0;
     void synchronize() { synchronize_with(~CoreSet{0}); }
     // Frees something once the cores that were given up on have moved on.
-    virtual void free_later(std::shared_ptr<const void> /*unpublished*/) {}
+    virtual void free_later(std::shared_ptr<const void> unpublished) { unpublished.reset(); }
     void retire(std::shared_ptr<const void> unpublished, CoreSet needed = 0) {
         if (!synchronize_with(needed)) free_later(std::move(unpublished));
     }

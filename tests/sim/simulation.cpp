@@ -140,7 +140,7 @@ private:
         pass(1min);
         require(cores_.is_silent(), "a hang: packets go on after the last completion");
         const bool is_healthy =
-            std::ranges::none_of(connections_, [](const auto& each) { return each.conditions.doomed; });
+            std::ranges::none_of(connections_, [](const auto& each) { return each.conditions.doomed != nullptr; });
         for (const Node& node : nodes_) require(!is_healthy || node.program.events.empty(), "a healthy QP failed");
         for (Connection& connection : connections_) {
             connection.conditions.has_ended = true;

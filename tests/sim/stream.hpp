@@ -92,7 +92,9 @@ public:
     Conditions& conditions;
 
 private:
-    [[nodiscard]] bool delivers_all() const { return is_reliable() || (!conditions.is_lossy && !conditions.doomed); }
+    [[nodiscard]] bool delivers_all() const {
+        return is_reliable() || (!conditions.is_lossy && conditions.doomed == nullptr);
+    }
     [[nodiscard]] Node& destination_of(const Request& request) const {
         return request.is_write() ? to.node : from.node;
     }

@@ -187,7 +187,7 @@ void Program::set_state(const apps::DriverQp& qp, abi::QpState state) {
     or_throw(client.modify_qp(qp.handle, abi::qp_mask::state, {.state = state}));
 }
 
-void Program::ring(const apps::DriverQp& qp, bool (*is_needed)(u32 status)) {
+void Program::ring(const apps::DriverQp& qp, bool (*is_needed)(u32 status)) const {
     const u32 status = abi::word_at(memory.arena->at(abi::host::status_offset(qp.handle)), 0);
     if (is_needed(status)) client.ring(status & abi::qp_status::core_mask, qp.handle);
 }

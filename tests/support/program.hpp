@@ -84,7 +84,7 @@ private:
     apps::Pages allocate(u64 pages);
     [[nodiscard]] u8* at(apps::Pages pages, u64 index = 0) const;
     [[nodiscard]] std::vector<GuestAddress> pages_of(Bytes bytes) const;
-    void ring(const apps::DriverQp& qp, bool (*is_needed)(u32 status));
+    void ring(const apps::DriverQp& qp, bool (*is_needed)(u32 status)) const;
 
     SteppedCores& cores_;
     pvrdma::Verbs verbs_;
