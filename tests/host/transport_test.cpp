@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "tests/host/fixture.hpp"
+#include "tests/host/cm_fixture.hpp"
 
 namespace verbs {
 
@@ -143,6 +143,10 @@ TEST_F(Transport, EachOfManyIdleContextsIsHeardBesideABusyOne) {
             ASSERT_EQ(other.write_to(address_of(other.target.data), other.target_mr->rkey, data), IBV_WC_SUCCESS);
             EXPECT_EQ(bytes(other.target.data, data.size()), data);
         }
+        // The daemon's own QP 1 is as idle as they are.
+        CmEnd active;
+        CmEnd passive;
+        CmEnd::join(active, passive);
     }
 }
 
