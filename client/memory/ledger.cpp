@@ -228,7 +228,7 @@ void Ledger::begin_fork() {
     std::vector<SharedPages*> refused;
     for (SharedPages* const mr : mrs_) {
         if (shared.lower_bound(mr->start()) != shared.lower_bound(mr->end()))
-            (mr->copy_from_now_on() ? stopped : refused).push_back(mr);
+            (mr->copy_from_now_on(true) ? stopped : refused).push_back(mr);
     }
     for (const SharedPages* const mr : refused)
         shared.erase(shared.lower_bound(mr->start()), shared.lower_bound(mr->end()));
@@ -243,7 +243,7 @@ void Ledger::begin_fork() {
         }
     }
     // Once this is answered, no copy that began on the old mapping is still writing to the file.
-    for (SharedPages* const mr : stopped) mr->copy_from_now_on();
+    for (SharedPages* const mr : stopped) mr->copy_from_now_on(false);
     for (const auto& [moved, view] : views) moved->leave_file(view);
 }
 

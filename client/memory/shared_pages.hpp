@@ -51,7 +51,7 @@ public:
     // The file that holds the parts, which stays someone else's.
     int file = -1;
     // Has the daemon let go of the parts and reach the whole MR by address, and gives whether it has.
-    std::function<bool()> copy_from_now_on = [] { return false; };
+    std::function<bool(bool is_remapping)> copy_from_now_on = [](bool) { return false; };
 
 private:
     const void* owner_;

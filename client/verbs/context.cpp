@@ -114,7 +114,7 @@ void Context::disown() {
     if (std::exchange(guard_, nullptr) != nullptr) arena.detach();
     // Another thread may have held the mutex, and been half way through changing what it guards.
     const auto start_afresh = [](auto&... members) { (std::construct_at(&members), ...); };
-    start_afresh(mutex, qps, cqs, srqs, mrs, free_blocks_);
+    start_afresh(mutex, qps, cqs, srqs, free_blocks_);
 }
 
 // The daemon ends a context whose socket has closed, and no destroy may return before it has. If it takes too long,

@@ -22,7 +22,6 @@
 namespace pvroce::client {
 
 struct Cq;
-struct Mr;
 struct Qp;
 struct Srq;
 
@@ -97,7 +96,6 @@ struct Context : verbs_context {
     std::map<u32, Qp*> qps;
     std::map<u32, Cq*> cqs;
     std::map<u32, Srq*> srqs;
-    std::set<Mr*> mrs;
     bool told_of_fatal_error = false;
     // So that a program that keeps failing does not keep calling the daemon.
     std::atomic<int> explanations_left{20};

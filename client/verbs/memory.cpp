@@ -38,7 +38,8 @@ int register_into(Mr& mr, ibv_pd* pd, void* start, std::size_t length, u64 iova,
     const auto reply = context.link.call(command, &extras);
     if (!reply) return reply.error();
     command.replaces = reply->handle;
-    pages->copy_from_now_on = [&context, command] {
+    pages->copy_from_now_on = [&context, command](bool is_remapping) mutable {
+        command.is_remapping = is_remapping ? 1 : 0;
         const int error = context.link.status_of(command);
         return error == 0 || error == disconnected;
     };

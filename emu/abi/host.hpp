@@ -152,6 +152,8 @@ struct RegisterMr {
     u32 access;
     // An MR whose handle and keys the new one takes over, or 0.
     u32 replaces;
+    // Not 0 if the client may replace mappings under its MRs until it next sends this command.
+    u32 is_remapping;
 };
 static_assert(sizeof(RegisterMr) == 40);
 

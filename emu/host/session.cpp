@@ -147,9 +147,16 @@ Result<abi::CreateMr::Reply> Session::run(const abi::host::RegisterMr& command) 
     region->grant = {
         .valid = true, .access = access, .start = iova, .length = command.length, .position = command.address};
     region->layout = {*parts_.process, std::move(parts)};
-    if (command.replaces != 0)
-        return client_.replace_mr(command.replaces, command.pd, std::move(region)).map(pvrdma::keys_of);
-    return client_.add_region(command.pd, std::move(region)).map(pvrdma::keys_of);
+    if (command.replaces == 0) return client_.add_region(command.pd, std::move(region)).map(pvrdma::keys_of);
+    // First, because the replacement waits for the copies that have begun.
+    const bool was_remapping = parts_.process->set_remapping(command.is_remapping != 0);
+    auto replaced = client_.replace_mr(command.replaces, command.pd, std::move(region));
+    if (!replaced && command.is_remapping != 0) {
+        parts_.process->set_remapping(was_remapping);
+        // The library asked, as the program forked, so there is nothing to explain to the program.
+        replaced.error().cause = Cause::none;
+    }
+    return std::move(replaced).map(pvrdma::keys_of);
 }
 
 Result<abi::CreateMr::Reply> Session::run(const abi::host::CreateWindow& command) {

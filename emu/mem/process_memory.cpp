@@ -45,7 +45,7 @@ void ProcessMemory::set_flag(std::size_t offset) const {
 
 u64 ProcessMemory::transfer(Direction direction, std::span<iovec> local, std::span<iovec> remote) const {
     if (way_ == Way::undecided) way_ = finds_token_by_pid() ? Way::by_pid : Way::by_file;
-    if (way_ == Way::by_pid) {
+    if (way_ == Way::by_pid && !is_remapping_) {
         // A pid outlives an exec and can be reused. The kernel stops at the first bad address, so starting with the
         // guard keeps the rest from reaching another program.
         u8 scratch = 0;
@@ -62,7 +62,7 @@ u64 ProcessMemory::transfer(Direction direction, std::span<iovec> local, std::sp
 }
 
 u64 ProcessMemory::transfer_by_file(Direction direction, std::span<const iovec> local,
-                                     std::span<const iovec> remote) const {
+                                    std::span<const iovec> remote) const {
     const auto call = direction == Direction::to_client ? pwritev : preadv;
     u64 copied = 0;
     for (const iovec& range : remote) {

@@ -30,6 +30,10 @@ public:
     // before the first that it could not.
     [[nodiscard]] u64 transfer(Direction direction, std::span<iovec> local, std::span<iovec> remote) const;
 
+    // process_vm_writev() pins a page and then writes to it, by which time the client may have put another in its
+    // place. A write through the file holds the mapping instead. Gives the former setting.
+    bool set_remapping(bool is_remapping) { return is_remapping_.exchange(is_remapping && memory_file_); }
+
 private:
     // Under Yama, a client that finds the daemon refused then names it as its tracer. So the first copy tries again.
     enum class Way : u8 { by_pid, by_file, undecided };
@@ -38,13 +42,14 @@ private:
     [[nodiscard]] bool finds_token_by_file() const;
     void set_flag(std::size_t offset) const;
     [[nodiscard]] u64 transfer_by_file(Direction direction, std::span<const iovec> local,
-                                        std::span<const iovec> remote) const;
+                                       std::span<const iovec> remote) const;
 
     pid_t pid_;
     u64 guard_;
     u64 token_;
     Fd memory_file_;
     mutable std::atomic<Way> way_{Way::undecided};
+    std::atomic<bool> is_remapping_{false};
 };
 
 inline iovec remote_range(u64 address, u64 length) {
