@@ -4,6 +4,7 @@
 #include <rte_errno.h>
 #include <rte_ethdev.h>
 #include <rte_lcore.h>
+#include <rte_log.h>
 
 #include <algorithm>
 
@@ -55,6 +56,8 @@ Result<std::vector<Pinning>> start_eal(const std::vector<std::string>& options) 
     pointers.reserve(arguments.size() + 1);
     for (std::string& argument : arguments) pointers.push_back(argument.data());
     pointers.push_back(nullptr);
+    // DPDK's own stream also calls syslog(), which can wait for its reader.
+    rte_openlog_stream(stderr);
     if (rte_eal_init(static_cast<int>(arguments.size()), pointers.data()) < 0) {
         return fail(
             Cause::system_error,

@@ -66,6 +66,12 @@ def test_both_back_ends_pass_the_same_suite(card, test_programs):
     assert passed(card.run(on_card("Conformance.*"), 900)) == passed(soft.stdout) >= 20
 
 
+def test_a_dpdk_port_is_restarted_safely(test_programs):
+    done = subprocess.run([test_programs / "backend-tests", "--gtest_filter=Uplink.*"],
+                          stdout=subprocess.PIPE, text=True, timeout=300)
+    assert done.returncode == 0 and passed(done.stdout) == 1, done.stdout
+
+
 def test_two_devices_connect_to_rping(card, guests):
     with guests[1].serve("rping -s -P -V -S 65000 -a 192.0.2.130"):
         assert passed(card.run(on_card("Rping.TwoDevices*"), 300)) == 1
