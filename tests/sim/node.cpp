@@ -6,9 +6,14 @@ using test::ProgramMemory;
 
 Data gather(const Sges& sges, u64 offset, u64 size) {
     Data data;
-    for (const abi::Sge& sge : sges) data.insert(data.end(), bytes_at(sge).begin(), bytes_at(sge).end());
-    require(offset + size <= data.size(), "a message is longer than its receive");
-    return {data.begin() + static_cast<long>(offset), data.begin() + static_cast<long>(offset + size)};
+    for (const abi::Sge& sge : sges) {
+        const u64 skipped = std::min<u64>(offset, sge.length);
+        const Bytes piece = bytes_at(sge).subspan(skipped, std::min(sge.length - skipped, size - data.size()));
+        data.insert(data.end(), piece.begin(), piece.end());
+        offset -= skipped;
+    }
+    require(data.size() == size, "a message is longer than its receive");
+    return data;
 }
 
 Node::Node(test::SteppedCores& cores, ProgramMemory& memory, u8 number, Random& random)
