@@ -38,6 +38,8 @@ library_from_bin = run_command(
 
 subdir('emu')
 subdir('pmd')
+subdir('daemon')
+subdir('harness')
 subdir('client')
 subdir('apps')
 subdir('packaging')

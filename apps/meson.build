@@ -1,7 +1,7 @@
 executable(
   'pvroced',
   'pvroced/config.cpp', 'pvroced/main.cpp',
-  dependencies: [pmd, dependency('tomlplusplus', include_type: 'system')],
+  dependencies: [daemon, dependency('tomlplusplus', include_type: 'system')],
   override_options: unoptimised,
   install: true,
 )
@@ -31,13 +31,12 @@ executable(
   install: true,
 )
 
-# The tests drive the device with this too.
-bench_library = static_library(
-  'bench',
-  'pvroce-bench/direct_writes.cpp', 'pvroce-bench/floor.cpp', 'pvroce-bench/guest_driver.cpp', 'pvroce-bench/workload.cpp',
-  'pvroce-bench/incast.cpp', 'pvroce-bench/virtual_core.cpp', 'pvroce-bench/virtual_network.cpp',
-  dependencies: emu,
+executable(
+  'pvroce-bench',
+  'pvroce-bench/main.cpp',
+  link_with: static_library('bench', 'pvroce-bench/direct_writes.cpp', 'pvroce-bench/floor.cpp', 'pvroce-bench/incast.cpp',
+                            dependencies: harness),
+  dependencies: harness,
+  override_options: unoptimised,
+  install: true,
 )
-bench = declare_dependency(link_with: bench_library, dependencies: pmd)
-
-executable('pvroce-bench', 'pvroce-bench/main.cpp', dependencies: bench, override_options: unoptimised, install: true)

@@ -1,11 +1,11 @@
-subdir('base')
-subdir('host')
-subdir('offload')
+foreach folder : ['base', 'wire', 'mem', 'queue', 'diag', 'rm', 'roce', 'offload', 'pvrdma', 'vfio', 'cm', 'net', 'host']
+  subdir(folder)
+endforeach
 
-# The part of base that links nothing, so that it can go into other people's processes.
+# Folders share libraries, because each library is one translation unit.
 base_library = static_library(
   'base',
-  'base/address.cpp', 'base/runtime_dir.cpp', 'base/unix_socket.cpp',
+  base_sources,
   include_directories: root,
   gnu_symbol_visibility: 'hidden',
 )
@@ -19,12 +19,8 @@ service_library = static_library(
 
 data_path_library = static_library(
   'data_path',
-  'wire/builder.cpp', 'wire/icrc.cpp', 'wire/offloads.cpp', 'wire/packet.cpp',
-  'mem/copier.cpp', 'mem/process_memory.cpp',
-  'rm/key_table.cpp', 'rm/publisher.cpp', 'rm/ring_scan.cpp',
-  'roce/adapter.cpp', 'roce/congestion.cpp', 'roce/diagnosis.cpp', 'roce/engine.cpp', 'roce/queue_pair.cpp', 'roce/rate_control.cpp',
-  'roce/requester.cpp', 'roce/requester_receive.cpp', 'roce/requester_send.cpp', 'roce/requester_timers.cpp',
-  'roce/responder_queue.cpp', 'roce/responder_receive.cpp', 'roce/responder_reply.cpp', 'roce/short_path.cpp',
+  wire_data_path_sources, mem_data_path_sources, queue_sources, rm_data_path_sources, roce_sources,
+  diag_data_path_sources,
   dependencies: [base, fmt, isal],
   cpp_args: '-fno-semantic-interposition',
   override_options: get_option('optimization') == '2' ? ['optimization=3'] : [],
@@ -32,10 +28,7 @@ data_path_library = static_library(
 
 device_library = static_library(
   'device',
-  'wire/neighbours.cpp', 'mem/flat_view.cpp', 'mem/page_list.cpp', 'mem/ring_memory.cpp', 'mem/shared_ram.cpp',
-  'rm/client.cpp', 'rm/client_qps.cpp', 'rm/gid_claims.cpp', 'rm/qp_state.cpp',
-  'pvrdma/capabilities.cpp', 'pvrdma/guest_device.cpp', 'pvrdma/guest_events.cpp', 'pvrdma/guest_session.cpp',
-  'pvrdma/verbs.cpp',
+  wire_sources, mem_sources, diag_sources, rm_sources, pvrdma_sources,
   dependencies: [base, fmt],
 )
 
@@ -47,16 +40,16 @@ offload_library = static_library(
 
 vfio_library = static_library(
   'vfio',
-  'vfio/config_space.cpp', 'vfio/function.cpp', 'vfio/server.cpp',
+  vfio_sources,
   dependencies: [base, fmt],
   override_options: 'optimization=1',
 )
 
 host_library = static_library(
   'host',
-  host_sources,
+  host_sources, net_sources, cm_sources,
   dependencies: [base, fmt, netlink],
-  override_options: ['optimization=1', 'unity_size=9'],
+  override_options: ['optimization=1', 'unity_size=8'],
 )
 
 emu = declare_dependency(

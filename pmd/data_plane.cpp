@@ -83,18 +83,18 @@ public:
     }
 
     // Incidents that find the ring full are only counted.
-    void report(const rm::Incident& incident) override {
+    void report(const diag::Incident& incident) override {
         if (incidents_.push({&incident, 1}) != 0 && !incidents_announced_.exchange(true))
             eventfd_write(incident_fd_.get(), 1);
     }
 
     [[nodiscard]] int incident_fd() const override { return incident_fd_.get(); }
 
-    std::vector<rm::Incident> take_incidents() override {
+    std::vector<diag::Incident> take_incidents() override {
         eventfd_t ignored = 0;
         eventfd_read(incident_fd_.get(), &ignored);
         incidents_announced_ = false;
-        std::vector<rm::Incident> taken(incident_capacity);
+        std::vector<diag::Incident> taken(incident_capacity);
         taken.resize(incidents_.pop(taken));
         return taken;
     }
@@ -123,7 +123,7 @@ public:
     Uplink* uplink() override { return fabric_.port.get(); }
     Instruments& instruments() override { return fabric_.instruments; }
 
-    void fail_qps(FaultRule& rule) override {
+    void fail_qps(diag::FaultRule& rule) override {
         for (u32 core = 0; core < count(); ++core) {
             const auto strike = [&rule, core](roce::QueuePair& qp) {
                 if (qp.core != core || qp.number == Qpn::gsi || !rule.covers(qp.client->party(qp.number))) return;
@@ -183,7 +183,7 @@ private:
     Fabric fabric_;
     std::vector<std::unique_ptr<PollCore>> cores_;
     std::vector<roce::Engine*> engines_;
-    Ring<rm::Incident> incidents_{incident_capacity};
+    Ring<diag::Incident> incidents_{incident_capacity};
     Fd incident_fd_;
     std::atomic<bool> incidents_announced_{false};
 

@@ -9,7 +9,7 @@
 #include "pmd/eal.hpp"
 #include "pmd/idle_policy.hpp"
 #include "pmd/instruments.hpp"
-#include "pmd/uplink.hpp"
+#include "pmd/port/uplink.hpp"
 
 namespace pvroce::pmd {
 
@@ -30,7 +30,7 @@ public:
     virtual Uplink* uplink() = 0;
     virtual Instruments& instruments() = 0;
     // Moves the QPs that a fault covers to the error state.
-    virtual void fail_qps(FaultRule& rule) = 0;
+    virtual void fail_qps(diag::FaultRule& rule) = 0;
 
     // One thread at a time calls these. Both wait for a grace period.
     virtual void plug(roce::Adapter& adapter) = 0;
@@ -38,7 +38,7 @@ public:
 
     // Readable when there are incidents to take.
     [[nodiscard]] virtual int incident_fd() const = 0;
-    virtual std::vector<rm::Incident> take_incidents() = 0;
+    virtual std::vector<diag::Incident> take_incidents() = 0;
 };
 
 }  // namespace pvroce::pmd

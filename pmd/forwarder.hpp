@@ -1,11 +1,11 @@
 // One core's share of the switch: it carries RoCE frames between its engine, the other cores and the uplink.
 #pragma once
 
+#include "emu/diag/delay_line.hpp"
 #include "emu/roce/engine.hpp"
-#include "pmd/delay_line.hpp"
 #include "pmd/instruments.hpp"
 #include "pmd/mailbox.hpp"
-#include "pmd/port.hpp"
+#include "pmd/port/port.hpp"
 #include "pmd/switch.hpp"
 
 namespace pvroce::pmd {
@@ -95,7 +95,7 @@ private:
     bool has_outbound_ = false;
     std::vector<rte_mbuf*> for_uplink_;
     Time last_stream_;
-    DelayLine delayed_;
+    diag::DelayLine delayed_;
 };
 
 }  // namespace pvroce::pmd

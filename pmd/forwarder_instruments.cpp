@@ -4,10 +4,10 @@
 namespace pvroce::pmd {
 namespace {
 
-rm::Party receiving_party(const Switch::Station& station, Qpn qpn, ConstBytes frame) {
+diag::Party receiving_party(const Switch::Station& station, Qpn qpn, ConstBytes frame) {
     const roce::QueuePair* const qp = station.adapter->find(qpn);
     if (qp != nullptr && qp->speaks_for_runs) return qp->client->party(qpn, frame, false);
-    return {&station.adapter->device, qpn, qp != nullptr ? qp->runs : abi::Runs{}};
+    return {station.adapter->device.name, qpn, qp != nullptr ? qp->runs : abi::Runs{}};
 }
 
 }  // namespace
@@ -15,12 +15,12 @@ rm::Party receiving_party(const Switch::Station& station, Qpn qpn, ConstBytes fr
 // Returns whether the frame goes on now.
 bool Forwarder::inspect(Bytes frame, roce::QueuePair* sender) {
     const roce::Adapter* const origin = sender != nullptr ? &sender->adapter : nullptr;
-    const rm::Party from = sender != nullptr ? sender->client->party(sender->number, frame, true) : rm::Party{};
-    Verdict verdict{.due = engine_.now()};
+    const diag::Party from = sender != nullptr ? sender->client->party(sender->number, frame, true) : diag::Party{};
+    diag::Verdict verdict{.due = engine_.now()};
     if (!instruments_->faults.empty() && !wire::peek_transport(frame).empty()) {
         // A multicast frame counts only as its sender's, or one member's fault would strike the others.
         const Station* station = nullptr;
-        rm::Party to;
+        diag::Party to;
         if (!wire::destination_mac(frame.data()).is_group()) {
             fabric_.roce_switch.route(origin, frame, [&](const Station& found, Qpn qpn, const wire::KnownIcrc&) {
                 station = &found;
@@ -52,7 +52,7 @@ bool Forwarder::release_delayed() {
     for (; count < buffers.size() && delayed_.deadline() <= engine_.now(); ++count) {
         rte_mbuf* const buffer = buffers[count] = rte_pktmbuf_alloc(fabric_.pool.get());
         if (buffer == nullptr) break;
-        const DelayLine::Held held = delayed_.pop();
+        const diag::DelayLine::Held held = delayed_.pop();
         const Station* const home = fabric_.roce_switch.find(held.station);
         // Its sender has been unplugged, or it is longer than any RoCE frame.
         if ((home == nullptr && (held.station != 0 || port_ == nullptr)) ||

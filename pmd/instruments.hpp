@@ -6,8 +6,8 @@
 #include "emu/abi/capture.hpp"
 #include "emu/base/mapping.hpp"
 #include "emu/base/published.hpp"
+#include "emu/diag/fault_rule.hpp"
 #include "emu/rm/cores.hpp"
-#include "pmd/fault_rule.hpp"
 
 namespace pvroce::pmd {
 
@@ -23,10 +23,10 @@ struct Capture {
     u32 run;
 };
 
-class Instruments final : public rm::Injector {
+class Instruments final : public diag::Injector {
 public:
     struct Set {
-        std::vector<std::shared_ptr<FaultRule>> faults;
+        std::vector<std::shared_ptr<diag::FaultRule>> faults;
         std::vector<std::shared_ptr<Capture>> captures;
         // change() works these out.
         bool fails_requests = false;
@@ -49,18 +49,18 @@ public:
         cores.retire(std::move(old));
     }
 
-    bool refuses(const rm::Party& caller, rm::Call call) override {
+    bool refuses(const diag::Party& caller, diag::Call call) override {
         const std::lock_guard lock{mutex_};
         return std::ranges::any_of(get().faults, [&](const auto& rule) { return rule->refuses(caller, call); });
     }
 
-    bool hides_port(const rm::Party& viewer) override {
+    bool hides_port(const diag::Party& viewer) override {
         const std::lock_guard lock{mutex_};
         return std::ranges::any_of(get().faults,
                                    [&](const auto& rule) { return rule->spec.port_down && rule->covers(viewer); });
     }
 
-    abi::WcStatus spoils(const rm::Party& owner, std::optional<wire::Kind> kind) override {
+    abi::WcStatus spoils(const diag::Party& owner, std::optional<wire::Kind> kind) override {
         for (const auto& rule : get().faults) {
             if (rule->spoils(owner, kind)) return rule->spec.completion;
         }

@@ -65,7 +65,7 @@ private:
     // A call may have given the core a ring to scan.
     bool has_run_call_ = false;
     Ring<Call*> calls_{64};
-    rm::Counter busy_nanoseconds_;
+    diag::Counter busy_nanoseconds_;
     // When its present turn began, or `never` while it sleeps.
     std::atomic<Time> turn_began_{never};
     Fd epoll_;

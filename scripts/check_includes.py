@@ -1,28 +1,38 @@
-"""Fails if a source file includes from a folder that its own may not use."""
+"""Fails if a source file includes from a folder that its own may not use, or a folder has too many files."""
 
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
-FOUNDATION = {"emu/base", "emu/abi", "emu/wire", "emu/mem"}
-UP_TO_RM = FOUNDATION | {"emu/rm"}
+UP_TO_QUEUE = {"emu/base", "emu/abi", "emu/mem", "emu/queue"}
+UP_TO_RM = UP_TO_QUEUE | {"emu/wire", "emu/diag", "emu/rm"}
 UP_TO_PVRDMA = UP_TO_RM | {"emu/pvrdma"}
+EMU = UP_TO_PVRDMA | {"emu/roce", "emu/offload", "emu/vfio", "emu/cm", "emu/net", "emu/host"}
 MAY_USE: dict[str, set[str]] = {
     "emu/base": set(),
     "emu/abi": {"emu/base"},
     "emu/wire": {"emu/base"},
     "emu/mem": {"emu/base"},
-    "emu/rm": FOUNDATION,
+    "emu/net": {"emu/base"},
+    "emu/queue": UP_TO_QUEUE,
+    "emu/diag": {"emu/base", "emu/abi", "emu/wire"},
+    "emu/rm": UP_TO_RM,
     "emu/roce": UP_TO_RM,
     "emu/offload": UP_TO_RM,
     "emu/pvrdma": UP_TO_RM,
+    "emu/cm": UP_TO_RM,
     "emu/vfio": UP_TO_PVRDMA,
-    "emu/host": UP_TO_PVRDMA,
-    "pmd": UP_TO_PVRDMA | {"emu/roce", "emu/offload", "emu/vfio", "emu/host"},
-    "client": {"emu/base", "emu/abi"},
+    "emu/host": UP_TO_PVRDMA | {"emu/cm", "emu/net"},
+    "pmd": EMU,
+    "daemon": EMU | {"pmd"},
+    "harness": EMU | {"pmd", "daemon"},
+    "client": UP_TO_QUEUE,
+    "tests": EMU | {"pmd", "daemon", "harness", "client"},
 }
+MOST_FILES_IN_A_FOLDER = 36
 
 
 def layer(path: Path) -> str:
@@ -39,8 +49,12 @@ def violations(source: Path) -> list[str]:
 
 
 def main() -> int:
-    sources = [path.relative_to(ROOT) for top in ("emu", "pmd", "client") for path in (ROOT / top).rglob("*.[ch]pp")]
+    tops = {name.split("/")[0] for name in MAY_USE}
+    sources = [path.relative_to(ROOT) for top in tops for path in (ROOT / top).rglob("*.[ch]pp")]
     found = [line for source in sorted(sources) for line in violations(source)]
+    found += [f"{folder}: {count} source files are more than {MOST_FILES_IN_A_FOLDER}"
+              for folder, count in Counter(source.parent for source in sources).items()
+              if count > MOST_FILES_IN_A_FOLDER]
     for line in found:
         print(line, file=sys.stderr)
     return 1 if found else 0

@@ -4,7 +4,7 @@ namespace pvroce::apps {
 namespace {
 
 Gid first_ipv4_address(offload::Card& card) {
-    for (const ibv_gid_entry& entry : or_throw(card.gids())) {
+    for (const ibv_gid_entry& entry : harness::or_throw(card.gids())) {
         if (const auto gid = load<Gid>(entry.gid.raw); gid.is_ipv4()) return gid;
     }
     throw std::runtime_error{card.name + " has no IPv4 address: give its interface one"};
@@ -12,37 +12,39 @@ Gid first_ipv4_address(offload::Card& card) {
 
 }  // namespace
 
-DirectWrites::DirectWrites(WorkloadOptions& options) : card_{or_throw(offload::Card::open(options.card))} {
+DirectWrites::DirectWrites(harness::WorkloadOptions& options)
+    : card_{harness::or_throw(offload::Card::open(options.card))} {
     options.card_address = first_ipv4_address(*card_);
-    options.mtu = std::min(options.mtu, abi::mtu_bytes(or_throw(card_->query_port()).active_mtu));
+    options.mtu = std::min(options.mtu, abi::mtu_bytes(harness::or_throw(card_->query_port()).active_mtu));
     options.naps = true;
     options_ = options;
     ibv_context* const context = card_->context.get();
-    pd_ = or_throw(card_->make("a PD", [&] { return ibv_alloc_pd(context); }, ibv_dealloc_pd));
+    pd_ = harness::or_throw(card_->make("a PD", [&] { return ibv_alloc_pd(context); }, ibv_dealloc_pd));
     const auto entries = static_cast<int>(2 * options.depth);
-    cq_ = or_throw(
+    cq_ = harness::or_throw(
         card_->make("a CQ", [&] { return ibv_create_cq(context, entries, nullptr, nullptr, 0); }, ibv_destroy_cq));
     for (const std::size_t end : {0, 1}) {
-        memory_[end] = or_throw(Mapping::zeros(options.size));
-        const auto pin = [&] { return ibv_reg_mr(pd_.get(), memory_[end].data(), options.size, all_access); };
-        mrs_[end] = or_throw(card_->make("an MR", pin, ibv_dereg_mr));
+        memory_[end] = harness::or_throw(Mapping::zeros(options.size));
+        const auto pin = [&] { return ibv_reg_mr(pd_.get(), memory_[end].data(), options.size, harness::all_access); };
+        mrs_[end] = harness::or_throw(card_->make("an MR", pin, ibv_dereg_mr));
         ibv_qp_init_attr shape{nullptr, cq_.get(), cq_.get(), nullptr, {options.depth, 1, 1, 1, 0}, IBV_QPT_RC};
-        qps_[end] = or_throw(card_->make("a QP", [&] { return ibv_create_qp(pd_.get(), &shape); }, ibv_destroy_qp));
+        qps_[end] =
+            harness::or_throw(card_->make("a QP", [&] { return ibv_create_qp(pd_.get(), &shape); }, ibv_destroy_qp));
     }
     connect(qps_[0].get(), qps_[1].get());
     connect(qps_[1].get(), qps_[0].get());
 }
 
 void DirectWrites::connect(ibv_qp* qp, const ibv_qp* peer) {
-    abi::QpAttributes wanted = attributes_towards({}, options_.card_address, Qpn{peer->qp_num});
+    abi::QpAttributes wanted = harness::attributes_towards({}, options_.card_address, Qpn{peer->qp_num});
     wanted.path_mtu = abi::mtu_code(options_.mtu);
     wanted.max_rd_atomic = wanted.max_dest_rd_atomic = 1;
     ibv_qp_attr attributes = offload::card_attributes(wanted);
-    attributes.ah_attr = or_throw(card_->path(options_.card_address, wanted.address));
+    attributes.ah_attr = harness::or_throw(card_->path(options_.card_address, wanted.address));
     for (const auto& [state, mask] : steps_to_rts(abi::QpType::rc)) {
         attributes.qp_state = static_cast<ibv_qp_state>(state);
-        or_throw(card_->ask("a QP's change",
-                            [&, bits = mask] { return ibv_modify_qp(qp, &attributes, static_cast<int>(bits)); }));
+        harness::or_throw(card_->ask(
+            "a QP's change", [&, bits = mask] { return ibv_modify_qp(qp, &attributes, static_cast<int>(bits)); }));
     }
 }
 
@@ -74,7 +76,7 @@ double DirectWrites::run(Duration duration) {
         if (count < 0 || std::ranges::any_of(entries, &ibv_wc::status))
             throw std::runtime_error{"a direct WRITE failed"};
         completed += count * options_.signal_interval();
-        if (count == 0) nap();
+        if (count == 0) harness::nap();
     }
     return static_cast<double>(completed) / std::chrono::duration<double>{Clock::now() - start}.count();
 }

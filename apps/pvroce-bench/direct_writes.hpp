@@ -1,15 +1,15 @@
 // A workload's WRITEs posted straight to a card, which is what an offloaded device is measured against.
 #pragma once
 
-#include "apps/pvroce-bench/workload.hpp"
 #include "emu/offload/card.hpp"
+#include "harness/workload.hpp"
 
 namespace pvroce::apps {
 
 class DirectWrites {
 public:
     // It fills in the card's address, and lowers the MTU to the card's. Its calls throw if the card refuses them.
-    explicit DirectWrites(WorkloadOptions& options);
+    explicit DirectWrites(harness::WorkloadOptions& options);
 
     // Gives messages a second.
     double run(Duration duration);
@@ -19,7 +19,7 @@ private:
     void post(u32 count);
 
     std::unique_ptr<offload::Card> card_;
-    WorkloadOptions options_;
+    harness::WorkloadOptions options_;
     std::array<Mapping, 2> memory_;
     offload::Held<ibv_pd> pd_;
     offload::Held<ibv_cq> cq_;

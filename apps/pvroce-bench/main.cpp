@@ -4,9 +4,9 @@
 #include "apps/pvroce-bench/direct_writes.hpp"
 #include "apps/pvroce-bench/floor.hpp"
 #include "apps/pvroce-bench/incast.hpp"
-#include "apps/pvroce-bench/workload.hpp"
 #include "emu/base/log.hpp"
 #include "emu/wire/icrc.hpp"
+#include "harness/workload.hpp"
 
 namespace pvroce::apps {
 namespace {
@@ -16,26 +16,27 @@ constexpr std::string_view program = "pvroce-bench";
 struct Plan {
     std::vector<std::string> verbs{"write", "read", "send"};
     std::vector<u32> sizes{65'536, 64};
-    WorkloadOptions workload;
+    harness::WorkloadOptions workload;
     double seconds = 0.2;
     u32 repeats = 5;
-    std::optional<pmd::FaultSpec> fault;
+    std::optional<diag::FaultSpec> fault;
     bool as_json = false;
     bool latency = false;
     bool apart = false;
     bool copy_floor = false;
 };
 
-const std::map<std::string, Verb>& verbs_by_name() {
-    static const std::map<std::string, Verb> verbs{{"write", Verb::write}, {"read", Verb::read}, {"send", Verb::send}};
+const std::map<std::string, harness::Verb>& verbs_by_name() {
+    static const std::map<std::string, harness::Verb> verbs{
+        {"write", harness::Verb::write}, {"read", harness::Verb::read}, {"send", harness::Verb::send}};
     return verbs;
 }
 
-double run_with_fault(pmd::DataPlane& plane, const Plan& plan, Workload& workload, Duration duration) {
+double run_with_fault(pmd::DataPlane& plane, const Plan& plan, harness::Workload& workload, Duration duration) {
     using Set = pmd::Instruments::Set;
     if (!plan.fault) return workload.run(duration);
     plane.instruments().change(plane,
-                               [&plan](Set& set) { set.faults = {std::make_shared<pmd::FaultRule>(*plan.fault)}; });
+                               [&plan](Set& set) { set.faults = {std::make_shared<diag::FaultRule>(*plan.fault)}; });
     const double rate = workload.run(duration);
     plane.instruments().change(plane, [](Set& set) { set.faults.clear(); });
     return rate;
@@ -45,20 +46,20 @@ Duration run_length(const Plan& plan) {
     return std::chrono::duration_cast<Duration>(std::chrono::duration<double>{plan.seconds});
 }
 
-double checked_rate(pmd::DataPlane& plane, const Plan& plan, WorkloadOptions options) {
+double checked_rate(pmd::DataPlane& plane, const Plan& plan, harness::WorkloadOptions options) {
     constexpr u64 most_checked_memory = u64{256} << 20;
     options.checked = true;
     while (options.depth > 1 && u64{options.qps} * options.depth * options.size > most_checked_memory)
         options.depth /= 2;
-    Workload workload{plane, options};
+    harness::Workload workload{plane, options};
     return run_with_fault(plane, plan, workload, run_length(plan));
 }
 
 void print_offload(pmd::DataPlane& plane, const Plan& plan) {
-    WorkloadOptions options = plan.workload;
+    harness::WorkloadOptions options = plan.workload;
     options.size = plan.sizes.front();
     DirectWrites direct{options};
-    Workload offloaded{plane, options};
+    harness::Workload offloaded{plane, options};
     double best = 0;
     double best_direct = 0;
     for (u32 i = 0; i < plan.repeats; ++i) {
@@ -82,7 +83,7 @@ void print_offload(pmd::DataPlane& plane, const Plan& plan) {
 // The contenders take turns, and the best of each is compared, because the machine's speed drifts.
 nlohmann::json measure(pmd::DataPlane& plane, const Plan& plan, const std::string& verb, u32 size) {
     const Duration duration = run_length(plan);
-    WorkloadOptions options = plan.workload;
+    harness::WorkloadOptions options = plan.workload;
     options.verb = verbs_by_name().at(verb);
     options.size = size;
     double best = 0;
@@ -91,7 +92,7 @@ nlohmann::json measure(pmd::DataPlane& plane, const Plan& plan, const std::strin
     double best_copy_floor = 0;
     Duration shortest = Duration::max();
     {
-        Workload workload{plane, options};
+        harness::Workload workload{plane, options};
         for (u32 i = 0; i < plan.repeats; ++i) {
             best_floor = std::max(
                 best_floor, measure_floor(workload.source(), workload.destination(), size, options.mtu, duration));
@@ -181,7 +182,7 @@ Result<> run_plan(const Plan& plan, const std::vector<std::string>& eal_options)
 int benchmark(std::vector<std::string> arguments) {
     const std::vector<std::string> eal_options = take_eal_options(arguments);
     Plan plan;
-    WorkloadOptions& workload = plan.workload;
+    harness::WorkloadOptions& workload = plan.workload;
     CLI::App app{"Times the daemon's poll loop on RC traffic from real PVRDMA rings, against memcpy and ISA-L alone.",
                  std::string{program}};
     app.footer("DPDK's EAL options go first, ended by --.");
@@ -225,7 +226,7 @@ int benchmark(std::vector<std::string> arguments) {
         return 0;
     }
     if (!fault.empty()) {
-        const auto spec = pmd::FaultSpec::parse(fault);
+        const auto spec = diag::FaultSpec::parse(fault);
         if (!spec) return complain(program, spec.error().message, exit_usage);
         plan.fault = *spec;
     }

@@ -88,7 +88,7 @@ private:
     }
 
     Result<> take(const toml::key& key, const toml::node& value) {
-        pmd::DaemonOptions& daemon = settings_.daemon;
+        daemon::DaemonOptions& daemon = settings_.daemon;
         if (key == "idle") return choose(key, value, idle_modes, daemon.idle);
         if (key == "log-level") return choose(key, value, log_levels, settings_.log_level);
         if (key == "eal") return texts(key, value).map([&daemon](const auto& words) { daemon.eal = words; });
@@ -121,7 +121,7 @@ private:
     }
 
     Result<> take_vm(const toml::table& table) {
-        Names names{pmd::VmSpec::keys.begin(), pmd::VmSpec::keys.end()};
+        Names names{daemon::VmSpec::keys.begin(), daemon::VmSpec::keys.end()};
         names.emplace_back("name");
         for (const auto& [key, value] : table) {
             if (std::ranges::count(names, key.str()) == 0) return unknown(key, names);
@@ -130,7 +130,7 @@ private:
         if (entry == table.end()) return at(table.source(), "a [[vm]] needs a name");
         const toml::source_region& place = entry->first.source();
         PVROCE_LET(name, text(entry->first, entry->second));
-        auto spec = pmd::VmSpec::named(name);
+        auto spec = daemon::VmSpec::named(name);
         if (!spec) return at(place, spec.error().message);
         if (const auto [first, is_new] = vm_lines_.emplace(name, place.begin.line); !is_new)
             return at(place, fmt::format("the VM '{}' is on line {} already: rename one", name, first->second));

@@ -8,7 +8,7 @@ namespace {
 constexpr std::string_view program = "pvroced";
 
 int serve(std::vector<std::string> arguments) {
-    pmd::DaemonOptions options;
+    daemon::DaemonOptions options;
     options.eal = take_eal_options(arguments);
 
     CLI::App app{"A software RDMA card for VMs and host programs.", std::string{program}};
@@ -44,7 +44,7 @@ int serve(std::vector<std::string> arguments) {
 
     Result<Settings> settings = config ? read_config(*config) : Settings{};
     if (!settings) return complain(program, settings.error().message, exit_usage);
-    pmd::DaemonOptions& chosen = settings->daemon;
+    daemon::DaemonOptions& chosen = settings->daemon;
     chosen.inherited_lock = options.inherited_lock;
     if (!options.eal.empty()) chosen.eal = options.eal;
     if (app.count("--tap") != 0) chosen.tap = options.tap;
@@ -55,13 +55,13 @@ int serve(std::vector<std::string> arguments) {
     if (chosen.tap_vlan != wire::no_vlan && chosen.tap.empty())
         return complain(program, "--tap-vlan requires --tap", exit_usage);
     for (const std::string& text : vms) {
-        auto spec = pmd::VmSpec::parse(text);
+        auto spec = daemon::VmSpec::parse(text);
         if (!spec) return complain(program, spec.error().message, exit_usage);
-        std::erase_if(chosen.vms, [&spec](const pmd::VmSpec& in_file) { return in_file.name == spec->name; });
+        std::erase_if(chosen.vms, [&spec](const daemon::VmSpec& in_file) { return in_file.name == spec->name; });
         options.vms.push_back(std::move(*spec));
     }
     chosen.vms.insert(chosen.vms.end(), options.vms.begin(), options.vms.end());
-    const Result<> outcome = pmd::run_daemon(chosen);
+    const Result<> outcome = daemon::run_daemon(chosen);
     return outcome ? 0 : complain(program, outcome.error().message, exit_failure);
 }
 

@@ -3,8 +3,8 @@
 
 #include <map>
 
+#include "daemon/daemon.hpp"
 #include "emu/base/log.hpp"
-#include "pmd/daemon.hpp"
 
 namespace pvroce::apps {
 
@@ -16,7 +16,7 @@ inline const std::map<std::string, log::Level> log_levels{{"debug", log::Level::
                                                           {"error", log::Level::error}};
 
 struct Settings {
-    pmd::DaemonOptions daemon;
+    daemon::DaemonOptions daemon;
     log::Level log_level = log::Level::info;
 };
 

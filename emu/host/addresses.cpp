@@ -8,26 +8,9 @@
 
 namespace pvroce::host {
 
-std::optional<SocketAddress> SocketAddress::from(const sockaddr* address) {
-    if (address != nullptr && address->sa_family == AF_INET) {
-        const auto v4 = load<sockaddr_in>(reinterpret_cast<const u8*>(address));
-        return SocketAddress{Gid::from_ipv4(bytes_of(v4.sin_addr).data()), swap_bytes(v4.sin_port)};
-    }
-    if (address == nullptr || address->sa_family != AF_INET6) return std::nullopt;
-    const auto v6 = load<sockaddr_in6>(reinterpret_cast<const u8*>(address));
-    return SocketAddress{std::bit_cast<Gid>(v6.sin6_addr), swap_bytes(v6.sin6_port), v6.sin6_scope_id};
-}
-
-sockaddr_in6 SocketAddress::to_sockaddr() const {
-    if (!gid.is_ipv4()) return {AF_INET6, swap_bytes(port), 0, std::bit_cast<in6_addr>(gid), scope};
-    sockaddr_in6 storage{};
-    store(writable_bytes_of(storage).data(), sockaddr_in{AF_INET, swap_bytes(port), load<in_addr>(gid.ipv4()), {}});
-    return storage;
-}
-
 Result<std::unique_ptr<Addresses>> Addresses::follow(EventLoop& loop, rm::Hardware hardware, rm::GidClaims& claims,
                                                      Companion companion) {
-    PVROCE_LET(network, Network::open());
+    PVROCE_LET(network, net::Network::open());
     PVROCE_LET(announcements,
                Fd::adopt(socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_ROUTE), "netlink"));
     const sockaddr_nl groups{AF_NETLINK, 0, 0, RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR};
@@ -38,7 +21,7 @@ Result<std::unique_ptr<Addresses>> Addresses::follow(EventLoop& loop, rm::Hardwa
 }
 
 Addresses::Addresses(EventLoop& loop, rm::Hardware hardware, rm::GidClaims& claims, Companion companion,
-                     Network network, Fd announcements)
+                     net::Network network, Fd announcements)
     : hardware_{hardware},
       claims_{claims},
       companion_{std::move(companion)},
@@ -113,14 +96,14 @@ std::optional<u32> Addresses::index_of(const Gid& gid) const {
     return static_cast<u32>(found - entries.begin());
 }
 
-Result<Path> Addresses::path(u32 source_index, const Gid& dest) const {
+Result<cm::Path> Addresses::path(u32 source_index, const Gid& dest) const {
     const rm::GidEntry* const source = device().gids.at(source_index);
     if (source == nullptr) return fail(Cause::bad_gid, "{}", explain({Cause::bad_gid, {source_index}}));
     if (source->gid.is_ipv4() != dest.is_ipv4()) {
         return fail(Cause::bad_gid, "{} at GID index {} cannot reach {}: they are not both IPv4 or both IPv6",
                     source->gid.text(), source_index, dest.text());
     }
-    Path found{source_index, source->gid, dest, device().mac, device().mtu};
+    cm::Path found{source_index, source->gid, dest, device().mac, device().mtu};
     if (dest.is_multicast()) {
         found.dest_mac = wire::multicast_mac(dest);
     } else if (!index_of(dest)) {
@@ -145,7 +128,7 @@ Result<Mac> Addresses::find_on_wire(const rm::GidEntry& source, const Gid& dest)
                 interface());
 }
 
-Result<Path> Addresses::route(const Gid& dest, u32 scope) const {
+Result<cm::Path> Addresses::route(const Gid& dest, u32 scope) const {
     if (const auto own = index_of(dest)) return path(*own, dest);
     // Connecting a UDP socket sends nothing.
     sockaddr_in6 address = SocketAddress{dest, wire::roce_port, scope}.to_sockaddr();

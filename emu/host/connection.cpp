@@ -164,7 +164,7 @@ Result<Mac> Connection::run(const abi::host::Resolve& command) const {
     return path.dest_mac;
 }
 
-Result<CmChannel*> Connection::channel() const {
+Result<cm::CmChannel*> Connection::channel() const {
     if (channel_ == nullptr) return fail(Cause::bad_command, "this connection is not an rdma_cm channel");
     return channel_;
 }

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "emu/base/rate_limit.hpp"
-#include "emu/host/connection_manager.hpp"
+#include "emu/cm/connection_manager.hpp"
+#include "emu/diag/incident_router.hpp"
+#include "emu/host/addresses.hpp"
 #include "emu/host/server.hpp"
 #include "emu/host/session.hpp"
-#include "emu/rm/incident_router.hpp"
 
 namespace pvroce::host {
 
@@ -14,9 +15,9 @@ struct Door {
     rm::Hardware hardware;
     EventLoop& loop;
     Workers& workers;
-    rm::IncidentRouter& incidents;
+    diag::IncidentRouter& incidents;
     Addresses& addresses;
-    ConnectionManager& cm;
+    cm::ConnectionManager& cm;
     const Fd& status_page;
 };
 
@@ -49,7 +50,7 @@ private:
     Result<> run_on_worker();
     void finish(const Result<>& outcome);
     void note(const std::string& line, bool tells_run = true);
-    [[nodiscard]] Result<CmChannel*> channel() const;
+    [[nodiscard]] Result<cm::CmChannel*> channel() const;
 
     const Door& door_;
     Fd socket_;
@@ -57,7 +58,7 @@ private:
     std::string name_;
     Task on_closed_;
     EventLoop::Watch watch_;
-    rm::IncidentRouter::Subscription incidents_;
+    diag::IncidentRouter::Subscription incidents_;
     RateLimit log_limit_;
     Exchange exchange_;
     abi::Runs runs_;
@@ -71,7 +72,7 @@ private:
     std::unique_ptr<Session> session_;
     // Announcements that came while a worker had the session.
     std::vector<abi::Event> announcements_;
-    CmChannel* channel_ = nullptr;
+    cm::CmChannel* channel_ = nullptr;
 };
 
 }  // namespace pvroce::host

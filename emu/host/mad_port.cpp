@@ -23,7 +23,7 @@ constexpr u64 a_send = ~u64{0};
 }  // namespace
 
 Result<std::unique_ptr<MadPort>> MadPort::open(EventLoop& loop, rm::Hardware hardware, const Addresses& addresses,
-                                               const MadOwners& owners, Receiver receiver) {
+                                               const cm::MadOwners& owners, Receiver receiver) {
     Fd file;
     PVROCE_LET(arena, Arena::create(arena_bytes, file));
     PVROCE_LET(wakeup, make_eventfd());
@@ -33,7 +33,7 @@ Result<std::unique_ptr<MadPort>> MadPort::open(EventLoop& loop, rm::Hardware har
     return port;
 }
 
-MadPort::MadPort(EventLoop& loop, rm::Hardware hardware, const Addresses& addresses, const MadOwners& owners,
+MadPort::MadPort(EventLoop& loop, rm::Hardware hardware, const Addresses& addresses, const cm::MadOwners& owners,
                  Receiver receiver, std::unique_ptr<Arena> arena, Fd wakeup)
     : hardware_{hardware},
       addresses_{addresses},
@@ -88,7 +88,7 @@ void MadPort::post_receive(u64 slot) {
     rq_.publish_tail();
 }
 
-void MadPort::send(const Path& path, const wire::Mad& mad) {
+void MadPort::send(const cm::Path& path, const wire::Mad& mad) {
     const auto source = addresses_.index_of(path.source);
     if (!source || !sq_.has_room()) return;
     abi::SendWqe wqe{a_send, 0, wire::Mad::size, PVRDMA_WR_SEND, abi::send_flag::inline_data};

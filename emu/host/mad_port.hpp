@@ -2,25 +2,25 @@
 #pragma once
 
 #include "emu/abi/driver_ring.hpp"
+#include "emu/cm/mad_owners.hpp"
 #include "emu/host/addresses.hpp"
 #include "emu/host/arena.hpp"
-#include "emu/host/mad_owners.hpp"
 
 namespace pvroce::host {
 
-class MadPort final : rm::EventSink {
+class MadPort final : queue::EventSink {
 public:
     // Takes the path back to the sender.
-    using Receiver = std::function<void(const Path&, const wire::Mad&)>;
+    using Receiver = std::function<void(const cm::Path&, const wire::Mad&)>;
 
     static Result<std::unique_ptr<MadPort>> open(EventLoop& loop, rm::Hardware hardware, const Addresses& addresses,
-                                                 const MadOwners& owners, Receiver receiver);
+                                                 const cm::MadOwners& owners, Receiver receiver);
 
     // A MAD can be lost, as on any network.
-    void send(const Path& path, const wire::Mad& mad);
+    void send(const cm::Path& path, const wire::Mad& mad);
 
 private:
-    MadPort(EventLoop& loop, rm::Hardware hardware, const Addresses& addresses, const MadOwners& owners,
+    MadPort(EventLoop& loop, rm::Hardware hardware, const Addresses& addresses, const cm::MadOwners& owners,
             Receiver receiver, std::unique_ptr<Arena> arena, Fd wakeup);
     void notify_cq(u32 /*handle*/, u32 /*channel*/) override { eventfd_write(wakeup_.get(), 1); }
     void raise(abi::Event /*event*/, u32 /*handle*/) override {}

@@ -53,7 +53,7 @@ public:
         : addresses_{std::move(addresses)},
           sysfs_{setup.folder.sysfs(), *addresses_},
           cm_{setup.loop, *addresses_, owners_,
-              [this](const Path& path, const wire::Mad& mad) { port_->send(path, mad); }},
+              [this](const cm::Path& path, const wire::Mad& mad) { port_->send(path, mad); }},
           door_{setup.hardware, setup.loop, setup.workers, setup.incidents, *addresses_, cm_, heartbeat_.file()},
           listener_{std::move(listener)} {
         addresses_->on_announcement = setup.on_interface_change;
@@ -62,7 +62,7 @@ public:
     Result<> start() {
         PVROCE_TRY(heartbeat_.start());
         PVROCE_LET(port, MadPort::open(door_.loop, door_.hardware, *addresses_, owners_,
-                                       [this](const Path& back, const wire::Mad& mad) { cm_.receive(back, mad); }));
+                                       [this](const cm::Path& back, const wire::Mad& mad) { cm_.receive(back, mad); }));
         port_ = std::move(port);
         addresses_->on_change = [this] {
             sysfs_.update_gids();
@@ -116,9 +116,9 @@ private:
     std::unique_ptr<Addresses> addresses_;
     Sysfs sysfs_;
     Heartbeat heartbeat_;
-    MadOwners owners_;
+    cm::MadOwners owners_;
     std::unique_ptr<MadPort> port_;
-    ConnectionManager cm_;
+    cm::ConnectionManager cm_;
     Door door_;
     std::optional<UnixListener> listener_;
     std::optional<EventLoop::Watch> watch_;

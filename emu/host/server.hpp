@@ -3,10 +3,10 @@
 
 #include "emu/base/event_loop.hpp"
 #include "emu/base/runtime_dir.hpp"
+#include "emu/diag/incident_router.hpp"
 #include "emu/host/companion.hpp"
 #include "emu/rm/client.hpp"
 #include "emu/rm/gid_claims.hpp"
-#include "emu/rm/incident_router.hpp"
 
 namespace pvroce::host {
 
@@ -15,7 +15,7 @@ struct ServerSetup {
     rm::Hardware hardware;
     EventLoop& loop;
     Workers& workers;
-    rm::IncidentRouter& incidents;
+    diag::IncidentRouter& incidents;
     rm::GidClaims& claims;
     Companion companion;
     // Called when the kernel announces a change to an interface.

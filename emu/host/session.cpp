@@ -9,6 +9,7 @@ namespace pvroce::host {
 namespace {
 
 namespace limits = abi::limits;
+static_assert(EventPipe::most_unread == limits::event_backlog);
 
 abi::Capabilities host_capabilities(const rm::Device& device) {
     abi::Capabilities all = pvrdma::capabilities(device);
@@ -163,7 +164,7 @@ Result<abi::CreateMr::Reply> Session::run(const abi::host::CreateWindow& command
     if (command.type != 1 && command.type != 2)
         return fail(Cause::bad_argument, "there is no memory window type {}", command.type);
     auto region = std::make_unique<rm::Region>();
-    region->kind = command.type == 1 ? rm::RegionKind::window_type1 : rm::RegionKind::window_type2;
+    region->kind = command.type == 1 ? queue::RegionKind::window_type1 : queue::RegionKind::window_type2;
     return client_.add_region(command.pd, std::move(region)).map(pvrdma::keys_of);
 }
 

@@ -1,8 +1,8 @@
 // One verbs context of a host program. A worker makes it, runs its commands and destroys it.
 #pragma once
 
+#include "emu/base/event_pipe.hpp"
 #include "emu/host/arena.hpp"
-#include "emu/host/event_pipe.hpp"
 #include "emu/host/exchange.hpp"
 
 namespace pvroce::host {
@@ -17,7 +17,7 @@ struct SessionSetup {
     abi::Runs runs;
 };
 
-class Session final : public rm::EventSink {
+class Session final : public queue::EventSink {
 public:
     // Answers an OpenContext.
     static Result<std::unique_ptr<Session>> open(const SessionSetup& setup, Exchange& exchange);

@@ -15,7 +15,7 @@ AddressHandles::Entries AddressHandles::make(Site& site, const Held<ibv_pd>& pd,
     return {{path, {.failure = cause, .expiry = Clock::now() + std::chrono::seconds{1}}}};
 }
 
-void AddressHandles::add(Entries& exchanged, const rm::SharedRing& sq) {
+void AddressHandles::add(Entries& exchanged, const queue::SharedRing& sq) {
     constexpr std::size_t most_kept = 256;
     auto fresh = exchanged.extract(exchanged.begin());
     entries_.erase(fresh.key());

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "emu/offload/site.hpp"
-#include "emu/rm/shared_ring.hpp"
+#include "emu/queue/shared_ring.hpp"
 
 namespace pvroce::offload {
 
@@ -40,7 +40,7 @@ public:
     }
 
     // Takes the entry from `exchanged`, and leaves there those that the caller is to free.
-    void add(Entries& exchanged, const rm::SharedRing& sq);
+    void add(Entries& exchanged, const queue::SharedRing& sq);
 
 private:
     Entries entries_;

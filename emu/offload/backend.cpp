@@ -78,8 +78,8 @@ public:
         return {};
     }
 
-    Result<> add_region(rm::Region& region) override { return domain_of(*region.pd).add(region); }
-    void withdraw_region(rm::Region& region) override { domain_of(*region.pd).withdraw(region); }
+    Result<> add_region(rm::Region& region) override { return domain_of(region.domain()).add(region); }
+    void withdraw_region(rm::Region& region) override { domain_of(region.domain()).withdraw(region); }
     Result<> add_cq(rm::Cq& cq) override { return CardCq::add_to(cq, poller_); }
     Result<> add_srq(rm::Srq& srq) override { return CardSrq::add_to(srq, poller_); }
     Result<> arm_srq(rm::Srq& srq, u32 limit) override { return rm::counterpart_of<CardSrq>(srq).arm(limit); }

@@ -209,7 +209,7 @@ void CardQp::finish(const ibv_wc& entry) {
         return deliver(*recv_cq, entry.wr_id, PVRDMA_WC_RECV, entry);
     }
     const bool of_send = (id & is_receive) == 0;
-    rm::WorkQueue& queue = of_send ? sq : rq;
+    queue::WorkQueue& queue = of_send ? sq : rq;
     const u32 posted = of_send ? posted_sends_ : posted_receives_;
     const auto index = static_cast<u32>(id);
     if (index - queue.head >= posted - queue.head) return;

@@ -42,9 +42,9 @@ private:
     void post_sends();
     bool post(SendBatch& batch);
     void ask_for_completion(ibv_send_wr& request);
-    bool find_handle(const rm::SendRequest& request, u32 index, ibv_ah*& found, Fault& fault);
+    bool find_handle(const queue::SendRequest& request, u32 index, ibv_ah*& found, Fault& fault);
     void fetch_handle(const AddressHandles::Path& path);
-    void hold_back(const rm::SendRequest& request, const Fault& fault);
+    void hold_back(const queue::SendRequest& request, const Fault& fault);
     bool post_marker();
     void finish_marker(const ibv_wc& entry);
 

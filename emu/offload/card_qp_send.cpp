@@ -43,7 +43,7 @@ private:
 
 void CardQp::post_sends() {
     SendBatch batch;
-    rm::SendRequest request;
+    queue::SendRequest request;
     for (u32 index = posted_sends_; index != sq.tail; ++index) {
         // Only a flush that the card reports can show that the unsignaled requests before it have ended.
         if (state() == abi::QpState::error) {
@@ -117,7 +117,7 @@ bool CardQp::post(SendBatch& batch) {
 }
 
 // Completions keep their order, so a request that the card will not get waits until it is the oldest.
-void CardQp::hold_back(const rm::SendRequest& request, const Fault& fault) {
+void CardQp::hold_back(const queue::SendRequest& request, const Fault& fault) {
     if (state() != abi::QpState::rts) return;
     if (sq.head != posted_sends_) {
         if (!tail_is_signaled_ && !post_marker()) fail(fault);
@@ -154,7 +154,7 @@ void CardQp::finish_marker(const ibv_wc& entry) {
 }
 
 // Returns false if the request has to wait for its handle.
-bool CardQp::find_handle(const rm::SendRequest& request, u32 index, ibv_ah*& found, Fault& fault) {
+bool CardQp::find_handle(const queue::SendRequest& request, u32 index, ibv_ah*& found, Fault& fault) {
     AddressHandles::Path path{.gid_epoch = site.gid_epoch};
     fault = address_of(request, path.source, path.address);
     if (fault) return true;

@@ -1,13 +1,13 @@
 // What an offloaded device counts, besides what every device does.
 #pragma once
 
-#include "emu/rm/counters.hpp"
+#include "emu/diag/counters.hpp"
 
 namespace pvroce::offload {
 
 struct Counters {
-    rm::Counter posted_sends;
-    rm::Counter posted_receives;
+    diag::Counter posted_sends;
+    diag::Counter posted_receives;
     std::atomic<u64> mads_sent{0};
     std::atomic<u64> mads_received{0};
     std::atomic<u64> mads_dropped{0};

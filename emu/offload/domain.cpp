@@ -21,9 +21,9 @@ Result<Held<ibv_mr>> Domain::pin(Bytes bytes, u64 address, u32 access) const {
 }
 
 Result<> Domain::add(rm::Region& region) {
-    if (region.kind != rm::RegionKind::fixed)
+    if (region.kind != queue::RegionKind::fixed)
         return fail(Cause::unsupported, "an offloaded device has no fast registration: use backend=soft");
-    rm::Grant& grant = region.grant;
+    queue::Grant& grant = region.grant;
     if (const mem::SharedRam* const ram = region.layout.whole_ram()) {
         PVROCE_TRY(cover({ram, dma_.access | (grant.access & abi::access::local_write)}));
         ++dma_mrs_;
@@ -80,7 +80,7 @@ Result<> Domain::cover(Dma wanted) {
     return outcome;
 }
 
-void Domain::translate(const rm::SgeList& sges, ibv_sge* to) const {
+void Domain::translate(const queue::SgeList& sges, ibv_sge* to) const {
     for (const abi::Sge& sge : std::span{sges.entries}.first(sges.count)) {
         *to = {sge.addr, sge.length, sge.lkey};
         if (Key{sge.lkey} == dma_key) {
@@ -94,7 +94,7 @@ void Domain::translate(const rm::SgeList& sges, ibv_sge* to) const {
 }
 
 template <class Copy>
-Fault Domain::copy(const rm::SgeList& sges, u64 size, u32 access, Copy move) const {
+Fault Domain::copy(const queue::SgeList& sges, u64 size, u32 access, Copy move) const {
     for (u64 index = 0, done = 0; done < size; ++index) {
         const abi::Sge& sge = sges.entries[index];
         const u64 length = std::min<u64>(sge.length, size - done);
@@ -106,13 +106,13 @@ Fault Domain::copy(const rm::SgeList& sges, u64 size, u32 access, Copy move) con
     return {};
 }
 
-Fault Domain::gather(const rm::SgeList& sges, Bytes to) const {
+Fault Domain::gather(const queue::SgeList& sges, Bytes to) const {
     return copy(sges, to.size(), 0, [&](GuestAddress address, u64 done, u64 length) {
         return dma_.ram->read(address, to.subspan(done, length));
     });
 }
 
-Fault Domain::scatter(const rm::SgeList& sges, ConstBytes from) const {
+Fault Domain::scatter(const queue::SgeList& sges, ConstBytes from) const {
     return copy(sges, from.size(), abi::access::local_write, [&](GuestAddress address, u64 done, u64 length) {
         return dma_.ram->write(address, from.subspan(done, length));
     });

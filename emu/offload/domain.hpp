@@ -2,8 +2,8 @@
 #pragma once
 
 #include "emu/offload/site.hpp"
+#include "emu/queue/work_queue.hpp"
 #include "emu/rm/region.hpp"
-#include "emu/rm/work_queue.hpp"
 
 namespace pvroce::offload {
 
@@ -24,10 +24,10 @@ public:
     static void release_if_unmapped(rm::Region& region);
 
     // For the core. `to` has room for the list.
-    void translate(const rm::SgeList& sges, ibv_sge* to) const;
+    void translate(const queue::SgeList& sges, ibv_sge* to) const;
     // Copies for QP 1, which has only the DMA MR. The list is long enough.
-    Fault gather(const rm::SgeList& sges, Bytes to) const;
-    Fault scatter(const rm::SgeList& sges, ConstBytes from) const;
+    Fault gather(const queue::SgeList& sges, Bytes to) const;
+    Fault scatter(const queue::SgeList& sges, ConstBytes from) const;
 
     const Held<ibv_pd> pd;
 
@@ -46,7 +46,7 @@ private:
     Result<Held<ibv_mr>> pin(Bytes bytes, u64 address, u32 access) const;
     Result<> cover(Dma wanted);
     template <class Copy>
-    Fault copy(const rm::SgeList& sges, u64 size, u32 access, Copy move) const;
+    Fault copy(const queue::SgeList& sges, u64 size, u32 access, Copy move) const;
 
     Site& site_;
     u32 dma_mrs_ = 0;

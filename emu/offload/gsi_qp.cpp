@@ -49,7 +49,7 @@ void GsiQp::serve() {
     if (!flush_stale_sends()) return;
     for (u32 count = 0; state() == abi::QpState::rts && sq.head != sq.tail; ++count) {
         if (count == most_in_a_turn) return wake();
-        rm::SendRequest request;
+        queue::SendRequest request;
         const Fault fault = read_send(sq.head, request);
         settle_send(request, fault ? fault : send(request));
     }
@@ -57,7 +57,7 @@ void GsiQp::serve() {
     if (state() == abi::QpState::error) flush(rq);
 }
 
-Fault GsiQp::send(const rm::SendRequest& request) {
+Fault GsiQp::send(const queue::SendRequest& request) {
     Datagram datagram{.peer_qp = Qpn{request.wqe.wr.ud.remote_qpn & mask_24_bits}};
     if (const Fault fault = address_of(request, datagram.local, datagram.peer)) return fault;
     std::array<u8, wire::Mad::size> bytes{};
@@ -80,7 +80,7 @@ bool GsiQp::receive(const Datagram& datagram) {
         return false;
     }
     const Receive bytes = with_ip_header(datagram);
-    rm::RecvRequest request;
+    queue::RecvRequest request;
     Fault fault = rq.read(rq.head, request);
     if (!fault && request.sges.length < bytes.size()) {
         client->report(number, {Cause::receive_too_short, {bytes.size(), request.sges.length}});

@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "emu/offload/queue_pair.hpp"
-#include "emu/rm/publisher.hpp"
+#include "emu/queue/publisher.hpp"
 
 namespace pvroce::offload {
 
@@ -39,7 +39,7 @@ public:
     [[nodiscard]] Time now() const { return now_; }
 
     Site& site;
-    rm::Publisher publisher;
+    queue::Publisher publisher;
 
 private:
     u32 take_entries(CardCq& cq) const;

@@ -35,12 +35,12 @@ void QueuePair::adopt(const abi::QpAttributes& changed) {
 }
 
 void QueuePair::look_for_posts() {
-    for (rm::WorkQueue* const queue : {&sq, &rq}) {
+    for (queue::WorkQueue* const queue : {&sq, &rq}) {
         if (const Fault fault = queue->refresh_tail(); fault && state() != QpState::error) fail(fault);
     }
 }
 
-Fault QueuePair::read_send(u32 index, rm::SendRequest& request) const {
+Fault QueuePair::read_send(u32 index, queue::SendRequest& request) const {
     if (const Fault fault = sq.read(index, request)) return fault;
     if (const Fault fault = request.check(type, site.device.mtu)) return fault;
     // The guest has no key that these could change, and the card might let them change someone else's.
@@ -48,7 +48,7 @@ Fault QueuePair::read_send(u32 index, rm::SendRequest& request) const {
     return {};
 }
 
-Fault QueuePair::address_of(const rm::SendRequest& request, Gid& source, abi::AddressAttributes& address) const {
+Fault QueuePair::address_of(const queue::SendRequest& request, Gid& source, abi::AddressAttributes& address) const {
     const abi::AddressVector& vector = request.wqe.wr.ud.av;
     address = abi::attributes_of(vector);
     const rm::GidEntry* const entry = site.device.gids.at(vector.gid_index);
@@ -57,7 +57,7 @@ Fault QueuePair::address_of(const rm::SendRequest& request, Gid& source, abi::Ad
     return {};
 }
 
-abi::Cqe QueuePair::retire(rm::WorkQueue& queue, abi::WcStatus outcome) {
+abi::Cqe QueuePair::retire(queue::WorkQueue& queue, abi::WcStatus outcome) {
     abi::Cqe entry{};
     entry.wr_id = queue.wr_id(queue.head);
     entry.opcode = &queue == &sq ? PVRDMA_WC_SEND : PVRDMA_WC_RECV;
@@ -66,8 +66,8 @@ abi::Cqe QueuePair::retire(rm::WorkQueue& queue, abi::WcStatus outcome) {
     return entry;
 }
 
-void QueuePair::settle_send(const rm::SendRequest& request, const Fault& fault) {
-    abi::Cqe entry = retire(sq, fault ? rm::local_status(fault.cause, request.wqe.opcode) : PVRDMA_WC_SUCCESS);
+void QueuePair::settle_send(const queue::SendRequest& request, const Fault& fault) {
+    abi::Cqe entry = retire(sq, fault ? queue::local_status(fault.cause, request.wqe.opcode) : PVRDMA_WC_SUCCESS);
     entry.vendor_err = raw(fault.cause);
     if (fault) {
         client->report(number, fault);
@@ -80,7 +80,7 @@ void QueuePair::settle_send(const rm::SendRequest& request, const Fault& fault) 
     if (fault || signal_all || request.has(abi::send_flag::signaled)) complete(*send_cq, entry);
 }
 
-void QueuePair::flush(rm::WorkQueue& queue) {
+void QueuePair::flush(queue::WorkQueue& queue) {
     while (queue.head != queue.tail && flush_oldest(queue)) {
     }
 }
@@ -91,7 +91,7 @@ bool QueuePair::flush_stale_sends() {
     return stale_sends_ == 0;
 }
 
-bool QueuePair::flush_oldest(rm::WorkQueue& queue) {
+bool QueuePair::flush_oldest(queue::WorkQueue& queue) {
     if (!poller.charge_flush()) {
         wake();
         return false;
@@ -110,7 +110,7 @@ void QueuePair::complete(rm::Cq& cq, abi::Cqe entry) {
         if (!had_failed) client->report(number, fault);
         return enter_error(abi::Event::qp_fatal);
     }
-    rm::Traffic& traffic = site.device.counters.on_core(site.core);
+    diag::Traffic& traffic = site.device.counters.on_core(site.core);
     traffic.completions += 1;
     if (entry.status == PVRDMA_WC_SUCCESS) return;
     traffic.error_completions += 1;

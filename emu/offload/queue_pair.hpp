@@ -27,15 +27,15 @@ protected:
     void adopt(const abi::QpAttributes& changed);
     void look_for_posts();
     // Reads a request, and checks what the card would not.
-    Fault read_send(u32 index, rm::SendRequest& request) const;
+    Fault read_send(u32 index, queue::SendRequest& request) const;
     // The request's source and destination.
-    Fault address_of(const rm::SendRequest& request, Gid& source, abi::AddressAttributes& address) const;
+    Fault address_of(const queue::SendRequest& request, Gid& source, abi::AddressAttributes& address) const;
     // Frees the queue's oldest slot, and gives the start of its completion.
-    abi::Cqe retire(rm::WorkQueue& queue, abi::WcStatus outcome);
+    abi::Cqe retire(queue::WorkQueue& queue, abi::WcStatus outcome);
     // Completes the oldest send request, which never reached the card.
-    void settle_send(const rm::SendRequest& request, const Fault& fault);
+    void settle_send(const queue::SendRequest& request, const Fault& fault);
     // Flushes what the turn's budget allows, and wakes the QP for the rest.
-    void flush(rm::WorkQueue& queue);
+    void flush(queue::WorkQueue& queue);
     // As the QP leaves SQE: what is still in the send queue is to be flushed, and never sent.
     void mark_sends_stale() { stale_sends_ = sq.tail - sq.head; }
     // Within the same budget. Returns whether none is left.
@@ -46,7 +46,7 @@ protected:
     Site& site;
 
 private:
-    bool flush_oldest(rm::WorkQueue& queue);
+    bool flush_oldest(queue::WorkQueue& queue);
 
     u32 stale_sends_ = 0;
 };

@@ -40,7 +40,7 @@ Result<> CardSrq::arm(u32 limit) {
 }
 
 void CardSrq::post() {
-    rm::WorkQueue& queue = guest.queue;
+    queue::WorkQueue& queue = guest.queue;
     Site& site = poller_.site;
     if (const Fault fault = queue.refresh_tail(); fault && !std::exchange(failed_, true)) {
         site.device.counters.count(fault.cause);
@@ -56,10 +56,10 @@ void CardSrq::post() {
     }
 }
 
-ReceiveBatch::ReceiveBatch(const rm::WorkQueue& queue, u32 first, const Domain& domain)
+ReceiveBatch::ReceiveBatch(const queue::WorkQueue& queue, u32 first, const Domain& domain)
     : count_{std::min(queue.tail - first, capacity)} {
     for (u32 i = 0; i < count_; ++i) {
-        rm::RecvRequest request;
+        queue::RecvRequest request;
         if (queue.read(first + i, request)) {
             request.sges.count = 1;
             request.sges.entries[0] = {~u64{0}, abi::limits::message_bytes, raw(dma_key)};

@@ -53,7 +53,7 @@ public:
     static constexpr u32 capacity = 32;
 
     // Takes as many as fit from `first` on, with the guest's ids. One that is bad will fail when a message comes.
-    ReceiveBatch(const rm::WorkQueue& queue, u32 first, const Domain& domain);
+    ReceiveBatch(const queue::WorkQueue& queue, u32 first, const Domain& domain);
 
     std::span<ibv_recv_wr> requests() { return {requests_.data(), count_}; }
     // How many of them the card has, from what the post gave.

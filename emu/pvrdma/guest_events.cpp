@@ -5,15 +5,15 @@ namespace {
 
 constexpr u32 most_ring_pages = 64;
 
-Result<rm::SharedRing> load_ring(const mem::SharedRam& ram, const abi::RingPages& pages, u32 stride,
-                                 mem::RingMemory& memory) {
+Result<queue::SharedRing> load_ring(const mem::SharedRam& ram, const abi::RingPages& pages, u32 stride,
+                                    mem::RingMemory& memory) {
     if (pages.count < 2 || pages.count > most_ring_pages) {
         return fail(Cause::bad_page_directory, "an event ring cannot have {} pages", pages.count);
     }
     PVROCE_LET(loaded, mem::RingMemory::from_directory(ram, pages.directory, pages.count));
     memory = std::move(loaded);
     const u32 depth = abi::working_depth((pages.count - 1) * static_cast<u32>(page_size) / stride);
-    return rm::SharedRing{memory.header(), abi::guest_layout.recv, memory.pages().subspan(1), depth, stride};
+    return queue::SharedRing{memory.header(), abi::guest_layout.recv, memory.pages().subspan(1), depth, stride};
 }
 
 }  // namespace
@@ -69,7 +69,7 @@ void GuestEvents::push(Ring& ring, u64 entry) {
 }
 
 void GuestEvents::drain(Ring& ring) {
-    rm::SharedRing& slots = ring.ring;
+    queue::SharedRing& slots = ring.ring;
     if (ring.backlog.empty()) return;
     if (slots.refresh_head()) {
         ring.backlog.clear();

@@ -5,7 +5,7 @@
 
 #include "emu/abi/device.hpp"
 #include "emu/base/combining_mutex.hpp"
-#include "emu/rm/counters.hpp"
+#include "emu/diag/counters.hpp"
 #include "emu/rm/queues.hpp"
 
 namespace pvroce::pvrdma {
@@ -20,9 +20,9 @@ public:
 };
 
 // Any thread may call it. An event never waits for another thread.
-class GuestEvents final : public rm::EventSink {
+class GuestEvents final : public queue::EventSink {
 public:
-    GuestEvents(Bus& bus, rm::Counters& counters) : bus_{bus}, counters_{counters} {}
+    GuestEvents(Bus& bus, diag::Counters& counters) : bus_{bus}, counters_{counters} {}
 
     Result<> attach(const mem::SharedRam& ram, const abi::SharedRegion& region);
     void reset();
@@ -41,7 +41,7 @@ private:
     struct Ring {
         abi::Vector vector;
         mem::RingMemory memory;
-        rm::SharedRing ring;
+        queue::SharedRing ring;
         // Events that found the ring full.
         std::deque<u64> backlog;
     };
@@ -56,7 +56,7 @@ private:
     void interrupt(abi::Vector vector);
 
     Bus& bus_;
-    rm::Counters& counters_;
+    diag::Counters& counters_;
     CombiningMutex<Event> mutex_{[this](const Event& event) { push(*event.ring, event.entry); }};
     Ring async_{abi::Vector::async, {}, {}, {}};
     Ring notifications_{abi::Vector::completion, {}, {}, {}};

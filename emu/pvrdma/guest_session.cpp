@@ -4,7 +4,7 @@ namespace pvroce::pvrdma {
 
 namespace limits = abi::limits;
 
-GuestSession::GuestSession(const GuestSetup& setup, const mem::SharedRam& ram, rm::EventSink& events)
+GuestSession::GuestSession(const GuestSetup& setup, const mem::SharedRam& ram, queue::EventSink& events)
     : setup_{setup},
       ram_{ram},
       doorbells_{setup.hardware.cores.count()},
@@ -87,7 +87,7 @@ Result<> GuestSession::describe(const abi::CreateMr& command, rm::Region& region
         if (command.pages == 0 || command.pages > limits::fast_registration_pages) {
             return fail(Cause::bad_argument, "a fast-registration MR cannot have {} pages", command.pages);
         }
-        region.kind = rm::RegionKind::fast;
+        region.kind = queue::RegionKind::fast;
         region.layout = {ram_, mem::PageList(command.pages)};
         return {};
     }

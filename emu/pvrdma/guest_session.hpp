@@ -18,7 +18,7 @@ struct GuestSetup {
 
 class GuestSession {
 public:
-    GuestSession(const GuestSetup& setup, const mem::SharedRam& ram, rm::EventSink& events);
+    GuestSession(const GuestSetup& setup, const mem::SharedRam& ram, queue::EventSink& events);
     GuestSession(const GuestSession&) = delete;
     GuestSession& operator=(const GuestSession&) = delete;
     ~GuestSession();

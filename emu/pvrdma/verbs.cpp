@@ -20,14 +20,14 @@ Result<> check_depth(std::string_view what, u32 depth, u32 limit) {
 }
 
 // A ring in `count` pages from `first` on.
-Result<rm::SharedRing> lay_ring(const mem::RingMemory& memory, abi::IndexOffsets offsets, u64 first, u64 count,
-                                u32 depth, u32 stride) {
+Result<queue::SharedRing> lay_ring(const mem::RingMemory& memory, abi::IndexOffsets offsets, u64 first, u64 count,
+                                   u32 depth, u32 stride) {
     const u32 needed = abi::ring_pages(depth, stride);
     if (count < needed || !contains(0, memory.pages().size(), first, needed)) {
         return fail(Cause::bad_page_directory, "a ring of {} slots of {} bytes needs {} pages after its header", depth,
                     stride, needed);
     }
-    return rm::SharedRing{memory.header(), offsets, memory.pages().subspan(first), depth, stride};
+    return queue::SharedRing{memory.header(), offsets, memory.pages().subspan(first), depth, stride};
 }
 
 Result<> check_qp(const abi::CreateQp& command, bool extended) {

@@ -75,7 +75,7 @@ Client::~Client() {
             }
         }
     }
-    Counters& counters = device().counters;
+    diag::Counters& counters = device().counters;
     counters.mrs -= regions.size();
     counters.cqs -= cqs.all().size();
     --counters.clients;
@@ -103,21 +103,21 @@ void Client::answer_doorbells(u32 core) const {
 
 void Client::report(Qpn qpn, const Fault& fault) const {
     device().counters.count(fault.cause);
-    if (counting && !info(fault.cause).explanation.empty() &&
+    if (diag::counting && !info(fault.cause).explanation.empty() &&
         (!is_routine(fault.cause) || log::enabled(log::Level::debug)))
         explain(qpn, fault);
 }
 
-Result<> Client::permit(Call call, Qpn qpn) const {
-    Injector* const injector = device().injector;
+Result<> Client::permit(diag::Call call, Qpn qpn) const {
+    diag::Injector* const injector = device().injector;
     if (injector == nullptr || qpn == Qpn::gsi || !injector->refuses(party(qpn), call)) return {};
     return fail(Cause::injected, "a call was refused on purpose, as --fault or `pvroce fault` asked");
 }
 
 Result<u32> Client::create_pd() {
-    PVROCE_TRY(permit(Call::alloc_pd));
+    PVROCE_TRY(permit(diag::Call::alloc_pd));
     PVROCE_LET(pd, pds.add([this](u32 handle) -> Result<std::unique_ptr<Pd>> {
-        auto made = std::make_unique<Pd>(Pd{handle});
+        auto made = std::make_unique<Pd>(Pd{{handle}});
         PVROCE_TRY(hardware_.backend.add_pd(*made));
         return made;
     }));
@@ -132,7 +132,7 @@ Result<> Client::destroy_pd(u32 handle) {
 }
 
 Result<> Client::adopt(u32 pd_handle, Region& region) {
-    PVROCE_TRY(permit(region.is_window() ? Call::alloc_mw : Call::reg_mr));
+    PVROCE_TRY(permit(region.is_window() ? diag::Call::alloc_mw : diag::Call::reg_mr));
     PVROCE_LET(pd, pds.get(pd_handle));
     PVROCE_LET(charge, budget_.charge(sizeof(Region) + region.layout.footprint()));
     region.pd = pd;
@@ -148,7 +148,7 @@ Result<const Region*> Client::add_region(u32 pd_handle, std::unique_ptr<Region> 
         PVROCE_TRY(hardware_.backend.add_region(*region));
         return std::move(region);
     }));
-    ++added->pd->users;
+    ++added->domain().users;
     if (!is_window) ++device().counters.mrs;
     return added;
 }
@@ -158,8 +158,8 @@ Result<const Region*> Client::replace_mr(u32 handle, u32 pd_handle, std::unique_
     PVROCE_TRY(adopt(pd_handle, *region));
     region->handle = handle;
     PVROCE_TRY(hardware_.backend.replace_region(*old, *region));
-    --old->pd->users;
-    ++region->pd->users;
+    --old->domain().users;
+    ++region->domain().users;
     std::unique_ptr<Region> replaced = mrs.replace(handle, std::move(region));
     if (!hardware_.cores.synchronize_with(cores_used_)) hardware_.backend.outlast_stall(replaced);
     return mrs.find(handle);
@@ -169,14 +169,14 @@ Result<> Client::destroy_region(Handles<Region>& regions, u32 handle) {
     PVROCE_LET(region, unbound_region(regions, handle));
     hardware_.backend.withdraw_region(*region);
     const bool all_passed = hardware_.cores.synchronize_with(cores_used_);
-    --region->pd->users;
+    --region->domain().users;
     if (!region->is_window()) --device().counters.mrs;
     if (std::unique_ptr<Region> removed = regions.remove(handle); !all_passed) hardware_.backend.outlast_stall(removed);
     return {};
 }
 
 Result<u32> Client::add_cq(std::unique_ptr<Cq> cq, const SignalWord& arm_word) {
-    PVROCE_TRY(permit(Call::create_cq));
+    PVROCE_TRY(permit(diag::Call::create_cq));
     PVROCE_TRY(charge_queue(budget_, *cq));
     PVROCE_LET(added, cqs.add([&](u32 handle) -> Result<std::unique_ptr<Cq>> {
         cq->handle = handle;
@@ -195,7 +195,7 @@ Result<> Client::resize_cq(u32 handle, Cq& replacement, u32 entries) {
     PVROCE_TRY(charge_queue(budget_, replacement));
     // Programs expect work that they posted just before to have completed, which locally takes two turns.
     for (int turn = 0; turn < 2; ++turn) with_queue(*cq, [] {});
-    SharedRing seen;
+    queue::SharedRing seen;
     bool fits = false;
     const auto look = [&] {
         fits = !cq->ring.refresh_head() && cq->ring.tail - cq->ring.head <= entries;
@@ -230,7 +230,7 @@ Result<> Client::destroy_cq(u32 handle) {
 
 Result<u32> Client::add_srq(u32 pd_handle, std::unique_ptr<Srq> srq) {
     PVROCE_LET(pd, pds.get(pd_handle));
-    PVROCE_TRY(permit(Call::create_srq));
+    PVROCE_TRY(permit(diag::Call::create_srq));
     PVROCE_TRY(charge_queue(budget_, *srq));
     PVROCE_LET(added, srqs.add([&](u32 handle) -> Result<std::unique_ptr<Srq>> {
         srq->handle = handle;
@@ -245,10 +245,10 @@ Result<u32> Client::add_srq(u32 pd_handle, std::unique_ptr<Srq> srq) {
 Result<> Client::resize_srq(u32 handle, Srq& replacement) {
     PVROCE_LET(srq, srqs.get(handle));
     PVROCE_TRY(charge_queue(budget_, replacement));
-    const WorkQueue& fresh = replacement.queue;
+    const queue::WorkQueue& fresh = replacement.queue;
     bool fits = false;
     with_queue(*srq, [&] {
-        WorkQueue& old = srq->queue;
+        queue::WorkQueue& old = srq->queue;
         fits = fresh.max_sges == old.max_sges && !old.refresh_tail() &&
                std::max(old.tail - old.head, srq->limit.load()) <= fresh.depth();
         if (fits) old.move_to(fresh);

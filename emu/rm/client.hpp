@@ -22,7 +22,7 @@ struct Hardware {
 struct ClientSetup {
     // Names the client in incidents.
     u64 id;
-    EventSink& events;
+    queue::EventSink& events;
     // One for each core.
     abi::Doorbells* doorbells;
     // Eventfds by which the client wakes each core, when it rings from another process.
@@ -46,7 +46,7 @@ public:
 
     [[nodiscard]] Device& device() const { return hardware_.device; }
     [[nodiscard]] Backend& backend() const { return hardware_.backend; }
-    [[nodiscard]] EventSink& events() const { return setup_.events; }
+    [[nodiscard]] queue::EventSink& events() const { return setup_.events; }
     [[nodiscard]] abi::Doorbells& doorbells(u32 core) const { return setup_.doorbells[core]; }
     [[nodiscard]] const std::vector<int>& wake_fds() const { return setup_.wake_fds; }
     [[nodiscard]] u64 id() const { return setup_.id; }
@@ -70,9 +70,10 @@ public:
     void report(Qpn qpn, const Fault& fault) const;
     // As report(), but it counts nothing.
     void explain(Qpn qpn, const Fault& fault) const { hardware_.cores.report({fault, setup_.id, qpn}); }
-    [[nodiscard]] Party party(Qpn qpn) const { return {&device(), qpn, setup_.runs}; }
-    [[nodiscard]] Party party(Qpn qpn, ConstBytes frame, bool outgoing) const {
-        return setup_.runs_of_frame ? Party{&device(), qpn, setup_.runs_of_frame(frame, outgoing)} : party(qpn);
+    [[nodiscard]] diag::Party party(Qpn qpn) const { return {device().name, qpn, setup_.runs}; }
+    [[nodiscard]] diag::Party party(Qpn qpn, ConstBytes frame, bool outgoing) const {
+        return setup_.runs_of_frame ? diag::Party{device().name, qpn, setup_.runs_of_frame(frame, outgoing)}
+                                    : party(qpn);
     }
 
     Result<u32> create_pd();
@@ -124,7 +125,7 @@ public:
     Handles<Qp> qps{"QP", setup_.quota.qps};
 
 private:
-    [[nodiscard]] Result<> permit(Call call, Qpn qpn = {}) const;
+    [[nodiscard]] Result<> permit(diag::Call call, Qpn qpn = {}) const;
     Result<> adopt(u32 pd_handle, Region& region);
     Result<> destroy_region(Handles<Region>& regions, u32 handle);
     void use_core(u32 core);

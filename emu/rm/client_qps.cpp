@@ -84,7 +84,7 @@ void Client::join_peer(Qp& qp) {
 }
 
 Result<const Qp*> Client::add_qp(QpSetup setup, const SignalWord& status_word) {
-    PVROCE_TRY(permit(Call::create_qp, setup.type == abi::QpType::gsi ? Qpn::gsi : Qpn{}));
+    PVROCE_TRY(permit(diag::Call::create_qp, setup.type == abi::QpType::gsi ? Qpn::gsi : Qpn{}));
     PVROCE_LET(charge, budget_.charge(qp_footprint + setup.memory.pages().size_bytes()));
     PVROCE_LET(qp, qps.add([&](u32 handle) {
         setup.client = this;
@@ -114,7 +114,7 @@ void Client::flush(Qp& qp) const {
 
 Result<> Client::modify_qp(u32 handle, u32 mask, const abi::QpAttributes& wanted) {
     PVROCE_LET(qp, qps.get(handle));
-    PVROCE_TRY(permit(Call::modify_qp, qp->number));
+    PVROCE_TRY(permit(diag::Call::modify_qp, qp->number));
     Refusal refusal;
     QpChange change;
     abi::QpState before{};

@@ -8,17 +8,11 @@
 #include "emu/abi/limits.hpp"
 #include "emu/base/fault.hpp"
 #include "emu/base/types.hpp"
+#include "emu/diag/incident.hpp"
 
 namespace pvroce::rm {
 
 class Client;
-
-// A data-path fault, on its way to be explained by the control thread.
-struct Incident {
-    Fault fault;
-    u64 client;
-    Qpn qpn;
-};
 
 // A bit for each core.
 using CoreSet = u32;
@@ -57,7 +51,7 @@ public:
     virtual void wake(u32 core) = 0;
     // Also has the core look at a client that it has stopped polling.
     virtual void wake_for(const Client& /*client*/, u32 core) { wake(core); }
-    virtual void report(const Incident& incident) = 0;
+    virtual void report(const diag::Incident& incident) = 0;
 
     // How many groups of QPs each core owns.
     std::array<std::atomic<u32>, abi::limits::cores> groups{};

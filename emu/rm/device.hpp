@@ -3,9 +3,9 @@
 
 #include <map>
 
-#include "emu/rm/counters.hpp"
+#include "emu/diag/counters.hpp"
+#include "emu/diag/injector.hpp"
 #include "emu/rm/gid_table.hpp"
-#include "emu/rm/injector.hpp"
 
 namespace pvroce::rm {
 
@@ -14,7 +14,7 @@ struct Device {
         : name{std::move(device_name)}, mac{device_mac}, mtu{path_mtu} {}
 
     [[nodiscard]] bool port_is_up(const abi::Runs& viewer = {}) const {
-        return link_up && (injector == nullptr || !injector->hides_port({this, {}, viewer}));
+        return link_up && (injector == nullptr || !injector->hides_port({name, {}, viewer}));
     }
 
     // For poll cores.
@@ -31,13 +31,13 @@ struct Device {
     std::atomic<bool> link_up{true};
     // These two are set before any core knows the device. Without an interface on the switch, it reaches only itself.
     bool isolated = false;
-    Injector* injector = nullptr;
+    diag::Injector* injector = nullptr;
     GidTable gids;
     // Counts a guest's changes to the table, after each of which a connected QP checks that its GID is still bound.
     std::atomic<u32> gid_changes{0};
     // The tags that a VM's companion has used with each address. The control thread changes them.
     Published<std::map<Gid, u16>> learnt_vlans;
-    Counters counters;
+    diag::Counters counters;
 };
 
 }  // namespace pvroce::rm

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "emu/base/fail.hpp"
-#include "emu/rm/table.hpp"
+#include "emu/base/table.hpp"
 
 namespace pvroce::rm {
 

@@ -17,8 +17,8 @@ struct QpSetup {
     Cq* recv_cq = nullptr;
     Srq* srq = nullptr;
     abi::SharedWord* status = nullptr;
-    WorkQueue sq;
-    WorkQueue rq;
+    queue::WorkQueue sq;
+    queue::WorkQueue rq;
     mem::RingMemory memory;
     std::shared_ptr<Group> group;
     Budget::Charge charge;

@@ -5,10 +5,11 @@
 
 #include "emu/abi/verbs.hpp"
 #include "emu/mem/ring_memory.hpp"
+#include "emu/queue/cq.hpp"
+#include "emu/queue/work_queue.hpp"
 #include "emu/rm/budget.hpp"
 #include "emu/rm/cores.hpp"
 #include "emu/rm/counterpart.hpp"
-#include "emu/rm/work_queue.hpp"
 
 namespace pvroce::rm {
 
@@ -16,14 +17,6 @@ class Client;
 class Qp;
 struct Pd;
 struct SharedQueue;
-
-// How the device tells a client's driver that something happened. Any thread may call it.
-class EventSink {
-public:
-    virtual ~EventSink() = default;
-    virtual void notify_cq(u32 handle, u32 channel) = 0;
-    virtual void raise(abi::Event event, u32 handle) = 0;
-};
 
 // QPs that share a CQ or an SRQ, directly or not.
 struct Group {
@@ -41,22 +34,13 @@ struct Group {
 };
 
 struct SharedQueue {
-    u32 handle = 0;
     u32 users = 0;
     mem::RingMemory memory;
     std::shared_ptr<Group> group;
     Budget::Charge charge;
 };
 
-struct Cq : SharedQueue {
-    SharedRing ring;
-    abi::SharedWord* arm = nullptr;
-    EventSink* events = nullptr;
-    u32 channel = 0;
-    // The arms that the unpublished entries satisfy; 0 when there are none.
-    u32 staged = 0;
-    bool failed = false;
-
+struct Cq : SharedQueue, queue::Cq {
     // What a RingScan keeps for a CQ whose doorbell is mapped.
     struct Unread {
         // When to look whether the entries before `awaited` have been read.
@@ -72,7 +56,8 @@ struct Cq : SharedQueue {
 };
 
 struct Srq : SharedQueue {
-    WorkQueue queue;
+    u32 handle = 0;
+    queue::WorkQueue queue;
     Pd* pd = nullptr;
     // The level below which the next receive raises an event; 0 when unarmed.
     std::atomic<u32> limit{0};

@@ -1,52 +1,25 @@
-// Protection domains, and what a key names: an MR or a memory window.
+// PDs, MRs and memory windows, with what the control path keeps for them.
 #pragma once
 
-#include "emu/base/spin_lock.hpp"
-#include "emu/mem/layout.hpp"
+#include "emu/queue/region.hpp"
 #include "emu/rm/budget.hpp"
 #include "emu/rm/counterpart.hpp"
 
 namespace pvroce::rm {
 
-struct Pd {
-    u32 handle;
+struct Pd : queue::Pd {
     u32 users = 0;
     std::unique_ptr<Counterpart> counterpart;
 };
 
-enum class RegionKind : u8 { fixed, fast, window_type1, window_type2 };
+struct Region : queue::Region {
+    [[nodiscard]] Pd& domain() const { return *static_cast<Pd*>(pd); }
 
-// What a key allows.
-struct Grant {
-    bool valid = false;
-    Key key{};
-    u32 access = 0;
-    // The MR behind a window, and the only QP that a type 2 window works on.
-    Key parent{};
-    Qpn qpn{};
-    u64 start = 0;
-    u64 length = 0;
-    // Where `start` lies in the layout, or for a window in its MR.
-    u64 position = 0;
-};
-
-struct Region {
-    RegionKind kind = RegionKind::fixed;
-    // Guards the grant of the kinds that work requests change.
-    mutable SpinLock lock;
-    // For those kinds, the poll cores that have passed the checks and may still be copying.
-    mutable std::atomic<u32> users{0};
     u32 handle = 0;
-    Pd* pd = nullptr;
-    Grant grant;
-    mem::Layout layout;
-    std::atomic<u32> bound_windows{0};
     Budget::Charge charge;
     // Set by a back end whose remote key can differ from the local one.
     std::optional<Key> remote_key;
     std::unique_ptr<Counterpart> counterpart;
-
-    [[nodiscard]] bool is_window() const { return kind >= RegionKind::window_type1; }
 };
 
 }  // namespace pvroce::rm

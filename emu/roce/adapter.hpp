@@ -3,10 +3,11 @@
 
 #include <map>
 
+#include "emu/queue/key_table.hpp"
 #include "emu/rm/backend.hpp"
 #include "emu/rm/cores.hpp"
 #include "emu/rm/device.hpp"
-#include "emu/rm/key_table.hpp"
+#include "emu/rm/region.hpp"
 
 namespace pvroce::roce {
 
@@ -20,7 +21,10 @@ public:
 
     Result<std::unique_ptr<rm::Qp>> create_qp(rm::QpSetup setup) override;
     void withdraw_qp(rm::Qp& qp) override;
-    Result<> add_region(rm::Region& region) override { return keys.add(region); }
+    Result<> add_region(rm::Region& region) override {
+        if (!keys.add(region)) return fail(Cause::limit_reached, "all of the device's keys are in use");
+        return {};
+    }
     Result<> replace_region(const rm::Region& old, rm::Region& fresh) override {
         keys.replace(old, fresh);
         return {};
@@ -35,11 +39,11 @@ public:
     [[nodiscard]] rm::Cores& cores() const { return cores_; }
     [[nodiscard]] Engine& engine(u32 core) const { return *engines_[core]; }
     [[nodiscard]] QueuePair* find(Qpn qpn) const { return qps_.find(raw(qpn)); }
-    [[nodiscard]] const rm::Table<QueuePair>& qps() const { return qps_; }
+    [[nodiscard]] const Table<QueuePair>& qps() const { return qps_; }
     [[nodiscard]] std::span<const Qpn> members(const Gid& group) const;
 
     rm::Device& device;
-    rm::KeyTable keys;
+    queue::KeyTable keys;
     mem::AtomicLocks atomic_locks;
 
 private:
@@ -49,7 +53,7 @@ private:
 
     rm::Cores& cores_;
     std::span<Engine* const> engines_;
-    rm::Table<QueuePair> qps_;
+    Table<QueuePair> qps_;
     std::mutex groups_mutex_;
     Published<Groups> groups_;
 };

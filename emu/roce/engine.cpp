@@ -10,10 +10,10 @@ constexpr std::size_t most_spare_flights = 256;
 void finish_visit(QueuePair& sender, Outbox& outbox, u32 packets, u32 bytes) {
     if (outbox.size() == packets) return;
     if (!sender.has_its_gid()) return outbox.truncate(packets);
-    if (!rm::counting) return;
+    if (!diag::counting) return;
     packets = outbox.size() - packets;
     bytes = outbox.sealed_bytes() - bytes;
-    rm::Traffic& traffic = sender.traffic();
+    diag::Traffic& traffic = sender.traffic();
     traffic.tx_packets += packets;
     traffic.tx_bytes += bytes;
     sender.totals.tx_packets += packets;
@@ -30,7 +30,7 @@ void Engine::receive(QueuePair& qp, ConstBytes frame, const wire::KnownIcrc& kno
         end_receiving();
         run_ = {&qp};
     }
-    if (rm::counting) {
+    if (diag::counting) {
         ++run_.packets;
         run_.bytes += frame.size();
     }
@@ -48,8 +48,8 @@ void Engine::receive(QueuePair& qp, ConstBytes frame, const wire::KnownIcrc& kno
 
 [[gnu::noinline]] void Engine::end_receiving() {
     QueuePair* const qp = std::exchange(run_.qp, nullptr);
-    if (rm::counting && qp != nullptr) {
-        rm::Traffic& traffic = qp->traffic();
+    if (diag::counting && qp != nullptr) {
+        diag::Traffic& traffic = qp->traffic();
         traffic.rx_packets += run_.packets;
         traffic.rx_bytes += run_.bytes;
         qp->totals.rx_packets += run_.packets;

@@ -6,7 +6,7 @@
 #include <map>
 
 #include "emu/mem/copier.hpp"
-#include "emu/rm/publisher.hpp"
+#include "emu/queue/publisher.hpp"
 #include "emu/roce/fair_queue.hpp"
 
 namespace pvroce::roce {
@@ -61,9 +61,9 @@ public:
     // The simulator clears this, to check that the general code alone gives the same results.
     bool uses_fast_paths = true;
     mem::Copier copier;
-    rm::Publisher publisher;
+    queue::Publisher publisher;
     // Set only while a fault spoils completions.
-    rm::Injector* injector = nullptr;
+    diag::Injector* injector = nullptr;
 
 private:
     // Consecutive packets for one QP, whose copies may share a system call.
@@ -72,7 +72,7 @@ private:
         u32 checkpoints = 0;
         u32 packets = 0;
         u32 bytes = 0;
-        rm::KeyTable::Recent recent;
+        queue::KeyTable::Recent recent;
     };
 
     void serve(FairQueue& queue, Outbox& outbox, u32 budget);

@@ -1,7 +1,7 @@
 // Empty packet buffers that the transport fills in one turn.
 #pragma once
 
-#include "emu/rm/counters.hpp"
+#include "emu/diag/counters.hpp"
 #include "emu/roce/tunables.hpp"
 #include "emu/wire/builder.hpp"
 
@@ -62,7 +62,7 @@ public:
             }
             sealed_ += std::max(batch.size(), 1U);
         }
-        if (rm::counting) sealed_bytes_ += bytes;
+        if (diag::counting) sealed_bytes_ += bytes;
     }
 
 private:

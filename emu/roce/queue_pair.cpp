@@ -7,8 +7,8 @@ using abi::QpState;
 
 // Calls `move` for each checked piece of an SGE list. The list is long enough.
 template <class Move>
-Fault walk(const rm::KeyTable& keys, const rm::Accessor& accessor, const rm::SgeList& sges, u64 offset, u64 size,
-           u32 access, Move move) {
+Fault walk(const queue::KeyTable& keys, const queue::Accessor& accessor, const queue::SgeList& sges, u64 offset,
+           u64 size, u32 access, Move move) {
     for (u64 index = 0, done = 0; done < size; ++index) {
         if (index == sges.count) return {Cause::bad_length, {offset + size, sges.length}};
         const abi::Sge& sge = sges.entries[index];
@@ -105,7 +105,7 @@ void QueuePair::check_gid() {
     if (!has_its_gid_) report({Cause::bad_gid, {attributes.address.sgid_index}});
 }
 
-rm::Accessor QueuePair::accessor() const { return {pd, number, engine().copier}; }
+queue::Accessor QueuePair::accessor() const { return {pd, number, engine().copier}; }
 
 wire::Route QueuePair::route(const rm::GidEntry& source, const abi::AddressAttributes& address, Qpn peer) const {
     const bool heeds_marks = !is_datagram() && (address.traffic_class & wire::ecn::congested) == 0;
@@ -192,7 +192,7 @@ Fault QueuePair::admit(const wire::Packet& packet) const {
 }
 
 abi::WcStatus QueuePair::injected_status(std::optional<wire::Kind> kind) const {
-    rm::Injector* const injector = engine().injector;
+    diag::Injector* const injector = engine().injector;
     return injector == nullptr || number == Qpn::gsi ? PVRDMA_WC_SUCCESS
                                                      : injector->spoils(client->party(number), kind);
 }
@@ -247,7 +247,7 @@ bool QueuePair::flush_some(u32 budget) {
     return false;
 }
 
-bool QueuePair::flush(rm::WorkQueue& queue, rm::Cq& cq, u32 opcode, u32& budget) {
+bool QueuePair::flush(queue::WorkQueue& queue, rm::Cq& cq, u32 opcode, u32& budget) {
     // After a bad index, only the requests that were seen before it are flushed.
     (void)queue.refresh_tail();
     for (; queue.head != queue.tail && budget != 0; --budget) {
@@ -277,12 +277,12 @@ bool QueuePair::read(mem::Place from, wire::Draft& draft, u64 offset, u64 size) 
         [&draft](u8* to, const u8* client, u64 count) { draft.fill(to, client, static_cast<u32>(count)); });
 }
 
-Fault QueuePair::gather(const rm::SgeList& sges, u64 offset, wire::Draft& draft) const {
+Fault QueuePair::gather(const queue::SgeList& sges, u64 offset, wire::Draft& draft) const {
     return walk(adapter.keys, accessor(), sges, offset, draft.payload_size, 0,
                 [&](mem::Place place, u64 done, u64 length) { return read(place, draft, done, length); });
 }
 
-Fault QueuePair::scatter(const rm::Pd* domain, const rm::SgeList& sges, u64 offset, ConstBytes from) const {
+Fault QueuePair::scatter(const rm::Pd* domain, const queue::SgeList& sges, u64 offset, ConstBytes from) const {
     mem::Copier& copier = engine().copier;
     return walk(
         adapter.keys, {domain, number, copier}, sges, offset, from.size(), abi::access::local_write,

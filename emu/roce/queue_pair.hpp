@@ -66,11 +66,11 @@ public:
     // The rest serves the requester and the responder.
     [[nodiscard]] Engine& engine() const { return adapter.engine(core.load(std::memory_order_relaxed)); }
     [[nodiscard]] rm::Device& device() const { return adapter.device; }
-    [[nodiscard]] rm::Traffic& traffic() const {
+    [[nodiscard]] diag::Traffic& traffic() const {
         return device().counters.on_core(core.load(std::memory_order_relaxed));
     }
-    [[nodiscard]] rm::Accessor accessor() const;
-    [[nodiscard]] rm::WorkQueue& receive_queue() { return srq != nullptr ? srq->queue : rq; }
+    [[nodiscard]] queue::Accessor accessor() const;
+    [[nodiscard]] queue::WorkQueue& receive_queue() { return srq != nullptr ? srq->queue : rq; }
     [[nodiscard]] u32 mtu() const { return 1U << mtu_shift_; }
     [[nodiscard]] u32 packets_for(u32 length) const { return length == 0 ? 1 : ((length - 1) >> mtu_shift_) + 1; }
     [[nodiscard]] wire::Service service() const {
@@ -91,7 +91,7 @@ public:
 
     // Fills part of a payload. Returns false if the memory has gone.
     [[nodiscard]] bool read(mem::Place from, wire::Draft& draft, u64 offset, u64 size) const;
-    Fault gather(const rm::SgeList& sges, u64 offset, wire::Draft& draft) const;
+    Fault gather(const queue::SgeList& sges, u64 offset, wire::Draft& draft) const;
     // Whether an RC packet is the peer's, and calls for nothing but to be carried out.
     [[nodiscard]] bool is_routine(const wire::Packet& packet) const {
         return type == abi::QpType::rc && !awaiting_first_packet_ &&
@@ -99,10 +99,10 @@ public:
                packet.headers.pkey == abi::default_pkey && packet.travels(attributes.address.dgid, local_gid_) &&
                wire::ecn_of(packet.ip) != wire::ecn::congested;
     }
-    Fault scatter(const rm::Pd* domain, const rm::SgeList& sges, u64 offset, ConstBytes from) const;
+    Fault scatter(const rm::Pd* domain, const queue::SgeList& sges, u64 offset, ConstBytes from) const;
     void complete(rm::Cq& cq, const abi::Cqe& entry, bool solicited);
     // Takes what it flushes from `budget`, and returns whether any are left.
-    bool flush(rm::WorkQueue& queue, rm::Cq& cq, u32 opcode, u32& budget);
+    bool flush(queue::WorkQueue& queue, rm::Cq& cq, u32 opcode, u32& budget);
     // These two are in diagnosis.cpp. The second adds what a peer in this daemon knows.
     void report(const Fault& fault);
     Fault with_peers_side(Fault fault, bool was_ever_answered) const;

@@ -93,7 +93,7 @@ void Requester::note_round_trip(Duration sample) {
 }
 
 void Requester::retire_finished() {
-    rm::WorkQueue& sq = qp_.sq;
+    queue::WorkQueue& sq = qp_.sq;
     while (flight_ && sq.head != cursor_ && record(sq.head).end() <= unacked_) {
         const StartedRequest& done = record(sq.head);
         if (done.awaits_response()) --awaiting_response_;
@@ -110,13 +110,13 @@ void Requester::retire_finished() {
 void Requester::fail_oldest(abi::WcStatus status, const Fault& fault) {
     // An earlier copy that has failed comes first, and is dealt with when the burst ends.
     if (!qp_.engine().copier.drain()) return;
-    rm::WorkQueue& sq = qp_.sq;
+    queue::WorkQueue& sq = qp_.sq;
     const u32 opcode = sq.head != started_ ? completion_opcode(record(sq.head).opcode) : u32{PVRDMA_WC_SEND};
     abi::Cqe entry = qp_.new_completion(sq.wr_id(sq.head), opcode);
     entry.status = status;
     entry.vendor_err = raw(fault.cause);
     Fault told = fault.during(work_of(load_once<u32>(sq.slot(sq.head) + offsetof(abi::SendWqe, opcode))));
-    if (rm::SendRequest request; fault.cause == Cause::remote_access_error && !sq.read(sq.head, request)) {
+    if (queue::SendRequest request; fault.cause == Cause::remote_access_error && !sq.read(sq.head, request)) {
         const auto& wr = request.wqe.wr;
         told.values = {fault.values[0], request.sges.length, wr.rdma.remote_addr,
                        told.work == Work::atomic ? wr.atomic.rkey : wr.rdma.rkey};

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "emu/rm/work_queue.hpp"
+#include "emu/queue/work_queue.hpp"
 #include "emu/roce/outbox.hpp"
 #include "emu/wire/packet.hpp"
 
@@ -32,7 +32,7 @@ struct StartedRequest {
 struct Flight {
     struct Copy {
         std::optional<u32> index;
-        rm::SendRequest request;
+        queue::SendRequest request;
     };
     // The queue index that requests[0] stands for, so that a short flight keeps to the first cache lines.
     u32 base = 0;
@@ -76,11 +76,11 @@ private:
     [[nodiscard]] Psn end_of_packet(const StartedRequest& started) const;
     [[nodiscard]] bool wants_ack() const;
     [[nodiscard]] bool window_is_open() const;
-    Fault run_locally(const rm::SendRequest& request) const;
-    Fault send_packet(Outbox& outbox, const StartedRequest& started, const rm::SendRequest& request);
-    Fault send_datagram(Outbox& outbox, wire::Headers& headers, const rm::SendRequest& request);
+    Fault run_locally(const queue::SendRequest& request) const;
+    Fault send_packet(Outbox& outbox, const StartedRequest& started, const queue::SendRequest& request);
+    Fault send_datagram(Outbox& outbox, wire::Headers& headers, const queue::SendRequest& request);
     Fault add_payload(Outbox& outbox, const wire::Envelope& envelope, const wire::Headers& headers,
-                      const rm::SendRequest& request, u32 offset, u32 size);
+                      const queue::SendRequest& request, u32 offset, u32 size);
     void refuse(u32 index, const Fault& fault, u32 opcode);
 
     // In short_path.cpp.

@@ -136,14 +136,14 @@ bool Requester::wants_ack() const {
 }
 
 bool Requester::start_next() {
-    const rm::WorkQueue& sq = qp_.sq;
+    const queue::WorkQueue& sq = qp_.sq;
     if (started_ == sq.tail || started_ - sq.head == tunables::requests_in_flight || qp_.state() != abi::QpState::rts) {
         return false;
     }
     if (!flight_) flight_ = qp_.engine().take_flight(started_);
     sq.prefetch(started_ + tunables::prefetched_requests);
     flight_->sending.index.reset();
-    rm::SendRequest& request = flight_->sending.request;
+    queue::SendRequest& request = flight_->sending.request;
     Fault fault = sq.read(started_, request);
     if (!fault) fault = request.check(qp_.type, qp_.device().mtu);
     const u32 opcode = request.wqe.opcode;
@@ -185,9 +185,9 @@ bool Requester::start_next() {
     return true;
 }
 
-Fault Requester::run_locally(const rm::SendRequest& request) const {
+Fault Requester::run_locally(const queue::SendRequest& request) const {
     const abi::SendWqe& wqe = request.wqe;
-    const rm::KeyTable& keys = qp_.adapter.keys;
+    const queue::KeyTable& keys = qp_.adapter.keys;
     if (wqe.opcode == PVRDMA_WR_LOCAL_INV) return keys.invalidate(qp_.accessor(), Key{wqe.ex.invalidate_rkey});
     if (wqe.opcode == PVRDMA_WR_BIND_MW) {
         return keys.bind(qp_.accessor(), pvroce::load<abi::WindowBinding>(bytes_of(wqe.wr).data()));
@@ -197,7 +197,7 @@ Fault Requester::run_locally(const rm::SendRequest& request) const {
                                                GuestAddress{fast.pl_pdir_dma}, fast.page_list_len, fast.page_shift});
 }
 
-Fault Requester::send_packet(Outbox& outbox, const StartedRequest& started, const rm::SendRequest& request) {
+Fault Requester::send_packet(Outbox& outbox, const StartedRequest& started, const queue::SendRequest& request) {
     const abi::SendWqe& wqe = request.wqe;
     const u32 offset = static_cast<u32>(next_ - started.first) * qp_.mtu();
     wire::Headers headers = qp_.new_headers(next_);
@@ -231,7 +231,7 @@ Fault Requester::send_packet(Outbox& outbox, const StartedRequest& started, cons
     return add_payload(outbox, qp_.envelope, headers, request, offset, std::min(headers.length, qp_.mtu()));
 }
 
-Fault Requester::send_datagram(Outbox& outbox, wire::Headers& headers, const rm::SendRequest& request) {
+Fault Requester::send_datagram(Outbox& outbox, wire::Headers& headers, const queue::SendRequest& request) {
     const auto& datagram = request.wqe.wr.ud;
     const abi::AddressVector& vector = datagram.av;
     const abi::AddressAttributes address = abi::attributes_of(vector);
@@ -248,7 +248,7 @@ Fault Requester::send_datagram(Outbox& outbox, wire::Headers& headers, const rm:
 }
 
 Fault Requester::add_payload(Outbox& outbox, const wire::Envelope& envelope, const wire::Headers& headers,
-                             const rm::SendRequest& request, u32 offset, u32 size) {
+                             const queue::SendRequest& request, u32 offset, u32 size) {
     wire::Draft& draft = outbox.add(qp_, envelope, headers, size);
     if (request.inline_data == nullptr) return qp_.gather(request.sges, offset, draft);
     draft.fill(draft.payload().data(), request.inline_data + offset, size);
@@ -258,7 +258,7 @@ Fault Requester::add_payload(Outbox& outbox, const wire::Envelope& envelope, con
 // Completions keep their order, so a bad request waits, and is found bad again when it is the oldest.
 void Requester::refuse(u32 index, const Fault& fault, u32 opcode) {
     if (index == qp_.sq.head)
-        fail_oldest(fault.cause == Cause::injected ? injected_ : rm::local_status(fault.cause, opcode), fault);
+        fail_oldest(fault.cause == Cause::injected ? injected_ : queue::local_status(fault.cause, opcode), fault);
 }
 
 }  // namespace pvroce::roce

@@ -6,7 +6,7 @@
 #include "emu/abi/verbs.hpp"
 #include "emu/mem/copier.hpp"
 #include "emu/mem/layout.hpp"
-#include "emu/rm/work_queue.hpp"
+#include "emu/queue/work_queue.hpp"
 #include "emu/roce/checkpoint.hpp"
 #include "emu/roce/outbox.hpp"
 #include "emu/wire/packet.hpp"
@@ -41,7 +41,7 @@ public:
 
     void receive(const wire::Packet& packet);
     // In short_path.cpp. If it returns false it has changed nothing.
-    bool receive_single(Engine& engine, const wire::Packet& packet, rm::KeyTable::Recent& recent);
+    bool receive_single(Engine& engine, const wire::Packet& packet, queue::KeyTable::Recent& recent);
     void receive_datagram(const wire::Packet& packet);
     void save(Checkpoint& checkpoint) const;
     void restore(const Checkpoint& checkpoint);
@@ -124,7 +124,7 @@ private:
     u32 reply_count_ = 0;
     std::vector<Reply> replies_;
 
-    rm::RecvRequest receive_;
+    queue::RecvRequest receive_;
 };
 
 }  // namespace pvroce::roce

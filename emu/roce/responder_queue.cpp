@@ -7,7 +7,7 @@ namespace pvroce::roce {
 Fault Responder::take_receive() {
     if (has_receive_) return {};
     rm::Srq* const srq = qp_.srq;
-    rm::WorkQueue& queue = qp_.receive_queue();
+    queue::WorkQueue& queue = qp_.receive_queue();
     if (queue.head == queue.tail || (srq != nullptr && queue.tail - queue.head <= srq->limit)) {
         if (const Fault fault = queue.refresh_tail()) {
             if (srq != nullptr) qp_.client->events().raise(abi::Event::srq_error, srq->handle);

@@ -183,7 +183,7 @@ Responder::Rejection Responder::admit_write(const wire::Packet& packet, mem::Pla
         return {{Cause::bad_payload_length, {size, qp_.mtu()}}, syndrome::invalid_request};
     }
     if (info.has(trait::first)) return {};
-    const rm::Range range{write_key_, write_address_ + received_ - early_tail_size_, size + early_tail_size_};
+    const queue::Range range{write_key_, write_address_ + received_ - early_tail_size_, size + early_tail_size_};
     return {qp_.adapter.keys.check(qp_.accessor(), range, abi::access::remote_write, place), syndrome::access_error};
 }
 

@@ -149,7 +149,7 @@ Fault Responder::send_reply(Outbox& outbox, Reply& reply, bool at_once) {
         mem::Place place;
         // The MR may have gone since the request came.
         if (size != 0) {
-            const rm::Range range{reply.rkey, reply.value, size};
+            const queue::Range range{reply.rkey, reply.value, size};
             if (const Fault fault = qp_.adapter.keys.check(qp_.accessor(), range, abi::access::remote_read, place))
                 return fault;
         }

@@ -11,7 +11,7 @@ constexpr u8 single_send = wire::opcode(wire::Service::rc, wire::Operation::send
 }  // namespace
 
 [[gnu::flatten]] void Requester::send_singles(Outbox& outbox, u32 budget) {
-    rm::WorkQueue& sq = qp_.sq;
+    queue::WorkQueue& sq = qp_.sq;
     Engine& engine = qp_.engine();
     const auto in_flight = static_cast<u32>(next_ - unacked_);
     if (cursor_ != started_ || next_ != sent_ || one_packet_ || probe_packets_due_ != 0 || in_flight >= window_ ||
@@ -21,9 +21,9 @@ constexpr u8 single_send = wire::opcode(wire::Service::rc, wire::Operation::send
     const u32 first = started_;
     const u32 stop = first + std::min({budget, window_ - in_flight, sq.tail - first,
                                        tunables::requests_in_flight - (first - sq.head)});
-    const rm::KeyTable& keys = qp_.adapter.keys;
-    const rm::Accessor accessor = qp_.accessor();
-    rm::KeyTable::Recent recent;
+    const queue::KeyTable& keys = qp_.adapter.keys;
+    const queue::Accessor accessor = qp_.accessor();
+    queue::KeyTable::Recent recent;
     u32 index = first;
     for (; index != stop; ++index) {
         sq.prefetch(index + tunables::prefetched_requests);
@@ -85,15 +85,15 @@ constexpr u8 single_send = wire::opcode(wire::Service::rc, wire::Operation::send
 }
 
 [[gnu::flatten]] bool Responder::receive_single(Engine& engine, const wire::Packet& packet,
-                                                rm::KeyTable::Recent& recent) {
+                                                queue::KeyTable::Recent& recent) {
     const wire::Headers& headers = packet.headers;
     const auto size = static_cast<u32>(packet.payload.size());
     if ((headers.opcode != single_write && headers.opcode != single_send) || headers.psn != expected_ || nak_sent_ ||
         message_ != wire::Kind::invalid || size - 1 >= qp_.mtu() || !qp_.is_routine(packet) || !engine.copier.idle()) {
         return false;
     }
-    const rm::KeyTable& keys = qp_.adapter.keys;
-    const rm::Accessor accessor{qp_.pd, qp_.number, engine.copier};
+    const queue::KeyTable& keys = qp_.adapter.keys;
+    const queue::Accessor accessor{qp_.pd, qp_.number, engine.copier};
     if (headers.opcode == single_write) {
         if (headers.length != size || (qp_.attributes.access & abi::access::remote_write) == 0) return false;
         u8* const to =
@@ -102,7 +102,7 @@ constexpr u8 single_send = wire::opcode(wire::Service::rc, wire::Operation::send
         mem::copy_tail_last(to, packet.payload);
     } else {
         // A QP with an SRQ has an empty ring of its own.
-        rm::WorkQueue& rq = qp_.rq;
+        queue::WorkQueue& rq = qp_.rq;
         if (has_receive_ || rq.head == rq.tail || rq.max_sges == 0 || engine.injector != nullptr) return false;
         rq.prefetch(rq.head + tunables::prefetched_requests);
         const auto wqe = load_once<abi::RecvWqe>(rq.slot(rq.head));

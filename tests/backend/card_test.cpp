@@ -89,7 +89,7 @@ TEST_F(OnCard, ASendThatItRefusesFailsInItsTurn) {
             for (const u32 flags : earlier) {
                 const u64 id = received.size();
                 server.expect(id, {server.buffer.sge(0, Endpoint::size)});
-                apps::enqueue(client.qp.sq, request(PVRDMA_WR_SEND, id, flags), whole);
+                harness::enqueue(client.qp.sq, request(PVRDMA_WR_SEND, id, flags), whole);
                 received.emplace_back(id, success);
                 if (flags != 0) sent.emplace_back(id, success);
             }
@@ -97,7 +97,7 @@ TEST_F(OnCard, ASendThatItRefusesFailsInItsTurn) {
                 atomic(PVRDMA_WR_ATOMIC_FETCH_AND_ADD, server.buffer.address(1), server.buffer.key, 1);
             misaligned.wr_id = 8;
             misaligned.send_flags = 0;
-            apps::enqueue(client.qp.sq, misaligned, Sges{client.buffer.sge(0, 8)});
+            harness::enqueue(client.qp.sq, misaligned, Sges{client.buffer.sge(0, 8)});
             client.send(request(PVRDMA_WR_SEND, 9), whole);
             sent.insert(sent.end(), {{8, PVRDMA_WC_LOC_QP_OP_ERR}, {9, flushed}});
             EXPECT_EQ(client.outcomes(sent.size()), sent);
@@ -115,8 +115,8 @@ TEST_F(OnCard, ADatagramThatItRefusesStopsOnlyTheSendQueue) {
     Endpoint receiver{a, {.type = abi::QpType::ud}};
     connect(sender, receiver);
     for (const u64 id : {1, 2}) receiver.expect(id, {receiver.buffer.sge(0, 200)});
-    apps::enqueue(sender.qp.sq, datagram(receiver, 1), Sges{sender.buffer.sge(0, 1)});
-    apps::enqueue(sender.qp.sq, datagram(receiver, 2), Sges{sender.buffer.sge(0, faulty_card::refused_length)});
+    harness::enqueue(sender.qp.sq, datagram(receiver, 1), Sges{sender.buffer.sge(0, 1)});
+    harness::enqueue(sender.qp.sq, datagram(receiver, 2), Sges{sender.buffer.sge(0, faulty_card::refused_length)});
     sender.send(datagram(receiver, 3), {sender.buffer.sge(0, 1)});
     EXPECT_EQ(sender.outcomes(3), (Outcomes{{1, success}, {2, PVRDMA_WC_LOC_QP_OP_ERR}, {3, flushed}}));
     sender.set_state(abi::QpState::rts);
@@ -133,7 +133,7 @@ TEST_F(OnCard, AReceiveThatItRefusesFailsInItsTurnEvenIfItIsNotNamed) {
         Endpoint server{a};
         connect(client, server);
         server.expect(1, {server.buffer.sge(0, 8)});
-        apps::enqueue(server.qp.rq, abi::RecvWqe{2, 0, 0}, Sges{server.buffer.sge(0, length)});
+        harness::enqueue(server.qp.rq, abi::RecvWqe{2, 0, 0}, Sges{server.buffer.sge(0, length)});
         server.expect(3, {server.buffer.sge(0, 8)});
         EXPECT_EQ(server.outcomes(3), (Outcomes{{1, flushed}, {2, PVRDMA_WC_LOC_QP_OP_ERR}, {3, flushed}}));
     }
@@ -145,15 +145,15 @@ TEST_F(OnCard, ALongFlushLetsOtherQpsGoFirst) {
     Endpoint flooder{a, {.depth = depth}};
     DriverQp other = a.driver.make_qp(flooder.cq, flooder.cq, {});
     for (const DriverQp* const qp : {&flooder.qp, &other}) {
-        a.driver.bring_up(*qp, apps::attributes_towards(a.device().mac, a.address, qp->number));
+        a.driver.bring_up(*qp, harness::attributes_towards(a.device().mac, a.address, qp->number));
         a.driver.modify(*qp, abi::qp_mask::state, {.state = abi::QpState::error});
     }
     Outcomes expected;
     for (u64 id = 0; id < depth; ++id) {
-        apps::enqueue(flooder.qp.sq, request(PVRDMA_WR_SEND, id), {});
+        harness::enqueue(flooder.qp.sq, request(PVRDMA_WR_SEND, id), {});
         expected.emplace_back(id, flushed);
     }
-    apps::enqueue(other.sq, request(PVRDMA_WR_SEND, depth), {});
+    harness::enqueue(other.sq, request(PVRDMA_WR_SEND, depth), {});
     // Between two turns, so that the next one finds both.
     const rm::Hardware hardware = a.served->hardware();
     hardware.cores.run_on(hardware.backend.poller()->core, [&] {
@@ -178,7 +178,7 @@ TEST_F(OnCard, ALongFlushInSqeGoesOnAfterTheReturnToRts) {
     ASSERT_EQ(sender.next().status, PVRDMA_WC_LOC_QP_OP_ERR);
     Outcomes expected;
     for (u64 id = 1; id < depth; ++id) {
-        apps::enqueue(sender.qp.sq, datagram(sender, id), {});
+        harness::enqueue(sender.qp.sq, datagram(sender, id), {});
         expected.emplace_back(id, flushed);
     }
     // With no doorbell, so that all of them are still there.

@@ -180,7 +180,7 @@ TEST_F(Conformance, OnlySignaledRequestsCompleteAndAllFreeTheirSlots) {
 }
 
 TEST_F(Conformance, QpsShareAnSrqWhichWarnsAtItsLimit) {
-    apps::DriverSrq srq = b.driver.make_srq(8, 1);
+    harness::DriverSrq srq = b.driver.make_srq(8, 1);
     Endpoint other_client{a};
     std::array<Endpoint, 2> servers{Endpoint{b, {.srq = &srq}}, Endpoint{b, {.srq = &srq}}};
     connect(client, servers[0]);
@@ -188,7 +188,7 @@ TEST_F(Conformance, QpsShareAnSrqWhichWarnsAtItsLimit) {
     for (u64 id = 0; id < 40; ++id) {
         if (id % 8 == 0) {
             for (u64 i = id; i < id + 8; ++i)
-                apps::enqueue(srq.ring, abi::RecvWqe{i << 40, 0, 0}, Sges{server.buffer.sge(100 * i, 100)});
+                harness::enqueue(srq.ring, abi::RecvWqe{i << 40, 0, 0}, Sges{server.buffer.sge(100 * i, 100)});
             b.driver.ring_recv(srq);
             b.driver.command(abi::ModifySrq{srq.handle, abi::srq_mask::limit, {0, 0, 3, 0}});
         }
@@ -244,9 +244,9 @@ TEST_F(Conformance, ABadRequestFailsInItsTurn) {
         Endpoint target{b};
         connect(writer, target);
         const Sges whole{writer.buffer.sge(0, Endpoint::size)};
-        apps::enqueue(writer.qp.sq, write(1), whole);
-        apps::enqueue(writer.qp.sq, write(2, 0), whole);
-        apps::enqueue(writer.qp.sq, request(opcode, 3, 0), {});
+        harness::enqueue(writer.qp.sq, write(1), whole);
+        harness::enqueue(writer.qp.sq, write(2, 0), whole);
+        harness::enqueue(writer.qp.sq, request(opcode, 3, 0), {});
         writer.send(write(4), whole);
         EXPECT_EQ(writer.outcomes(3), (Outcomes{{1, success}, {3, status}, {4, flushed}}));
         EXPECT_TRUE(std::ranges::equal(server.buffer.bytes, writer.buffer.bytes));
@@ -326,10 +326,10 @@ TEST_F(Conformance, ACqThatIsNeverPolledOverruns) {
 
 TEST_F(Conformance, MappedDoorbellsNeedNoMessage) {
     Station quiet{3, {.mapped_doorbells = true}};
-    apps::DriverSrq srq = quiet.driver.make_srq(8, 1);
+    harness::DriverSrq srq = quiet.driver.make_srq(8, 1);
     Endpoint end{quiet, {.srq = &srq}};
     connect(end, server);
-    apps::enqueue(srq.ring, abi::RecvWqe{1, 0, 0}, Sges{end.buffer.sge(0, 8)});
+    harness::enqueue(srq.ring, abi::RecvWqe{1, 0, 0}, Sges{end.buffer.sge(0, 8)});
     quiet.driver.ring_recv(srq);
     server.send(request(PVRDMA_WR_SEND), {server.buffer.sge(0, 8)});
     EXPECT_EQ(end.outcomes(1), (Outcomes{{1, success}}));

@@ -110,7 +110,7 @@ private:
 
     // A CM message names the first PSN that its sender expects. Ours is 0.
     void bring_up(u32 qpn, u32 psn) {
-        abi::QpAttributes attributes = apps::attributes_towards({}, peer_, Qpn{peer_qpn_ = qpn});
+        abi::QpAttributes attributes = harness::attributes_towards({}, peer_, Qpn{peer_qpn_ = qpn});
         attributes.sq_psn = psn;
         station_.driver.bring_up(end_.qp, attributes);
     }

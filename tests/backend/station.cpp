@@ -5,8 +5,8 @@ namespace {
 
 pmd::DataPlane& plane() {
     static const auto started = [] {
-        apps::or_throw(pmd::start_eal({}));
-        return apps::or_throw(pmd::DataPlane::start({std::nullopt, std::nullopt}, pmd::Idle::sleep));
+        harness::or_throw(pmd::start_eal({}));
+        return harness::or_throw(pmd::DataPlane::start({std::nullopt, std::nullopt}, pmd::Idle::sleep));
     }();
     return *started;
 }
@@ -16,10 +16,10 @@ rm::GidClaims& claims() {
     return all;
 }
 
-std::unique_ptr<pmd::ServedDevice> open_device(u8 number, const StationOptions& options) {
+std::unique_ptr<daemon::ServedDevice> open_device(u8 number, const StationOptions& options) {
     const offload::Options card{card_name(), {Prefix::parse(options.managed).value()}};
-    return apps::or_throw(pmd::ServedDevice::open(plane(), fmt::format("vm{}", number), {{2, 0, 0, 0, 1, number}},
-                                                  wire::largest_path_mtu, card));
+    return harness::or_throw(daemon::ServedDevice::open(plane(), fmt::format("vm{}", number), {{2, 0, 0, 0, 1, number}},
+                                                        wire::largest_path_mtu, card));
 }
 
 abi::SendWqe addressed(abi::SendWqe wqe, const Gid& to, const Mac& mac, Qpn qpn, u32 qkey) {
@@ -72,13 +72,13 @@ Endpoint::Endpoint(Station& owner, const QpShape& shape)
     : station{owner},
       cq{station.driver.make_cq(4 * shape.depth)},
       qp{station.driver.make_qp(cq, cq, shape)},
-      buffer{station.driver.make_buffer(size, apps::all_access, 1000, true)} {
+      buffer{station.driver.make_buffer(size, harness::all_access, 1000, true)} {
     std::ranges::copy(pattern(size, raw(qp.number) + station.address.bytes[15] * 1000), buffer.bytes.begin());
 }
 
 void Endpoint::connect(const Endpoint& peer, const Rig::Tweak& tweak) {
     abi::QpAttributes attributes =
-        apps::attributes_towards(peer.station.device().mac, peer.station.address, peer.qp.number);
+        harness::attributes_towards(peer.station.device().mac, peer.station.address, peer.qp.number);
     attributes.qkey = qkey;
     if (tweak) tweak(attributes);
     station.driver.bring_up(qp, attributes);
@@ -91,12 +91,12 @@ void connect(Endpoint& one, Endpoint& other, const Rig::Tweak& tweak) {
 
 void Endpoint::send(const abi::SendWqe& wqe, const Sges& sges) {
     if (!eventually([this] { return qp.sq.has_room(); })) throw std::runtime_error{"the send ring stays full"};
-    apps::enqueue(qp.sq, wqe, sges);
+    harness::enqueue(qp.sq, wqe, sges);
     station.driver.ring_send(qp);
 }
 
 void Endpoint::expect(u64 wr_id, const Sges& sges) {
-    apps::enqueue(qp.rq, abi::RecvWqe{wr_id, 0, 0}, sges);
+    harness::enqueue(qp.rq, abi::RecvWqe{wr_id, 0, 0}, sges);
     station.driver.ring_recv(qp);
 }
 
@@ -128,7 +128,7 @@ MadEndpoint::MadEndpoint(Station& owner)
 
 void MadEndpoint::offer(u64 slot) {
     const Sges place{{raw(pages_.start) + slot * slot_size, slot_size, raw(key_)}};
-    apps::enqueue(qp_.rq, abi::RecvWqe{slot, 0, 0}, place);
+    harness::enqueue(qp_.rq, abi::RecvWqe{slot, 0, 0}, place);
     station_.driver.ring_recv(qp_);
 }
 
@@ -140,7 +140,7 @@ u32 MadEndpoint::send(ConstBytes mad, const Gid& to, const Mac& mac, u8 gid_inde
                      {raw(place) + header, static_cast<u32>(mad.size()) - header, raw(key_)}};
     abi::SendWqe wqe = addressed(request(PVRDMA_WR_SEND), to, mac, Qpn::gsi, abi::gsi_qkey);
     wqe.wr.ud.av.gid_index = gid_index;
-    apps::enqueue(qp_.sq, wqe, parts);
+    harness::enqueue(qp_.sq, wqe, parts);
     station_.driver.ring_send(qp_);
     return await_entry(send_cq_).status;
 }

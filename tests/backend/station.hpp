@@ -3,8 +3,8 @@
 
 #include <thread>
 
+#include "daemon/served_device.hpp"
 #include "emu/wire/mad.hpp"
-#include "pmd/served_device.hpp"
 #include "tests/support/rig.hpp"
 
 namespace pvroce::test {
@@ -42,8 +42,8 @@ public:
     Key dma_key();
 
     const Gid address;
-    const std::unique_ptr<pmd::ServedDevice> served;
-    apps::GuestDriver driver;
+    const std::unique_ptr<daemon::ServedDevice> served;
+    harness::GuestDriver driver;
 };
 
 // A QP with a CQ, and a buffer that is unaligned and lies in scattered pages.
@@ -99,7 +99,7 @@ private:
     DriverCq send_cq_;
     DriverCq recv_cq_;
     DriverQp qp_;
-    apps::Pages pages_;
+    harness::Pages pages_;
 };
 
 }  // namespace pvroce::test

@@ -5,9 +5,9 @@
 #include <random>
 #include <thread>
 
-#include "apps/pvroce-bench/workload.hpp"
 #include "emu/base/log.hpp"
 #include "emu/base/text.hpp"
+#include "harness/workload.hpp"
 
 namespace pvroce::churn {
 namespace {
@@ -70,10 +70,10 @@ public:
     void come_and_go() {
         keep_busy(target_);
         // It joins two groups, so one of them moves.
-        const apps::DriverQp bridge = driver_.make_qp(cqs_[0], cqs_[1], {});
+        const harness::DriverQp bridge = driver_.make_qp(cqs_[0], cqs_[1], {});
         driver_.allocate_from_second_region();
-        const apps::Buffer doomed = driver_.make_buffer(1 << 16);
-        const apps::DriverCq lost_cq = driver_.make_cq(64);
+        const harness::Buffer doomed = driver_.make_buffer(1 << 16);
+        const harness::DriverCq lost_cq = driver_.make_cq(64);
         driver_.make_qp(lost_cq, cqs_[2], {});
         keep_busy(target_);
         driver_.command(abi::DestroyQp{bridge.handle});
@@ -96,7 +96,7 @@ public:
         }};
         for (u32 round = 0; round < 16; ++round) {
             abi::SendWqe registration{.opcode = PVRDMA_WR_FAST_REG_MR};
-            registration.wr.fast_reg = {0, raw(pages_), 12, 16, 1 << 16, apps::all_access, raw(fast_key_)};
+            registration.wr.fast_reg = {0, raw(pages_), 12, 16, 1 << 16, harness::all_access, raw(fast_key_)};
             post(qps_[0], registration, source_.sge(0, 0));
             post(qps_[0], {.opcode = PVRDMA_WR_RDMA_READ, .wr = {.rdma = {source_.address(), raw(source_.key)}}},
                  {0, 1 << 16, raw(fast_key_)});
@@ -105,7 +105,7 @@ public:
             (void)driver_.try_command(abi::CreateCq{pages_, 0, 4, 2});
             (void)driver_.try_command(abi::CreateMr{0, 0, {}, driver_.pd, 0, abi::CreateMr::fast_registration, 128});
         }
-        const rm::Counters& counters = device_.device().counters;
+        const diag::Counters& counters = device_.device().counters;
         if (counters.cqs > quota.cqs - 1 || counters.mrs != quota.mrs - 1)
             throw std::runtime_error{"a guest's limit did not hold"};
     }
@@ -116,18 +116,18 @@ private:
         reinterpret_cast<volatile u32*>(page)[random() % 256] = random() % 2 == 0 ? random() : plausible;
     }
 
-    abi::QpAttributes towards(const apps::DriverQp& peer) {
-        return apps::attributes_towards(device_.device().mac, address_, peer.number);
+    abi::QpAttributes towards(const harness::DriverQp& peer) {
+        return harness::attributes_towards(device_.device().mac, address_, peer.number);
     }
 
-    void post(apps::DriverQp& qp, const abi::SendWqe& wqe, const abi::Sge& sge) {
+    void post(harness::DriverQp& qp, const abi::SendWqe& wqe, const abi::Sge& sge) {
         if (!qp.sq.has_room()) return;
-        apps::enqueue(qp.sq, wqe, {&sge, 1});
+        harness::enqueue(qp.sq, wqe, {&sge, 1});
         driver_.ring_send(qp);
     }
 
     // Each QP has a part of the target to itself.
-    void keep_busy(const apps::Buffer& target) {
+    void keep_busy(const harness::Buffer& target) {
         constexpr u32 size = 1 << 14;
         for (u32 count = 0; count < 32; ++count) {
             post(qps_[count % 4],
@@ -141,15 +141,15 @@ private:
     const Gid address_ = Gid::parse("198.51.100.1").value();
     std::mt19937_64 random_;
     rm::GidClaims claims_;
-    pmd::ServedDevice device_;
-    apps::GuestDriver driver_;
-    std::vector<apps::DriverCq> cqs_;
-    std::vector<apps::DriverQp> qps_;
+    daemon::ServedDevice device_;
+    harness::GuestDriver driver_;
+    std::vector<harness::DriverCq> cqs_;
+    std::vector<harness::DriverQp> qps_;
     Key fast_key_{};
-    apps::Pages fast_pages_{};
+    harness::Pages fast_pages_{};
     GuestAddress pages_{};
-    apps::Buffer source_{};
-    apps::Buffer target_{};
+    harness::Buffer source_{};
+    harness::Buffer target_{};
 };
 
 void run(std::chrono::seconds duration) {
@@ -158,7 +158,7 @@ void run(std::chrono::seconds duration) {
     pmd::start_eal({"--no-huge", "--no-shconf", "--no-telemetry", "--mbuf-pool-ops-name=visible"}).value();
     const auto plane = pmd::DataPlane::start({std::nullopt, std::nullopt}, pmd::Idle::sleep).value();
     plane->keeps_peers_together = false;
-    apps::Workload bystander{*plane, {.size = 10'000, .qps = 2, .depth = 4, .checked = true}};
+    harness::Workload bystander{*plane, {.size = 10'000, .qps = 2, .depth = 4, .checked = true}};
     std::atomic<u64> guests{0};
     const std::jthread restless{[&](const std::stop_token& token) {
         for (u64 seed = 0; !token.stop_requested(); guests = ++seed) {

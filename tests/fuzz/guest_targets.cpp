@@ -20,7 +20,7 @@ std::vector<Script> ring_seeds() {
     perform(guests, script, GuestAction::command);
     guests.pass({});
     require(
-        guests.a.cq.ring.refresh_tail() == 10 && guests.a.device.counters.total(&rm::Traffic::error_completions) == 0,
+        guests.a.cq.ring.refresh_tail() == 10 && guests.a.device.counters.total(&diag::Traffic::error_completions) == 0,
         "the valid work does not succeed");
     std::vector<Script> seeds{script};
     script.push_back(step(GuestAction::pass, 100));
@@ -45,12 +45,12 @@ std::vector<Script> command_seeds() {
     Guest& b = guests.b;
     const auto command = [](const auto& body) { return step(GuestAction::command, 1, Request::of(body)); };
     const auto move_to = [&](u32 qp, QpState state) { return command(ModifyQp{qp, qp_mask::state, {.state = state}}); };
-    apps::Pages pages{};
+    harness::Pages pages{};
     CreateQp qp = b.driver.describe_qp(b.cq, b.cq, {.depth = 4}, pages);
     qp.directory = b.directory;
     const u32 pd = b.driver.pd;
     const Step pause = step(GuestAction::pass, 1);
-    QpAttributes next = apps::attributes_towards(guests.a.device.mac, guests.a.address(0), guests.a.qps[0].number);
+    QpAttributes next = harness::attributes_towards(guests.a.device.mac, guests.a.address(0), guests.a.qps[0].number);
     next.state = QpState::rtr;
     const u32 to_rtr = qp_mask::state | qp_mask::address | qp_mask::path_mtu | qp_mask::dest_qpn | qp_mask::rq_psn |
                        qp_mask::max_dest_rd_atomic | qp_mask::min_rnr_timer;
@@ -58,7 +58,7 @@ std::vector<Script> command_seeds() {
         {command(QueryPort{1}), command(QueryPkey{1, 0}), command(CreateContext{}), command(DestroyContext{1}),
          command(CreatePd{}), command(DestroyPd{2}), command(UnbindGid{0}),
          command(BindGid{0, 0, 0, b.address(0), BindGid::roce_v2})},
-        {command(CreateMr{0, 8192, b.directory, pd, apps::all_access, 0, 2}), command(DestroyMr{1}), pause,
+        {command(CreateMr{0, 8192, b.directory, pd, harness::all_access, 0, 2}), command(DestroyMr{1}), pause,
          command(DestroyMr{3})},
         {command(CreateCq{b.directory, 0, 64, 2}), command(DestroyCq{2}),
          command(CreateSrq{b.directory, pd, 2, {4, 1, 0, 0}, 0}), command(ModifySrq{1, srq_mask::limit, {0, 0, 2, 0}}),
@@ -78,7 +78,7 @@ std::vector<Script> command_seeds() {
 // The guests have their work posted, and hear only what the input says.
 void run_packets(const Script& script) {
     Guests guests;
-    guests.faults.emplace_back(pmd::FaultSpec{.drop = 1});
+    guests.faults.emplace_back(diag::FaultSpec{.drop = 1});
     perform(guests, guests.valid_work(), GuestAction::command);
     guests.pass({});
     for (const Step& each : script)

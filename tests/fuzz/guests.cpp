@@ -4,14 +4,15 @@ namespace pvroce::fuzz {
 
 using namespace std::chrono_literals;
 
-Guest::Guest(apps::VirtualCore& core, u8 number, bool mapped_doorbells)
+Guest::Guest(harness::VirtualCore& core, u8 number, bool mapped_doorbells)
     : VirtualNode{core, number, ram_size, mapped_doorbells}, cq{driver.make_cq(64)}, srq{driver.make_srq(8, 2)} {
     qps.push_back(driver.make_qp(cq, cq, {.depth = 16, .sges = 2}));
     qps.push_back(driver.make_qp(cq, cq, {.depth = 4, .sges = 2, .srq = &srq}));
     qps.push_back(driver.make_qp(cq, cq, {abi::QpType::ud, 4, 2}));
     guarded = driver.allocate(size + 2 * page_size);
     directory = driver.directory_of({guarded.start + page_size, size / page_size});
-    key = driver.command(abi::CreateMr{start, size, directory, driver.pd, apps::all_access, 0, size / page_size}).lkey;
+    key =
+        driver.command(abi::CreateMr{start, size, directory, driver.pd, harness::all_access, 0, size / page_size}).lkey;
     dma_key =
         driver.command(abi::CreateMr{0, 0, {}, driver.pd, abi::access::local_write, abi::CreateMr::physical, 0}).lkey;
     fast_key = driver.command(abi::CreateMr{0, 0, {}, driver.pd, 0, abi::CreateMr::fast_registration, 4}).lkey;
@@ -30,7 +31,7 @@ Guests::Guests(bool mapped_doorbells) : a{*this, 1, mapped_doorbells}, b{*this, 
     for (const auto& [guest, peer] : {std::pair{&a, &b}, std::pair{&b, &a}}) {
         for (u8 index = 0; index < 4; ++index) {
             abi::QpAttributes attributes =
-                apps::attributes_towards(peer->device.mac, peer->address(index % 2), peer->qps[index].number);
+                harness::attributes_towards(peer->device.mac, peer->address(index % 2), peer->qps[index].number);
             attributes.address.sgid_index = index % 2;
             attributes.path_mtu = abi::mtu_code(256);
             attributes.sq_psn = attributes.rq_psn = mask_24_bits - 4;
@@ -45,8 +46,8 @@ Guests::Guests(bool mapped_doorbells) : a{*this, 1, mapped_doorbells}, b{*this, 
 
 void Guests::act(GuestAction action, const Step& step) {
     Guest& guest = step.operand % 2 == 0 ? a : b;
-    apps::GuestDriver& driver = guest.driver;
-    apps::DriverQp& qp = guest.qps[step.operand / 2 % 4];
+    harness::GuestDriver& driver = guest.driver;
+    harness::DriverQp& qp = guest.qps[step.operand / 2 % 4];
     abi::DriverRing& receives = qp.rq.depth() != 0 ? qp.rq : guest.srq.ring;
     const auto fill = [&step](abi::DriverRing& ring) {
         std::copy_n(step.bytes.begin(), std::min<std::size_t>(step.bytes.size(), ring.stride()),
@@ -68,7 +69,7 @@ void Guests::act(GuestAction action, const Step& step) {
     case GuestAction::lose:
         faults.clear();
         faults.emplace_back(
-            pmd::FaultSpec{.drop = first % 50 / 100.0, .duplicate = 0.05, .ecn = first % 3 / 10.0, .seed = second});
+            diag::FaultSpec{.drop = first % 50 / 100.0, .duplicate = 0.05, .ecn = first % 3 / 10.0, .seed = second});
         break;
     case GuestAction::command: driver.submit(step.as<abi::Request>(), response); break;
     case GuestAction::write_register:
@@ -114,7 +115,7 @@ Script Guests::valid_work() const {
         script.push_back(step(GuestAction::send, operand, wqe, abi::Sge{Guest::start, length, raw(key)}));
     };
     abi::SendWqe wqe{};
-    wqe.wr.fast_reg = {Guest::start, raw(b.directory), 12, 3, Guest::size, apps::all_access, raw(b.fast_key)};
+    wqe.wr.fast_reg = {Guest::start, raw(b.directory), 12, 3, Guest::size, harness::all_access, raw(b.fast_key)};
     send(1, wqe, PVRDMA_WR_FAST_REG_MR, 0, b.key);
     script.push_back(step(GuestAction::pass, 0));
     wqe.wr.rdma = {Guest::start, raw(b.fast_key), {}};
@@ -155,7 +156,7 @@ void Guests::finish() {
     pass(10ms);
     for (Guest* const guest : {&a, &b}) {
         guest->driver.device.reset();
-        const rm::Counters& counters = guest->device.counters;
+        const diag::Counters& counters = guest->device.counters;
         require(counters.qps + counters.cqs + counters.mrs + counters.clients == 0, "a reset left an object");
     }
     require(engine.deadline() == never && !engine.has_work(), "a reset left work on the core");

@@ -1,7 +1,7 @@
 // Two guests with connected QPs of each kind, and all that a guest or the wire can do to them.
 #pragma once
 
-#include "apps/pvroce-bench/virtual_network.hpp"
+#include "harness/virtual_network.hpp"
 #include "tests/fuzz/script.hpp"
 
 namespace pvroce::fuzz {
@@ -21,28 +21,28 @@ enum class GuestAction : u8 {
     count
 };
 
-class Guest : public apps::VirtualNode {
+class Guest : public harness::VirtualNode {
 public:
     // The address of an MR of three pages, which lies between two that the device must never touch.
     static constexpr u64 start = 0x10000;
     static constexpr u32 size = 3 * page_size;
     static constexpr u64 ram_size = 1 << 20;
 
-    Guest(apps::VirtualCore& core, u8 number, bool mapped_doorbells);
+    Guest(harness::VirtualCore& core, u8 number, bool mapped_doorbells);
     [[nodiscard]] bool guards_are_intact() const;
 
-    apps::DriverCq cq;
-    apps::DriverSrq srq;
+    harness::DriverCq cq;
+    harness::DriverSrq srq;
     // RC, RC on the SRQ, UD, and QP 1.
-    std::vector<apps::DriverQp> qps;
-    apps::Pages guarded{};
+    std::vector<harness::DriverQp> qps;
+    harness::Pages guarded{};
     GuestAddress directory{};
     Key key{};
     Key dma_key{};
     Key fast_key{};
 };
 
-class Guests : public apps::VirtualNetwork {
+class Guests : public harness::VirtualNetwork {
 public:
     explicit Guests(bool mapped_doorbells = false);
 

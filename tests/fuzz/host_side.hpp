@@ -1,13 +1,14 @@
 // The host device with one address and no interface, and its connection manager.
 #pragma once
 
-#include "apps/pvroce-bench/virtual_network.hpp"
-#include "emu/host/connection_manager.hpp"
+#include "emu/cm/connection_manager.hpp"
+#include "emu/host/addresses.hpp"
+#include "harness/virtual_network.hpp"
 #include "tests/fuzz/script.hpp"
 
 namespace pvroce::fuzz {
 
-struct HostSide : apps::VirtualNetwork {
+struct HostSide : harness::VirtualNetwork {
     HostSide() {
         adapters[1] = &adapter;
         (void)device.gids.replace({{address}});
@@ -21,13 +22,13 @@ struct HostSide : apps::VirtualNetwork {
     rm::Hardware hardware{device, adapter, *this};
     std::unique_ptr<host::Addresses> addresses =
         host::Addresses::follow(*events.loop, hardware, claims, {"none"}).value();
-    host::MadOwners owners;
-    std::deque<std::pair<host::Path, wire::Mad>> sent;
-    host::ConnectionManager cm{*events.loop,
-                               *addresses,
-                               owners,
-                               [this](const host::Path& path, const wire::Mad& mad) { sent.emplace_back(path, mad); },
-                               {{}, {}, {}, {}}};
+    cm::MadOwners owners;
+    std::deque<std::pair<cm::Path, wire::Mad>> sent;
+    cm::ConnectionManager cm{*events.loop,
+                             *addresses,
+                             owners,
+                             [this](const cm::Path& path, const wire::Mad& mad) { sent.emplace_back(path, mad); },
+                             {{}, {}, {}, {}}};
 };
 
 }  // namespace pvroce::fuzz

@@ -30,7 +30,7 @@ void keep_harmless(Data& message, const Mapping& scratch) {
 u64 play_program(const Script& script) {
     constexpr u64 ring_pages = 256;
     HostSide side;
-    rm::IncidentRouter incidents;
+    diag::IncidentRouter incidents;
     const Mapping scratch = Mapping::zeros(1 << 16).value();
     const Fd file = make_sealed_memfd("page", page_size).value();
     const host::Door door{side.hardware, *side.events.loop, side.events, incidents, *side.addresses, side.cm, file};
@@ -62,9 +62,9 @@ u64 play_program(const Script& script) {
     }
     if (connection) connection->close();
     side.events.loop->run_until([&connection] { return !connection; });
-    const rm::Counters& counters = side.device.counters;
+    const diag::Counters& counters = side.device.counters;
     require(counters.qps + counters.cqs + counters.mrs + counters.clients == 0, "an object outlived its program");
-    return counters.total(&rm::Traffic::completions) - counters.total(&rm::Traffic::error_completions);
+    return counters.total(&diag::Traffic::completions) - counters.total(&diag::Traffic::error_completions);
 }
 
 void run_host(const Script& script) { play_program(script); }
@@ -81,7 +81,7 @@ Script talk_to_self(abi::QpType type) {
     using namespace abi;
     namespace bit = qp_mask;
     const auto page = [](u64 number) { return GuestAddress{number * page_size}; };
-    QpAttributes attributes = apps::attributes_towards({{2, 0, 0, 0, 0, 1}}, HostSide::address, Qpn{17});
+    QpAttributes attributes = harness::attributes_towards({{2, 0, 0, 0, 0, 1}}, HostSide::address, Qpn{17});
     const auto move_to = [&](QpState state, u32 mask, u32 if_reliable) {
         attributes.state = state;
         return request_of(ModifyQp{1, bit::state | mask | (type == QpType::rc ? if_reliable : 0), attributes});
@@ -96,7 +96,7 @@ Script talk_to_self(abi::QpType type) {
             request_of(CreatePd{}),
             request_of(abi::host::CreateChannel{}),
             request_of(abi::host::CreateCq{{page(16), 0, 16, 2}, 1}),
-            request_of(abi::host::RegisterMr{0, 4096, 0, 1, apps::all_access | access::bind_window, 0}),
+            request_of(abi::host::RegisterMr{0, 4096, 0, 1, harness::all_access | access::bind_window, 0}),
             request_of(abi::host::CreateWindow{1, 2}),
             request_of(CreateQp{.directory = page(20),
                                 .pd = 1,

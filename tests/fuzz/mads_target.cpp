@@ -28,7 +28,7 @@ std::optional<std::size_t> id_offset(u32 code) {
 u32 converse(const Script& script) {
     HostSide side;
     Fd pipe;
-    host::CmChannel& channel = *side.cm.open_channel(0, {}, pipe).value();
+    cm::CmChannel& channel = *side.cm.open_channel(0, {}, pipe).value();
     // A command names an id by its place here.
     std::vector<u32> ids;
     u64 next_event = 1;
@@ -52,8 +52,8 @@ u32 converse(const Script& script) {
         }
         for (; channel.pending() != 0; ++next_event) {
             const auto event = side.cm.fetch_event(channel, next_event);
-            if (event && event->event == raw(host::CmEventType::connect_request)) ids.push_back(event->id);
-            if (event && event->event == raw(host::CmEventType::established)) ++established;
+            if (event && event->event == raw(cm::CmEventType::connect_request)) ids.push_back(event->id);
+            if (event && event->event == raw(cm::CmEventType::established)) ++established;
         }
     }
     side.cm.close_channel(channel);

@@ -1,10 +1,10 @@
 # scripts/test and scripts/fuzz build these with clang and its sanitizers.
-executable('churn', 'churn.cpp', dependencies: [bench, dpdk], override_options: unoptimised, build_by_default: false)
+executable('churn', 'churn.cpp', dependencies: [harness, dpdk], override_options: unoptimised, build_by_default: false)
 
 executable(
   'fuzzer',
   'main.cpp', 'guests.cpp', 'guest_targets.cpp', 'host_target.cpp', 'mads_target.cpp', 'vfio_target.cpp',
-  dependencies: bench,
+  dependencies: harness,
   override_options: unoptimised,
   link_args: '-fsanitize=fuzzer',
   build_by_default: false,

@@ -1,8 +1,8 @@
 // vfio-user messages, over the real socket.
 #include <sys/socket.h>
 
-#include "apps/pvroce-bench/virtual_core.hpp"
 #include "emu/vfio/server.hpp"
+#include "harness/virtual_core.hpp"
 #include "tests/fuzz/script.hpp"
 
 namespace pvroce::fuzz {
@@ -15,7 +15,7 @@ constexpr u64 vfio_ram = 1 << 16;
 void run_vfio(const Script& script) {
     const std::string path = fmt::format("fuzz-{}.vfio", getpid());
     InlineLoop events;
-    apps::VirtualCore core;
+    harness::VirtualCore core;
     rm::Device device{"guest", {{2, 0, 0, 0, 0, 1}}, wire::largest_path_mtu};
     roce::Adapter adapter{device, core, core.engines};
     vfio::Server server{*events.loop,

@@ -50,7 +50,7 @@ public:
 
     test::Program program;
     // For RC, and for UC and UD, whose duplicates would take the receives of the others.
-    std::array<std::optional<apps::DriverSrq>, 2> srqs;
+    std::array<std::optional<harness::DriverSrq>, 2> srqs;
     // By wr_id. One that has completed successfully is empty.
     std::vector<std::optional<Sges>> receives;
 

@@ -3,7 +3,7 @@
 namespace pvroce::sim {
 namespace {
 
-using rm::RegionKind;
+using queue::RegionKind;
 
 constexpr u32 most_requests = 24;
 // At the smallest MTU, more than a window, and more than two pieces of a READ.
@@ -192,7 +192,7 @@ void Script::revoke(const Lease& lease, const std::function<void()>& then) {
     if (lease.kind == RegionKind::fixed) {
         // A turn first, so that under traffic it comes part of the way through.
         receiver_.program.adapter.cores().run_on(random_() % receiver_.program.adapter.cores().count(), [] {});
-        apps::or_throw(receiver_.program.client.destroy_mr(lease.region.handle));
+        harness::or_throw(receiver_.program.client.destroy_mr(lease.region.handle));
         return then();
     }
     const RequestPointer revocation =

@@ -19,7 +19,7 @@ public:
 private:
     // A key that the receiver has made for one request.
     struct Lease {
-        rm::RegionKind kind;
+        queue::RegionKind kind;
         test::Mr region;
         Key key;
     };

@@ -15,7 +15,7 @@ struct Connection {
           streams{Stream{ends[0], ends[1], conditions, record}, Stream{ends[1], ends[0], conditions, record}},
           scripts{Script{streams[0], streams[1], random, record, random() % 3 == 0},
                   Script{streams[1], streams[0], random, record, false}} {
-        abi::QpAttributes attributes = apps::attributes_towards({}, {}, {});
+        abi::QpAttributes attributes = harness::attributes_towards({}, {}, {});
         attributes.address.sgid_index = chosen.gid_index;
         attributes.path_mtu = abi::mtu_code(chosen.path_mtu);
         attributes.sq_psn = attributes.rq_psn = random() % 2 == 0 ? mask_24_bits - random() % 100 : random();
@@ -45,7 +45,7 @@ struct Connection {
     std::array<Script, 2> scripts;
 };
 
-pmd::FaultSpec choose_faults(Random& random) {
+diag::FaultSpec choose_faults(Random& random) {
     const auto percent = [&random](u64 most) { return static_cast<double>(random() % (most + 1)) / 100; };
     const auto sometimes = [&random](double value) { return random() % 4 == 0 ? value : 0; };
     return {.drop = percent(20),
@@ -160,8 +160,8 @@ private:
                 node.expect_anything(unfinished.value_or(Sges{}));
             node.check_all(record_);
             for (const abi::Event event : node.program.events) record_.mix(raw(event));
-            record_.counts["packets"] += node.program.device.counters.total(&rm::Traffic::tx_packets);
-            record_.counts["resent"] += node.program.device.counters.total(&rm::Traffic::retransmissions);
+            record_.counts["packets"] += node.program.device.counters.total(&diag::Traffic::tx_packets);
+            record_.counts["resent"] += node.program.device.counters.total(&diag::Traffic::retransmissions);
         }
     }
 

@@ -8,8 +8,8 @@ namespace {
         fmt::format("{} failed with status {}: {}", what, entry.status, causes.at(entry.vendor_err).name)};
 }
 
-apps::DriverSrq* srq_for(Node& node, abi::QpType type) {
-    std::optional<apps::DriverSrq>& srq = node.srqs[type == abi::QpType::rc ? 0 : 1];
+harness::DriverSrq* srq_for(Node& node, abi::QpType type) {
+    std::optional<harness::DriverSrq>& srq = node.srqs[type == abi::QpType::rc ? 0 : 1];
     if (!srq) srq = node.program.make_srq(4 * End::depth);
     return &*srq;
 }
@@ -55,14 +55,14 @@ void Stream::post_receives() {
             to.node.program.post_receive(to.qp, id, sges);
             receives_.push_back(id);
         } else {
-            apps::enqueue(to.srq->ring, abi::RecvWqe{id}, sges);
+            harness::enqueue(to.srq->ring, abi::RecvWqe{id}, sges);
             to.srq->ring.publish_tail();
         }
     }
 }
 
 void Stream::check_completions(Duration time) {
-    const auto take = [&](apps::DriverCq& cq) {
+    const auto take = [&](harness::DriverCq& cq) {
         const auto entry = cq.poll();
         if (!entry) return entry;
         for (const u64 value : std::bit_cast<std::array<u64, 8>>(*entry)) record_.mix(value);

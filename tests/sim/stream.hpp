@@ -46,10 +46,10 @@ struct End {
     End(Node& owner, abi::QpType type, bool uses_srq);
 
     Node& node;
-    apps::DriverSrq* srq = nullptr;
-    apps::DriverCq send_cq;
-    apps::DriverCq recv_cq;
-    apps::DriverQp qp;
+    harness::DriverSrq* srq = nullptr;
+    harness::DriverCq send_cq;
+    harness::DriverCq recv_cq;
+    harness::DriverQp qp;
 };
 
 class Stream;

@@ -3,7 +3,7 @@
 namespace pvroce::test {
 namespace {
 
-using apps::or_throw;
+using harness::or_throw;
 
 constexpr u64 heap_start = abi::host::queues_offset + ProgramMemory::ring_bytes;
 
@@ -66,8 +66,8 @@ Program::Program(SteppedCores& cores, ProgramMemory& own, u8 number)
 
 Program::~Program() { (void)cores_.roce_switch().remove(adapter); }
 
-apps::Pages Program::allocate(u64 pages) {
-    const apps::Pages taken{GuestAddress{next_}, static_cast<u32>(pages)};
+harness::Pages Program::allocate(u64 pages) {
+    const harness::Pages taken{GuestAddress{next_}, static_cast<u32>(pages)};
     next_ += pages * page_size;
     if (next_ > heap_start) throw std::runtime_error{"the program's room for rings is used up"};
     // The indices and the arm word.
@@ -75,7 +75,9 @@ apps::Pages Program::allocate(u64 pages) {
     return taken;
 }
 
-u8* Program::at(apps::Pages pages, u64 index) const { return memory.arena->at(raw(pages.start) + index * page_size); }
+u8* Program::at(harness::Pages pages, u64 index) const {
+    return memory.arena->at(raw(pages.start) + index * page_size);
+}
 
 std::vector<GuestAddress> Program::pages_of(Bytes bytes) const {
     const u64 start = bytes.data() - memory.heap.data();
@@ -89,7 +91,7 @@ Mr Program::register_mr(Bytes bytes, Reach reach) {
     const u64 start = address_of(bytes.data());
     auto region = std::make_unique<rm::Region>();
     region->grant = {.valid = true,
-                     .access = apps::all_access | abi::access::bind_window,
+                     .access = harness::all_access | abi::access::bind_window,
                      .start = start,
                      .length = bytes.size(),
                      .position = reach == Reach::page_list ? start % page_size : start};
@@ -103,10 +105,10 @@ Mr Program::register_mr(Bytes bytes, Reach reach) {
     return {added->grant.key, added->handle};
 }
 
-Mr Program::make_region(rm::RegionKind kind) {
+Mr Program::make_region(queue::RegionKind kind) {
     auto region = std::make_unique<rm::Region>();
     region->kind = kind;
-    if (kind == rm::RegionKind::fast)
+    if (kind == queue::RegionKind::fast)
         region->layout = {memory.arena->ram, mem::PageList(abi::limits::fast_registration_pages)};
     const rm::Region* const added = or_throw(client.add_region(pd_, std::move(region)));
     return {added->grant.key, added->handle};
@@ -114,7 +116,7 @@ Mr Program::make_region(rm::RegionKind kind) {
 
 abi::SendWqe Program::fast_registration(Key key, Bytes bytes) {
     const std::vector<GuestAddress> pages = pages_of(bytes);
-    const apps::Pages directory = allocate(2);
+    const harness::Pages directory = allocate(2);
     store(at(directory), directory.start + page_size);
     std::memcpy(at(directory, 1), pages.data(), pages.size() * sizeof(GuestAddress));
     abi::SendWqe wqe{.opcode = PVRDMA_WR_FAST_REG_MR};
@@ -123,31 +125,31 @@ abi::SendWqe Program::fast_registration(Key key, Bytes bytes) {
                        std::countr_zero(page_size),
                        static_cast<u32>(pages.size()),
                        static_cast<u32>(bytes.size()),
-                       apps::all_access,
+                       harness::all_access,
                        raw(key)};
     return wqe;
 }
 
-apps::DriverCq Program::make_cq(u32 depth) {
-    const apps::Pages pages = allocate(1 + abi::ring_pages(depth, sizeof(abi::Cqe)));
+harness::DriverCq Program::make_cq(u32 depth) {
+    const harness::Pages pages = allocate(1 + abi::ring_pages(depth, sizeof(abi::Cqe)));
     return {or_throw(verbs_.run(abi::CreateCq{pages.start, 0, depth, pages.count})).handle,
             pages,
             {at(pages), abi::host_layout.recv, at(pages, 1), depth, sizeof(abi::Cqe)}};
 }
 
-apps::DriverSrq Program::make_srq(u32 depth) {
+harness::DriverSrq Program::make_srq(u32 depth) {
     const u32 stride = abi::recv_stride(max_sges);
-    const apps::Pages pages = allocate(1 + abi::ring_pages(depth, stride));
+    const harness::Pages pages = allocate(1 + abi::ring_pages(depth, stride));
     return {or_throw(verbs_.run(abi::CreateSrq{pages.start, pd_, pages.count, {depth, max_sges, 0, 0}, 0})).handle,
             {at(pages), abi::host_layout.recv, at(pages, 1), depth, stride}};
 }
 
-apps::DriverQp Program::make_qp(abi::QpType type, const apps::DriverCq& send_cq, const apps::DriverCq& recv_cq,
-                                u32 depth, const apps::DriverSrq* srq) {
+harness::DriverQp Program::make_qp(abi::QpType type, const harness::DriverCq& send_cq, const harness::DriverCq& recv_cq,
+                                   u32 depth, const harness::DriverSrq* srq) {
     const u32 send_stride = abi::send_stride(max_sges, max_inline);
     const u32 recv_stride = abi::recv_stride(max_sges);
     const u32 send_pages = abi::ring_pages(depth, send_stride);
-    const apps::Pages pages = allocate(1 + send_pages + abi::ring_pages(depth, recv_stride));
+    const harness::Pages pages = allocate(1 + send_pages + abi::ring_pages(depth, recv_stride));
     const auto reply = or_throw(verbs_.run(abi::CreateQp{.directory = pages.start,
                                                          .pd = pd_,
                                                          .send_cq = send_cq.handle,
@@ -165,14 +167,14 @@ apps::DriverQp Program::make_qp(abi::QpType type, const apps::DriverCq& send_cq,
             {at(pages), abi::host_layout.recv, at(pages, 1 + send_pages), depth, recv_stride}};
 }
 
-void Program::connect(const apps::DriverQp& qp, const Program& peer, Qpn peer_qp, abi::QpAttributes attributes) {
+void Program::connect(const harness::DriverQp& qp, const Program& peer, Qpn peer_qp, abi::QpAttributes attributes) {
     attributes.dest_qpn = raw(peer_qp);
     attributes.address.dmac = peer.device.mac;
     attributes.address.dgid = peer.address(attributes.address.sgid_index);
     bring_up(qp, attributes);
 }
 
-void Program::bring_up(const apps::DriverQp& qp, abi::QpAttributes attributes) {
+void Program::bring_up(const harness::DriverQp& qp, abi::QpAttributes attributes) {
     namespace bit = abi::qp_mask;
     constexpr u32 only_rc = bit::max_dest_rd_atomic | bit::min_rnr_timer | bit::timeout | bit::retry_count |
                             bit::rnr_retry | bit::max_rd_atomic;
@@ -183,34 +185,34 @@ void Program::bring_up(const apps::DriverQp& qp, abi::QpAttributes attributes) {
     }
 }
 
-void Program::set_state(const apps::DriverQp& qp, abi::QpState state) {
+void Program::set_state(const harness::DriverQp& qp, abi::QpState state) {
     or_throw(client.modify_qp(qp.handle, abi::qp_mask::state, {.state = state}));
 }
 
-void Program::ring(const apps::DriverQp& qp, bool (*is_needed)(u32 status)) const {
+void Program::ring(const harness::DriverQp& qp, bool (*is_needed)(u32 status)) const {
     const u32 status = abi::word_at(memory.arena->at(abi::host::status_offset(qp.handle)), 0);
     if (is_needed(status)) client.ring(status & abi::qp_status::core_mask, qp.handle);
 }
 
-void Program::arm_for_solicited(const apps::DriverCq& cq) const {
+void Program::arm_for_solicited(const harness::DriverCq& cq) const {
     abi::word_at(at(cq.pages), abi::host_arm_offset) = abi::cq_arm::solicited;
 }
 
-void Program::post(apps::DriverQp& qp, const abi::SendWqe& wqe, std::span<const abi::Sge> sges) {
-    apps::enqueue(qp.sq, wqe, sges);
+void Program::post(harness::DriverQp& qp, const abi::SendWqe& wqe, std::span<const abi::Sge> sges) {
+    harness::enqueue(qp.sq, wqe, sges);
     qp.sq.publish_tail();
     ring(qp, abi::qp_status::send_needs_doorbell);
 }
 
-void Program::post_inline(apps::DriverQp& qp, abi::SendWqe wqe, ConstBytes data) {
+void Program::post_inline(harness::DriverQp& qp, abi::SendWqe wqe, ConstBytes data) {
     wqe.send_flags |= abi::send_flag::inline_data;
     wqe.total_len = static_cast<u32>(data.size());
     std::ranges::copy(data, qp.sq.slot(qp.sq.tail) + sizeof wqe);
     post(qp, wqe, {});
 }
 
-void Program::post_receive(apps::DriverQp& qp, u64 id, std::span<const abi::Sge> sges) {
-    apps::enqueue(qp.rq, abi::RecvWqe{id}, sges);
+void Program::post_receive(harness::DriverQp& qp, u64 id, std::span<const abi::Sge> sges) {
+    harness::enqueue(qp.rq, abi::RecvWqe{id}, sges);
     qp.rq.publish_tail();
     ring(qp, abi::qp_status::recv_needs_doorbell);
 }

@@ -2,8 +2,8 @@
 // data, UC, windows and copied memory as well as page lists and fast registration.
 #pragma once
 
-#include "apps/pvroce-bench/guest_driver.hpp"
 #include "emu/host/arena.hpp"
+#include "harness/guest_driver.hpp"
 #include "tests/support/stepped_cores.hpp"
 
 namespace pvroce::test {
@@ -38,7 +38,7 @@ struct Mr {
     u32 handle;
 };
 
-class Program final : rm::EventSink {
+class Program final : queue::EventSink {
 public:
     static constexpr u32 max_inline = 256;
     static constexpr u32 max_sges = 3;
@@ -52,24 +52,24 @@ public:
     // With page lists, the bytes are in the heap.
     Mr register_mr(Bytes bytes, Reach reach);
     // A window or a fast-registration MR.
-    Mr make_region(rm::RegionKind kind);
+    Mr make_region(queue::RegionKind kind);
     // A request that points a fast-registration MR at part of the heap.
     abi::SendWqe fast_registration(Key key, Bytes bytes);
-    apps::DriverCq make_cq(u32 depth);
-    apps::DriverSrq make_srq(u32 depth);
-    apps::DriverQp make_qp(abi::QpType type, const apps::DriverCq& send_cq, const apps::DriverCq& recv_cq, u32 depth,
-                           const apps::DriverSrq* srq = nullptr);
-    void bring_up(const apps::DriverQp& qp, abi::QpAttributes attributes);
+    harness::DriverCq make_cq(u32 depth);
+    harness::DriverSrq make_srq(u32 depth);
+    harness::DriverQp make_qp(abi::QpType type, const harness::DriverCq& send_cq, const harness::DriverCq& recv_cq,
+                              u32 depth, const harness::DriverSrq* srq = nullptr);
+    void bring_up(const harness::DriverQp& qp, abi::QpAttributes attributes);
     // The attributes' GID index chooses the peer's address too.
-    void connect(const apps::DriverQp& qp, const Program& peer, Qpn peer_qp, abi::QpAttributes attributes);
-    void set_state(const apps::DriverQp& qp, abi::QpState state);
-    [[nodiscard]] u32 core_of(const apps::DriverQp& qp) const { return client.qps.find(qp.handle)->core; }
+    void connect(const harness::DriverQp& qp, const Program& peer, Qpn peer_qp, abi::QpAttributes attributes);
+    void set_state(const harness::DriverQp& qp, abi::QpState state);
+    [[nodiscard]] u32 core_of(const harness::DriverQp& qp) const { return client.qps.find(qp.handle)->core; }
     [[nodiscard]] Gid address(u32 index) const { return device.gids.at(index)->gid; }
 
-    void arm_for_solicited(const apps::DriverCq& cq) const;
-    void post(apps::DriverQp& qp, const abi::SendWqe& wqe, std::span<const abi::Sge> sges);
-    void post_inline(apps::DriverQp& qp, abi::SendWqe wqe, ConstBytes data);
-    void post_receive(apps::DriverQp& qp, u64 id, std::span<const abi::Sge> sges);
+    void arm_for_solicited(const harness::DriverCq& cq) const;
+    void post(harness::DriverQp& qp, const abi::SendWqe& wqe, std::span<const abi::Sge> sges);
+    void post_inline(harness::DriverQp& qp, abi::SendWqe wqe, ConstBytes data);
+    void post_receive(harness::DriverQp& qp, u64 id, std::span<const abi::Sge> sges);
 
     ProgramMemory& memory;
     rm::Device device;
@@ -81,10 +81,10 @@ public:
 private:
     void notify_cq(u32 /*handle*/, u32 /*channel*/) override { ++notifications; }
     void raise(abi::Event event, u32 /*handle*/) override { events.push_back(event); }
-    apps::Pages allocate(u64 pages);
-    [[nodiscard]] u8* at(apps::Pages pages, u64 index = 0) const;
+    harness::Pages allocate(u64 pages);
+    [[nodiscard]] u8* at(harness::Pages pages, u64 index = 0) const;
     [[nodiscard]] std::vector<GuestAddress> pages_of(Bytes bytes) const;
-    void ring(const apps::DriverQp& qp, bool (*is_needed)(u32 status)) const;
+    void ring(const harness::DriverQp& qp, bool (*is_needed)(u32 status)) const;
 
     SteppedCores& cores_;
     pvrdma::Verbs verbs_;

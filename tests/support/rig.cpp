@@ -67,15 +67,15 @@ End::End(Node& owner, const QpShape& shape, u64 buffer_size)
     : node{owner},
       cq{node.driver.make_cq(4 * shape.depth)},
       qp{node.driver.make_qp(cq, cq, shape)},
-      buffer{node.driver.make_buffer(buffer_size, apps::all_access, 0, true)} {}
+      buffer{node.driver.make_buffer(buffer_size, harness::all_access, 0, true)} {}
 
 void End::send(const abi::SendWqe& wqe, const Sges& sges) {
-    apps::enqueue(qp.sq, wqe, sges);
+    harness::enqueue(qp.sq, wqe, sges);
     node.driver.ring_send(qp);
 }
 
 void End::expect(u64 wr_id, const Sges& sges) {
-    apps::enqueue(qp.rq, abi::RecvWqe{wr_id, 0, 0}, sges);
+    harness::enqueue(qp.rq, abi::RecvWqe{wr_id, 0, 0}, sges);
     node.driver.ring_recv(qp);
 }
 
@@ -93,7 +93,7 @@ std::vector<u32> End::statuses() {
 
 void Rig::connect(End& one, End& other, const Tweak& tweak) {
     for (const auto& [end, peer] : {std::pair{&one, &other}, std::pair{&other, &one}}) {
-        abi::QpAttributes attributes = apps::attributes_towards(peer->node.device.mac, {}, peer->qp.number);
+        abi::QpAttributes attributes = harness::attributes_towards(peer->node.device.mac, {}, peer->qp.number);
         attributes.path_mtu = abi::mtu_code(mtu);
         attributes.sq_psn = attributes.rq_psn = first_psn;
         if (tweak) tweak(attributes);

@@ -5,15 +5,15 @@
 
 #include <deque>
 
-#include "apps/pvroce-bench/virtual_core.hpp"
+#include "harness/virtual_core.hpp"
 
 namespace pvroce::test {
 
 using namespace std::chrono_literals;
-using apps::Buffer;
-using apps::DriverCq;
-using apps::DriverQp;
-using apps::QpShape;
+using harness::Buffer;
+using harness::DriverCq;
+using harness::DriverQp;
+using harness::QpShape;
 using wire::Operation;
 
 using Data = std::vector<u8>;
@@ -38,7 +38,7 @@ struct Frame {
 
 class Rig;
 
-class Node : public apps::VirtualNode {
+class Node : public harness::VirtualNode {
 public:
     Node(Rig& rig, u8 number, bool mapped_doorbells = false);
 
@@ -74,7 +74,7 @@ struct End {
     Buffer buffer;
 };
 
-class Rig : public apps::VirtualCore {
+class Rig : public harness::VirtualCore {
 public:
     using Tweak = std::function<void(abi::QpAttributes&)>;
 
@@ -91,7 +91,7 @@ public:
     static Data forge(const End& from, const End& to, wire::Headers headers, ConstBytes payload = {});
     void inject(const End& from, const End& to, Operation operation, wire::Headers headers, ConstBytes payload = {});
 
-    void report(const rm::Incident& incident) override { explanations.push_back(explain(incident.fault)); }
+    void report(const diag::Incident& incident) override { explanations.push_back(explain(incident.fault)); }
 
     // Returns whether a frame gets through.
     std::function<bool(const Frame&)> link = [](const Frame&) { return true; };

@@ -2,14 +2,14 @@
 
 #include <sys/epoll.h>
 
-#include "apps/pvroce-bench/guest_driver.hpp"
+#include "harness/guest_driver.hpp"
 
 namespace pvroce::test {
 
 SteppedCores::SteppedCores(const PortMaker& make_uplink) {
-    [[maybe_unused]] static const auto eal = apps::or_throw(pmd::start_eal({}));
+    [[maybe_unused]] static const auto eal = harness::or_throw(pmd::start_eal({}));
     if (make_uplink) fabric_.port = make_uplink(*this);
-    apps::or_throw(fabric_.prepare(most));
+    harness::or_throw(fabric_.prepare(most));
     for (u32 id = 0; id < most; ++id) {
         cores_.push_back(std::make_unique<pmd::PollCore>(fabric_, id, Fd{epoll_create1(EPOLL_CLOEXEC)}));
         engines_.push_back(&cores_.back()->engine());
@@ -64,10 +64,10 @@ bool SteppedCores::is_silent() {
     });
 }
 
-void SteppedCores::set_faults(const std::vector<pmd::FaultSpec>& faults) {
+void SteppedCores::set_faults(const std::vector<diag::FaultSpec>& faults) {
     fabric_.instruments.change(*this, [&faults](pmd::Instruments::Set& set) {
         set.faults.clear();
-        for (const pmd::FaultSpec& spec : faults) set.faults.push_back(std::make_shared<pmd::FaultRule>(spec));
+        for (const diag::FaultSpec& spec : faults) set.faults.push_back(std::make_shared<diag::FaultRule>(spec));
     });
 }
 

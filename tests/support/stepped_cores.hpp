@@ -24,13 +24,13 @@ public:
     void unwatch(rm::Client& client, u32 core) override { cores_[core]->unwatch(client); }
     void wake(u32 /*core*/) override {}
     void wake_for(const rm::Client& client, u32 core) override { cores_[core]->wake_for(client); }
-    void report(const rm::Incident& /*incident*/) override {}
+    void report(const diag::Incident& /*incident*/) override {}
 
     // Throws if the cores never let time go on.
     void pass(Duration duration);
     // Whether nothing more will happen by itself.
     [[nodiscard]] bool is_silent();
-    void set_faults(const std::vector<pmd::FaultSpec>& faults);
+    void set_faults(const std::vector<diag::FaultSpec>& faults);
     void use_fast_paths(bool uses);
 
     [[nodiscard]] pmd::PollCore& core(u32 id) const { return *cores_[id]; }

@@ -19,19 +19,19 @@ struct Cores : testing::Test {
     };
 
     // A CQ whose QPs will be on that core.
-    apps::DriverCq cq_on(Program& program, u32 core) {
+    harness::DriverCq cq_on(Program& program, u32 core) {
         const std::optional<u32> stalled = std::exchange(cores.stalled, 1 - core);
-        const apps::DriverCq cq = program.make_cq(16'384);
+        const harness::DriverCq cq = program.make_cq(16'384);
         EXPECT_EQ(program.core_of(program.make_qp(abi::QpType::rc, cq, cq, 1)), core);
         cores.stalled = stalled;
         return cq;
     }
 
     // With an ACK timeout of 1 ms, and no retry to spend.
-    std::array<apps::DriverQp, 2> connect(const apps::DriverCq& near_cq, const apps::DriverCq& far_cq) {
+    std::array<harness::DriverQp, 2> connect(const harness::DriverCq& near_cq, const harness::DriverCq& far_cq) {
         const std::array qps{near.program.make_qp(abi::QpType::rc, near_cq, near_cq, 1),
                              far.program.make_qp(abi::QpType::rc, far_cq, far_cq, 1)};
-        abi::QpAttributes attributes = apps::attributes_towards({}, {}, {});
+        abi::QpAttributes attributes = harness::attributes_towards({}, {}, {});
         attributes.path_mtu = abi::mtu_code(256);
         attributes.timeout = 8;
         attributes.retry_count = 0;
@@ -40,13 +40,13 @@ struct Cores : testing::Test {
         return qps;
     }
 
-    static void post(Side& from, const Side& to, apps::DriverQp& qp, u32 opcode, u32 length) {
+    static void post(Side& from, const Side& to, harness::DriverQp& qp, u32 opcode, u32 length) {
         abi::SendWqe wqe{.opcode = opcode, .send_flags = abi::send_flag::signaled};
         wqe.wr.rdma = {reinterpret_cast<u64>(to.memory.heap.data()), raw(to.mr.key), {}};
         from.program.post(qp, wqe, std::array{sge_of({from.memory.heap.data(), length}, from.mr.key)});
     }
 
-    static std::map<u32, u32> statuses(apps::DriverCq& cq) {
+    static std::map<u32, u32> statuses(harness::DriverCq& cq) {
         std::map<u32, u32> counts;
         while (const auto entry = cq.poll()) ++counts[entry->status];
         return counts;
@@ -60,14 +60,14 @@ struct Cores : testing::Test {
 
 // The parameter is the core of the far ends. The near ones are on core 0.
 struct BusyQps : Cores, testing::WithParamInterface<u32> {
-    apps::DriverCq near_cq = cq_on(near.program, 0);
-    apps::DriverCq far_cq = cq_on(far.program, GetParam());
+    harness::DriverCq near_cq = cq_on(near.program, 0);
+    harness::DriverCq far_cq = cq_on(far.program, GetParam());
 };
 INSTANTIATE_TEST_SUITE_P(, BusyQps, testing::Values(0, 1));
 
 TEST_P(BusyQps, SixteenThousandSpendNoRetryWhileTheyWaitTheirTurn) {
     constexpr u32 pairs = 8000;
-    std::vector<std::array<apps::DriverQp, 2>> all;
+    std::vector<std::array<harness::DriverQp, 2>> all;
     all.reserve(pairs);
     for (u32 count = 0; count < pairs; ++count) all.push_back(connect(near_cq, far_cq));
     // Each is longer than a quantum, so it waits again half way.
@@ -93,11 +93,11 @@ TEST_P(BusyQps, APeerThatIsReallySilentStillTimesOutOnTime) {
 
 TEST_F(Cores, AStalledCoreHoldsUpOnlyTheQpsThatSendToIt) {
     constexpr u32 pairs = 200;
-    apps::DriverCq held_cq = cq_on(near.program, 0);
-    apps::DriverCq free_cq = cq_on(near.program, 0);
-    const apps::DriverCq stalled_cq = cq_on(far.program, 1);
+    harness::DriverCq held_cq = cq_on(near.program, 0);
+    harness::DriverCq free_cq = cq_on(near.program, 0);
+    const harness::DriverCq stalled_cq = cq_on(far.program, 1);
     auto bystander = connect(free_cq, cq_on(far.program, 0));
-    std::vector<std::array<apps::DriverQp, 2>> held;
+    std::vector<std::array<harness::DriverQp, 2>> held;
     held.reserve(pairs);
     for (u32 count = 0; count < pairs; ++count) held.push_back(connect(held_cq, stalled_cq));
 
@@ -120,7 +120,7 @@ TEST_F(Cores, IdleClientsAreNotPolledAndTheirNextPostIsStillSeen) {
 
     std::vector<abi::Doorbells> doorbells(200);
     std::deque<rm::Client> idle;
-    apps::DriverCq cq = near.program.make_cq(4);
+    harness::DriverCq cq = near.program.make_cq(4);
     auto [one, other] = connect(cq, far.program.make_cq(4));
     for (abi::Doorbells& own : doorbells) {
         rm::Client& client = idle.emplace_back(rm::Hardware{near.program.device, near.program.adapter, cores},

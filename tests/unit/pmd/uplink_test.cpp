@@ -11,7 +11,7 @@ using namespace std::chrono_literals;
 class GatedPort final : public pmd::Port {
 public:
     GatedPort(rm::Cores& cores, const bool& is_open) : Port{cores, SteppedCores::most}, is_open_{is_open} {
-        apps::or_throw(make_buffers(wire::buffer_size));
+        harness::or_throw(make_buffers(wire::buffer_size));
         up = true;
         mtu = 9000;
     }
@@ -42,13 +42,13 @@ TEST(Uplink, WaitingInItsQueueOrBehindItSpendsNoRetry) {
     Program program{cores, memory, 1};
     const Bytes message{memory.heap.data(), 100'000};
     const Mr mr = program.register_mr(message, Reach::mapped);
-    apps::DriverCq cq = program.make_cq(64);
+    harness::DriverCq cq = program.make_cq(64);
     // Together they have more packets than the queue takes.
     constexpr u32 count = 16;
     for (u32 made = 0; made < count; ++made) {
-        apps::DriverQp qp = program.make_qp(abi::QpType::rc, cq, cq, 1);
+        harness::DriverQp qp = program.make_qp(abi::QpType::rc, cq, cq, 1);
         abi::QpAttributes attributes =
-            apps::attributes_towards({{2, 0, 0, 0, 0, 9}}, *Gid::parse("192.0.2.9"), Qpn{17});
+            harness::attributes_towards({{2, 0, 0, 0, 0, 9}}, *Gid::parse("192.0.2.9"), Qpn{17});
         attributes.path_mtu = abi::mtu_code(1024);
         attributes.timeout = 8;
         attributes.retry_count = 0;

@@ -45,11 +45,11 @@ struct Commands : Pair {
     }
 
     abi::CreateQp small_qp() {
-        apps::Pages pages{};
+        harness::Pages pages{};
         return driver.describe_qp(client.cq, client.cq, {.depth = 1}, pages);
     }
 
-    apps::GuestDriver& driver = a.driver;
+    harness::GuestDriver& driver = a.driver;
 };
 
 TEST_F(Commands, ACqsPageDirectoryIsChecked) {
@@ -99,7 +99,7 @@ TEST_F(Commands, AnMrMustListEveryPageThatItSpans) {
     EXPECT_EQ(error_of(abi::CreateMr{100, 4096, directory, driver.pd, abi::access::remote_write, 0, 2}), EINVAL);
 
     connect(client, server);
-    const Buffer unaligned = b.driver.make_buffer(4096, apps::all_access, 100, true);
+    const Buffer unaligned = b.driver.make_buffer(4096, harness::all_access, 100, true);
     client.write(0, pattern(4096, 1));
     client.send(rdma(PVRDMA_WR_RDMA_WRITE, unaligned.address(), unaligned.key), {client.buffer.sge(0, 4096)});
     settle();
@@ -144,7 +144,7 @@ TEST_F(Commands, TheLargestQueuesAndMrWorkAndNoLarger) {
     EXPECT_EQ(deep.statuses(), Statuses(16'384, success));
     EXPECT_EQ(copy_of(huge.bytes.last(16)), pattern(16, 1));
 
-    apps::Pages pages{};
+    harness::Pages pages{};
     EXPECT_EQ(error_of(driver.describe_qp(client.cq, client.cq, {.depth = 32'768}, pages)), EINVAL);
     EXPECT_EQ(error_of(driver.describe_qp(client.cq, client.cq, {.sges = 17}, pages)), EINVAL);
     EXPECT_EQ(error_of(abi::CreateMr{0, (u64{1} << 30) + 1, {}, driver.pd, 0, 0, limits::directory_pages}), EINVAL);

@@ -62,7 +62,7 @@ struct SgeCount : Pair, testing::WithParamInterface<u32> {
     // Posts as many one-byte SGEs as fit, but claims the count under test.
     template <class Wqe>
     void post(abi::DriverRing& ring, const Wqe& wqe, const Buffer& buffer) {
-        apps::enqueue(ring, wqe, Sges(4, buffer.sge(0, 1)));
+        harness::enqueue(ring, wqe, Sges(4, buffer.sge(0, 1)));
         store(ring.slot(ring.tail - 1) + offsetof(Wqe, num_sge), GetParam());
         ring.publish_tail();
     }
@@ -92,7 +92,7 @@ TEST_P(SgeCount, OnASendQueue) {
 TEST_P(SgeCount, OnAReceiveQueue) { expect_receive(server, server.qp.rq); }
 
 TEST_P(SgeCount, OnAnSrq) {
-    apps::DriverSrq srq = b.driver.make_srq(8, 4);
+    harness::DriverSrq srq = b.driver.make_srq(8, 4);
     End shared{b, {.srq = &srq}};
     expect_receive(shared, srq.ring);
 }
@@ -149,13 +149,13 @@ TEST_F(Pair, AnOverrunCqFailsWithItsQpAndKeepsItsEntries) {
 }
 
 TEST_F(Pair, AnSrqOutlivesOneOfItsQpsAndWarnsOnceAtItsLimit) {
-    apps::DriverSrq srq = b.driver.make_srq(8, 1);
+    harness::DriverSrq srq = b.driver.make_srq(8, 1);
     End failing{b, {.srq = &srq}};
     End surviving{b, {.srq = &srq}};
     End sender{a, {}};
     connect(sender, failing);
     connect(client, surviving);
-    for (u64 id = 0; id < 6; ++id) apps::enqueue(srq.ring, abi::RecvWqe{id, 0, 0}, {});
+    for (u64 id = 0; id < 6; ++id) harness::enqueue(srq.ring, abi::RecvWqe{id, 0, 0}, {});
     b.driver.ring_recv(srq);
     b.set_state(failing.qp, abi::QpState::error);
     b.set_state(failing.qp, abi::QpState::error);

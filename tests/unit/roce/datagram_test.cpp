@@ -103,7 +103,7 @@ TEST_P(SourceGid, FollowsTheIndex) {
 }
 
 TEST_F(Pair, AnEmptyGidIndexIsRefused) {
-    abi::QpAttributes attributes = apps::attributes_towards(b.device.mac, b.address(0), server.qp.number);
+    abi::QpAttributes attributes = harness::attributes_towards(b.device.mac, b.address(0), server.qp.number);
     attributes.address.sgid_index = 3;
     EXPECT_THROW(a.driver.bring_up(client.qp, attributes), std::system_error);
     EXPECT_EQ(a.errors(Cause::bad_gid), 1U);

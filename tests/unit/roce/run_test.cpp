@@ -54,10 +54,10 @@ TEST_F(ShortRun, MessagesOfMixedSizesAllArriveAndAreCounted) {
     settle();
     EXPECT_EQ(client.statuses(), Statuses(12, success));
     EXPECT_EQ(server.read(0, offset), client.read(0, offset));
-    EXPECT_EQ(a.device.counters.total(&rm::Traffic::tx_packets), 14U);
-    EXPECT_EQ(a.device.counters.total(&rm::Traffic::tx_bytes), bytes);
-    EXPECT_EQ(b.device.counters.total(&rm::Traffic::rx_bytes), bytes);
-    EXPECT_EQ(b.device.counters.total(&rm::Traffic::tx_bytes), 2 * b.sent.at(0).bytes.size());
+    EXPECT_EQ(a.device.counters.total(&diag::Traffic::tx_packets), 14U);
+    EXPECT_EQ(a.device.counters.total(&diag::Traffic::tx_bytes), bytes);
+    EXPECT_EQ(b.device.counters.total(&diag::Traffic::rx_bytes), bytes);
+    EXPECT_EQ(b.device.counters.total(&diag::Traffic::tx_bytes), 2 * b.sent.at(0).bytes.size());
 }
 
 TEST_F(ShortRun, ADamagedPacketInTheMiddleWritesNothing) {
@@ -100,7 +100,7 @@ TEST_F(ShortRun, ASourcePastTheEndFailsAfterOneWithin) {
 }
 
 TEST_F(ShortRun, ItFollowsScatteredPages) {
-    const Buffer scattered = b.driver.make_buffer(3 * page_size, apps::all_access, 0, true);
+    const Buffer scattered = b.driver.make_buffer(3 * page_size, harness::all_access, 0, true);
     const Data data = pattern(4 * size, 3);
     client.write(0, data);
     const u64 start = page_size - 2 * size - 7;

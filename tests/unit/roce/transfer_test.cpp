@@ -112,7 +112,7 @@ TEST_F(Connected, TheLastByteOfAWriteIsStoredLast) {
     static Bytes target;
     static Data seen;
     for (const u32 size : {2U, 24U, 64U, 200U, mtu, 3000U}) {
-        const Buffer buffer = b.driver.make_buffer(size, apps::all_access, page_size - (size - 1));
+        const Buffer buffer = b.driver.make_buffer(size, harness::all_access, page_size - (size - 1));
         target = buffer.bytes;
         seen.assign(size - 1, 0);
         u8* const last_page =

@@ -1,0 +1,136 @@
+#include "daemon/admin/commands.hpp"
+
+#include <nlohmann/json.hpp>
+
+#include "daemon/admin/run_explanations.hpp"
+#include "daemon/admin/statistics.hpp"
+
+namespace pvroce::daemon {
+namespace {
+
+using nlohmann::json;
+
+// What a `pvroce run` or `pvroce capture` holds.
+struct Lease {
+    u32 run = 0;
+    std::shared_ptr<InstrumentDesk::Fault> fault;
+    std::shared_ptr<InstrumentDesk::Recording> recording;
+    std::optional<RunExplanations> explanations;
+};
+
+}  // namespace
+
+Result<json> AdminCommands::answer(const json& request, AdminServer::Caller& caller) {
+    const auto text = [&request](const char* key) { return request.at(key).get<std::string>(); };
+    const auto command = text("command");
+    if (command == "stat") return statistics(request.value("clients", false));
+    if (command == "explain") return start_explaining(caller);
+    if (command == "begin") return begin_lease(request, caller);
+    if (command == "end") return end_lease(request.value("patient", false), caller);
+    if (command == "fault") {
+        PVROCE_TRY(set_fault(text("spec")));
+    } else if (command == "add-vm") {
+        PVROCE_LET(spec, VmSpec::parse(text("spec")));
+        PVROCE_TRY(vms_.add(spec));
+    } else if (command == "remove-vm") {
+        PVROCE_TRY(vms_.remove(text("name")));
+    } else {
+        return fail(Cause::bad_command, "the daemon has no command '{}'", command);
+    }
+    return json::object();
+}
+
+json AdminCommands::statistics(bool with_clients) const {
+    json devices = json::array({describe(host_)});
+    devices.back().update({{"kind", "host"},
+                           {"connections", door_.connections()},
+                           {"cm_ids", door_.cm_ids()},
+                           {"cm_listeners", door_.cm_listeners()}});
+    for (const auto& vm : vms_.all()) {
+        devices.push_back(describe(vm->device()));
+        devices.back().update({{"kind", "vm"},
+                               {"connected", vm->server().connected()},
+                               {"doorbell", vm->spec().mapped_doorbells ? "mapped" : "trapped"}});
+        const std::string& card = vm->spec().offload.card;
+        devices.back()["backend"] = card.empty() ? "soft" : "verbs:" + card;
+        if (vm->offloaded() != nullptr) devices.back()["offload"] = describe(*vm->offloaded());
+    }
+    pmd::Uplink* const uplink = services_.plane->uplink();
+    const auto seconds = [](Duration time) { return std::chrono::duration<double>{time}.count(); };
+    json cores = json::array();
+    for (u32 id = 0; id < services_.plane->count(); ++id)
+        cores.push_back({{"id", id},
+                         {"busy_seconds", seconds(services_.plane->busy_time(id))},
+                         {"stalled", services_.plane->is_stalled(id)}});
+    json status{{"pid", getpid()},
+                {"version", PVROCE_VERSION},
+                {"uptime_seconds", seconds(Clock::now() - started_)},
+                {"cores", cores},
+                {"poll_cores", services_.plane->count()},
+                {"devices", devices},
+                {"uplink", uplink != nullptr ? describe(*uplink) : json{}},
+                {"faults", desk_.describe_faults()}};
+    if (!with_clients) return status;
+    std::map<u64, host::Program> names;
+    for (const host::Program& program : door_.programs()) names[program.client] = program;
+    for (const auto& vm : vms_.all()) names[vm->client_id()] = {vm->client_id(), 0, vm->spec().name};
+    add_census(status, services_.plane->census(), names);
+    return status;
+}
+
+Result<json> AdminCommands::start_explaining(AdminServer::Caller& caller) const {
+    const auto lease = std::static_pointer_cast<Lease>(caller.lease);
+    if (!lease || lease->run == 0) return fail(Cause::bad_command, "only a run has explanations");
+    std::array<int, 2> ends{};
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) return system_failure("socketpair");
+    lease->explanations.emplace(services_.incidents, lease->run, Fd{ends[0]});
+    caller.attachment = Fd{ends[1]};
+    return json::object();
+}
+
+Result<diag::FaultSpec> AdminCommands::parse_fault(const std::string& text, bool for_run) const {
+    PVROCE_LET(spec, diag::FaultSpec::parse(text));
+    if (const Vm* const vm = vms_.find(spec.device); vm != nullptr && vm->offloaded() != nullptr)
+        return fail(Cause::unsupported, "{} is offloaded, and faults need backend=soft", spec.device);
+    if (spec.device.empty() || spec.device == host_.name || (!for_run && vms_.find(spec.device) != nullptr))
+        return std::move(spec);
+    std::string names = host_.name;
+    for (const auto& vm : vms_.all()) names += for_run ? "" : ", " + vm->spec().name;
+    return fail(Cause::bad_argument, "'device={}' is wrong: give device one of {}", spec.device, names);
+}
+
+Result<> AdminCommands::set_fault(const std::string& text) {
+    if (text == "off") {
+        fault_.reset();
+        return {};
+    }
+    PVROCE_LET(spec, parse_fault(text, false));
+    fault_.reset();
+    fault_ = desk_.start_fault(std::move(spec), 0);
+    return {};
+}
+
+Result<json> AdminCommands::begin_lease(const json& request, AdminServer::Caller& caller) {
+    const auto lease = std::make_shared<Lease>();
+    if (request.value("run", false)) lease->run = desk_.new_run();
+    if (request.contains("fault")) {
+        PVROCE_LET(spec, parse_fault(request["fault"].get<std::string>(), true));
+        lease->fault = desk_.start_fault(std::move(spec), lease->run);
+    }
+    if (request.value("capture", false)) {
+        PVROCE_LET(recording, desk_.start_capture(lease->run, caller.attachment));
+        lease->recording = std::move(recording);
+    }
+    caller.lease = lease;
+    return json{{"run", lease->run}, {"lanes", desk_.capture_lanes()}};
+}
+
+// What a run's processes have left behind still makes traffic, which its capture should have.
+json AdminCommands::end_lease(bool patient, AdminServer::Caller& caller) const {
+    const u32 run = caller.lease ? std::static_pointer_cast<Lease>(caller.lease)->run : 0;
+    const bool waits = patient && run != 0 && door_.is_clearing_up(run);
+    if (!waits) caller.lease.reset();
+    return {{"ended", !waits}};
+}
+
+}  // namespace pvroce::daemon

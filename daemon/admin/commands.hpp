@@ -1,0 +1,35 @@
+// What `pvroce` can ask of the daemon.
+#pragma once
+
+#include "daemon/admin/server.hpp"
+#include "daemon/instrument_desk.hpp"
+#include "daemon/vm_set.hpp"
+#include "emu/host/server.hpp"
+
+namespace pvroce::daemon {
+
+class AdminCommands {
+public:
+    AdminCommands(Services& services, rm::Device& host, host::Server& door, VmSet& vms, InstrumentDesk& desk)
+        : services_{services}, host_{host}, door_{door}, vms_{vms}, desk_{desk} {}
+
+    Result<nlohmann::json> answer(const nlohmann::json& request, AdminServer::Caller& caller);
+    [[nodiscard]] nlohmann::json statistics(bool with_clients) const;
+
+private:
+    Result<nlohmann::json> start_explaining(AdminServer::Caller& caller) const;
+    [[nodiscard]] Result<diag::FaultSpec> parse_fault(const std::string& text, bool for_run) const;
+    Result<> set_fault(const std::string& text);
+    Result<nlohmann::json> begin_lease(const nlohmann::json& request, AdminServer::Caller& caller);
+    nlohmann::json end_lease(bool patient, AdminServer::Caller& caller) const;
+
+    Services& services_;
+    rm::Device& host_;
+    host::Server& door_;
+    VmSet& vms_;
+    InstrumentDesk& desk_;
+    std::shared_ptr<InstrumentDesk::Fault> fault_;
+    Time started_ = Clock::now();
+};
+
+}  // namespace pvroce::daemon

@@ -1,0 +1,54 @@
+#include "daemon/admin/server.hpp"
+
+#include <nlohmann/json.hpp>
+
+namespace pvroce::daemon {
+namespace {
+
+constexpr std::size_t longest_request = 4096;
+constexpr std::size_t longest_reply = std::size_t{16} << 20;
+
+}  // namespace
+
+AdminServer::AdminServer(EventLoop& loop, UnixListener listener, Handler handler)
+    : loop_{loop},
+      listener_{std::move(listener)},
+      handler_{std::move(handler)},
+      watch_{loop, listener_.fd(), [this] { accept(); }} {}
+
+void AdminServer::accept() {
+    Fd socket = listener_.accept();
+    if (!socket) return;
+    const auto connection = connections_.emplace(connections_.end());
+    const auto on_input = [this, connection](ConstBytes input) -> std::optional<std::size_t> {
+        for (std::size_t used = 0;;) {
+            const ConstBytes rest = input.subspan(used);
+            const auto length = static_cast<std::size_t>(std::ranges::find(rest, '\n') - rest.begin());
+            if (length > longest_request) return std::nullopt;
+            if (length == rest.size()) return used;
+            if (!answer(rest.first(length), *connection)) return std::nullopt;
+            used += length + 1;
+        }
+    };
+    connection->socket.emplace(
+        loop_, std::move(socket), longest_reply,
+        BufferedSocket::Handlers{on_input, [this, connection] { connections_.erase(connection); }});
+}
+
+bool AdminServer::answer(ConstBytes line, Connection& connection) const {
+    using nlohmann::json;
+    json reply;
+    try {
+        const Result<json> outcome = handler_(json::parse(line), connection.caller);
+        reply =
+            outcome ? *outcome : json{{"error", outcome.error().message}, {"cause", info(outcome.error().cause).name}};
+    } catch (const json::exception& error) {
+        reply = {{"error", std::string{"the request is malformed: "} + error.what()}};
+    }
+    const std::string text = reply.dump(-1, ' ', true, json::error_handler_t::replace) + '\n';
+    const ConstBytes bytes{reinterpret_cast<const u8*>(text.data()), text.size()};
+    const Fd attachment = std::move(connection.caller.attachment);
+    return attachment ? connection.socket->send_with(bytes, attachment) : connection.socket->send({bytes});
+}
+
+}  // namespace pvroce::daemon

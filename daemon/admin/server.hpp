@@ -1,0 +1,40 @@
+// The socket that `pvroce` talks to: a line of JSON in, a line of JSON out.
+#pragma once
+
+#include <list>
+#include <nlohmann/json_fwd.hpp>
+
+#include "emu/base/buffered_socket.hpp"
+#include "emu/base/unix_socket.hpp"
+
+namespace pvroce::daemon {
+
+class AdminServer {
+public:
+    struct Caller {
+        // What lasts as long as the connection.
+        std::shared_ptr<void> lease;
+        // Goes with the next reply.
+        Fd attachment;
+    };
+    using Handler = std::function<Result<nlohmann::json>(const nlohmann::json& request, Caller& caller)>;
+
+    AdminServer(EventLoop& loop, UnixListener listener, Handler handler);
+
+private:
+    struct Connection {
+        Caller caller;
+        std::optional<BufferedSocket> socket;
+    };
+
+    void accept();
+    [[nodiscard]] bool answer(ConstBytes line, Connection& connection) const;
+
+    EventLoop& loop_;
+    UnixListener listener_;
+    Handler handler_;
+    EventLoop::Watch watch_;
+    std::list<Connection> connections_;
+};
+
+}  // namespace pvroce::daemon

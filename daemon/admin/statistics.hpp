@@ -1,0 +1,19 @@
+// Counters, as `pvroce stat --json` shows them.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "emu/host/server.hpp"
+#include "emu/offload/backend.hpp"
+#include "pmd/census.hpp"
+#include "pmd/port/uplink.hpp"
+
+namespace pvroce::daemon {
+
+nlohmann::json describe(const rm::Device& device);
+nlohmann::json describe(const offload::Backend& backend);
+// Sets `client_list` and `qp_list`. Each client is named by its id; the daemon's own is left out.
+void add_census(nlohmann::json& status, pmd::Census census, const std::map<u64, host::Program>& names);
+nlohmann::json describe(pmd::Uplink& uplink);
+
+}  // namespace pvroce::daemon

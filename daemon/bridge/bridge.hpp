@@ -1,0 +1,48 @@
+// The half of the switch that carries all but RoCE between companion interfaces and the uplink, on the control thread.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "emu/rm/device.hpp"
+
+namespace pvroce::daemon {
+
+class Bridge {
+public:
+    class Port {
+    public:
+        // No other port may send from `mac`.
+        Port(Bridge& bridge, diag::Counters& counters, std::optional<Mac> mac);
+        Port(const Port&) = delete;
+        Port& operator=(const Port&) = delete;
+        virtual ~Port();
+
+        // Returns false if the frame had to be dropped.
+        virtual bool send(ConstBytes frame) = 0;
+
+    protected:
+        void received(ConstBytes frame) { bridge_.forward(*this, frame); }
+        [[nodiscard]] diag::Counters& counters() const { return counters_; }
+
+    private:
+        friend Bridge;
+        Bridge& bridge_;
+        diag::Counters& counters_;
+        std::optional<Mac> mac_;
+    };
+
+    // Sees each frame that is forwarded.
+    std::function<void(ConstBytes)> observe = [](ConstBytes) {};
+
+private:
+    void forward(Port& from, ConstBytes frame);
+    [[nodiscard]] Port* owner_of(const Mac& mac) const;
+
+    std::vector<Port*> ports_;
+    // MACs behind a companion, other than its own.
+    std::map<Mac, Port*> learnt_;
+};
+
+}  // namespace pvroce::daemon

@@ -1,0 +1,3 @@
+bridge_sources = files(
+  'bridge.cpp', 'qemu_netdev.cpp', 'tap.cpp', 'vlan_learner.cpp',
+)

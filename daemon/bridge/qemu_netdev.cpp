@@ -1,0 +1,68 @@
+#include "daemon/bridge/qemu_netdev.hpp"
+
+#include "emu/wire/neighbours.hpp"
+
+namespace pvroce::daemon {
+namespace {
+
+// Each frame follows its length, as a big-endian 32-bit number.
+constexpr std::size_t prefix_size = sizeof(u32);
+constexpr u32 longest_frame = 65'536 + 4096;
+constexpr std::size_t buffer_limit = std::size_t{1} << 20;
+
+}  // namespace
+
+QemuNetdev::QemuNetdev(EventLoop& loop, UnixListener listener, Bridge& bridge, rm::Device& device, rm::Cores& cores,
+                       std::vector<Prefix> proxied)
+    : pmd::Port{bridge, device.counters, device.mac},
+      loop_{loop},
+      vlans_{device, cores},
+      proxied_{std::move(proxied)},
+      listener_{std::move(listener)},
+      watch_{loop, listener_.fd(), [this] { accept(); }} {}
+
+// A second QEMU waits its turn unheard. The vfio-user socket is what turns it away.
+void QemuNetdev::accept() {
+    Fd socket = listener_.accept();
+    if (!socket) return;
+    watch_.want(false);
+    socket_.emplace(loop_, std::move(socket), buffer_limit,
+                    BufferedSocket::Handlers{[this](ConstBytes input) { return take_frames(input); },
+                                             [this] {
+                                                 watch_.want(true);
+                                                 socket_.reset();
+                                             }});
+}
+
+std::optional<std::size_t> QemuNetdev::take_frames(ConstBytes input) {
+    std::size_t used = 0;
+    while (input.size() - used >= prefix_size) {
+        const auto size = load_big<u32>(&input[used]);
+        if (size > longest_frame) {
+            counters().count(Cause::malformed_frame);
+            return std::nullopt;
+        }
+        if (input.size() - used - prefix_size < size) break;
+        const ConstBytes frame = input.subspan(used + prefix_size, size);
+        vlans_.learn(frame);
+        if (proxied_.empty() || !answer_for_card(frame)) received(frame);
+        used += prefix_size + size;
+    }
+    return used;
+}
+
+bool QemuNetdev::answer_for_card(ConstBytes frame) {
+    constexpr Mac stand_in{{0x06, 0, 0, 0, 0x47, 0x91}};
+    const std::vector<u8> answer = wire::answer_neighbour(frame, stand_in, [this](const Gid& target) {
+        return std::ranges::any_of(proxied_, [&target](const Prefix& prefix) { return prefix.holds(target); });
+    });
+    if (!answer.empty() && !send(answer)) counters().count(Cause::companion_overflow);
+    return !answer.empty();
+}
+
+bool QemuNetdev::send(ConstBytes frame) {
+    const u32 prefix = swap_bytes(static_cast<u32>(frame.size()));
+    return !socket_ || socket_->send({bytes_of(prefix), frame});
+}
+
+}  // namespace pvroce::daemon

@@ -1,0 +1,32 @@
+// The socket that a VM's vmxnet3 is attached to, by QEMU's `-netdev stream`.
+#pragma once
+
+#include "daemon/bridge/bridge.hpp"
+#include "daemon/bridge/vlan_learner.hpp"
+#include "emu/base/buffered_socket.hpp"
+#include "emu/base/unix_socket.hpp"
+
+namespace pvroce::daemon {
+
+class QemuNetdev final : public Bridge::Port {
+public:
+    // The guest is told that each address in `proxied` is a neighbour. A card finds the real ones for itself.
+    QemuNetdev(EventLoop& loop, UnixListener listener, Bridge& bridge, rm::Device& device, rm::Cores& cores,
+               std::vector<Prefix> proxied);
+
+    bool send(ConstBytes frame) override;
+
+private:
+    void accept();
+    bool answer_for_card(ConstBytes frame);
+    std::optional<std::size_t> take_frames(ConstBytes input);
+
+    EventLoop& loop_;
+    VlanLearner vlans_;
+    std::vector<Prefix> proxied_;
+    UnixListener listener_;
+    EventLoop::Watch watch_;
+    std::optional<BufferedSocket> socket_;
+};
+
+}  // namespace pvroce::daemon

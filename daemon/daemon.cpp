@@ -1,0 +1,151 @@
+#include "daemon/daemon.hpp"
+
+#include <sys/resource.h>
+#include <sys/socket.h>
+
+#include <nlohmann/json.hpp>
+
+#include "daemon/admin/commands.hpp"
+#include "daemon/admin/telemetry.hpp"
+#include "daemon/bridge/tap.hpp"
+#include "daemon/workers.hpp"
+#include "emu/abi/host.hpp"
+#include "emu/base/log.hpp"
+#include "emu/base/stop_signals.hpp"
+#include "emu/net/interface.hpp"
+
+namespace pvroce::daemon {
+namespace {
+
+// Long enough that the commands of a script share one daemon.
+constexpr std::chrono::seconds on_demand_linger{3};
+
+void allow_all_descriptors() {
+    rlimit limit{};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+// Under --netdev alone, the host device is that interface's, as Soft-RoCE's would be.
+Mac host_mac(const DaemonOptions& options, const pmd::Uplink* uplink) {
+    if (options.tap.empty() && !options.netdev.empty()) return *uplink->mac;
+    if (uplink == nullptr) return derived_mac(abi::host::device_name);
+    // Several daemons of one machine may share a wire.
+    struct stat network{};
+    stat("/proc/self/ns/net", &network);
+    return derived_mac(fmt::format("{}/{}/{}", abi::host::device_name, options.tap, network.st_ino));
+}
+
+class Daemon {
+public:
+    Daemon(Services& services, const DaemonOptions& options)
+        : services_{services},
+          options_{options},
+          host_{*services.plane, std::string{abi::host::device_name}, host_mac(options, services.plane->uplink()),
+                wire::largest_path_mtu, options.tap.empty() && options.netdev.empty()},
+          monitor_{*services.loop, services.bridge, services.plane->uplink(), [this] { follow_link(); }},
+          desk_{*services.loop, *services.plane, [this] { follow_link(); }},
+          vms_{services, monitor_, host_.device().mac},
+          incident_watch_{*services.loop, services.plane->incident_fd(), [this] { explain_incidents(); }},
+          incident_pause_{*services.loop, [this] { incident_watch_.want(true); }},
+          idle_check_{*services.loop, [this] { leave_if_unused(); }} {
+        services.incidents.take = [&services] { return services.plane->take_incidents(); };
+        services.bridge.observe = [this](ConstBytes frame) { desk_.record(frame); };
+    }
+
+    Result<> serve(const Fd& stop_signals) {
+        EventLoop& loop = *services_.loop;
+        PVROCE_TRY(open_devices());
+        // This socket comes last, because it tells `pvroce` that the daemon is ready.
+        PVROCE_LET(listener, UnixListener::open(services_.folder.admin_socket(), SOCK_STREAM));
+        {
+            AdminCommands commands{services_, host_.device(), *door_, vms_, desk_};
+            const AdminServer admin{loop, std::move(listener), std::bind_front(&AdminCommands::answer, &commands)};
+            const Telemetry telemetry{loop, [&commands] { return commands.statistics(false); }};
+            const EventLoop::Watch signal_watch{loop, stop_signals.get(), [this] { stopping_ = true; }};
+            if (options_.inherited_lock >= 0) leave_if_unused();
+            log::info("serving {} with {} poll core(s) and {} VM(s)", services_.folder.path(), services_.plane->count(),
+                      vms_.all().size());
+            loop.run_until([this] { return stopping_; });
+        }
+        door_->close();
+        vms_.remove_all();
+        loop.run_until([this] { return door_->connections() == 0 && vms_.all().empty(); });
+        log::info("stopped");
+        return {};
+    }
+
+private:
+    Result<> open_devices() {
+        pmd::Uplink* const uplink = services_.plane->uplink();
+        if (uplink != nullptr && !options_.tap.empty()) uplink->tap_mac = host_.device().mac;
+        monitor_.check();
+        for (const VmSpec& spec : options_.vms) PVROCE_TRY(vms_.add(spec));
+        if (!options_.tap.empty()) {
+            if (uplink != nullptr) PVROCE_TRY(uplink->listen_to_all());
+            PVROCE_LET(tap, Tap::create({options_.tap, options_.tap_vlan, uplink != nullptr ? uplink->mtu.load() : 0},
+                                        *services_.loop, services_.bridge, host_.device()));
+            tap_ = std::move(tap);
+        }
+        const host::Companion companion{tap_ ? options_.tap : options_.netdev, options_.tap_vlan, uplink != nullptr};
+        PVROCE_LET(
+            door, host::Server::open({services_.folder, host_.hardware(), *services_.loop, *services_.workers,
+                                      services_.incidents, services_.claims, companion, [this] { monitor_.check(); }}));
+        door_ = std::move(door);
+        monitor_.check();
+        return {};
+    }
+
+    void follow_link() {
+        if (!door_) return;
+        const auto tap =
+            tap_ && services_.plane->uplink() != nullptr ? net::Interface::find(options_.tap) : std::nullopt;
+        monitor_.apply(host_.device(), tap ? wire::path_mtu_for_link(tap->mtu) : wire::largest_path_mtu);
+        door_->follow_port();
+        for (const auto& vm : vms_.all()) vm->follow_link(monitor_);
+    }
+
+    void leave_if_unused() {
+        if (door_->connections() == 0 && vms_.all().empty() && Clock::now() - door_->last_used() >= on_demand_linger)
+            stopping_ = true;
+        idle_check_.start(std::chrono::milliseconds{500});
+    }
+
+    // The pause keeps a storm of faults from occupying the control thread.
+    void explain_incidents() {
+        services_.incidents.catch_up();
+        incident_watch_.want(false);
+        incident_pause_.start(std::chrono::milliseconds{10});
+    }
+
+    Services& services_;
+    const DaemonOptions& options_;
+    ServedDevice host_;
+    std::unique_ptr<Tap> tap_;
+    std::unique_ptr<host::Server> door_;
+    LinkMonitor monitor_;
+    InstrumentDesk desk_;
+    VmSet vms_;
+    EventLoop::Watch incident_watch_;
+    EventLoop::Timer incident_pause_;
+    EventLoop::Timer idle_check_;
+    bool stopping_ = false;
+};
+
+}  // namespace
+
+Result<> run_daemon(const DaemonOptions& options) {
+    PVROCE_LET(folder, RuntimeDir::open());
+    PVROCE_LET(lock, options.inherited_lock >= 0 ? Result<Fd>{Fd{options.inherited_lock}} : folder.lock());
+    PVROCE_LET(stop_signals, catch_stop_signals());
+    allow_all_descriptors();
+    PVROCE_LET(cores, pmd::start_eal(options.eal));
+    PVROCE_LET(loop, EventLoop::create());
+    PVROCE_LET(plane, pmd::DataPlane::start(cores, options.idle, options.netdev));
+    auto workers = make_arena(*loop);
+    Services services{folder, std::move(loop), std::move(plane), std::move(workers), {}, {}, {}};
+    return Daemon{services, options}.serve(stop_signals);
+}
+
+}  // namespace pvroce::daemon

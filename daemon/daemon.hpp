@@ -1,0 +1,23 @@
+// The daemon as a whole.
+#pragma once
+
+#include "daemon/vm_spec.hpp"
+#include "pmd/idle_policy.hpp"
+
+namespace pvroce::daemon {
+
+struct DaemonOptions {
+    std::vector<std::string> eal;
+    std::vector<VmSpec> vms;
+    std::string tap;
+    u16 tap_vlan = wire::no_vlan;
+    std::string netdev;
+    pmd::Idle idle = pmd::Idle::automatic;
+    // The folder's lock, from the `pvroce run` that started this daemon. It then leaves when it is no longer used.
+    int inherited_lock = -1;
+};
+
+// Serves until SIGINT or SIGTERM.
+Result<> run_daemon(const DaemonOptions& options);
+
+}  // namespace pvroce::daemon

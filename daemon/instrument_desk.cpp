@@ -1,0 +1,96 @@
+#include "daemon/instrument_desk.hpp"
+
+#include <nlohmann/json.hpp>
+
+namespace pvroce::daemon {
+
+class InstrumentDesk::Fault {
+public:
+    Fault(InstrumentDesk& desk, diag::FaultSpec spec, u32 run)
+        : desk_{desk},
+          rule_{std::make_shared<diag::FaultRule>(std::move(spec), run)},
+          start_{desk.loop_, [this] { start(); }},
+          end_{desk.loop_, [this] { end(); }} {
+        if (rule_->spec.after.count() == 0) {
+            start();
+        } else {
+            start_.start(rule_->spec.after);
+        }
+    }
+    Fault(const Fault&) = delete;
+    Fault& operator=(const Fault&) = delete;
+    ~Fault() { end(); }
+
+private:
+    void start() {
+        const diag::FaultSpec& spec = rule_->spec;
+        change([this](pmd::Instruments::Set& set) { set.faults.push_back(rule_); });
+        // Unless it waits for a certain packet, it strikes idle QPs too.
+        if (spec.qp_error && spec.nth == 0 && !spec.kind && !spec.opcode) desk_.plane_.fail_qps(*rule_);
+        if (spec.lasting) end_.start(*spec.lasting);
+    }
+
+    void end() {
+        change([this](pmd::Instruments::Set& set) { std::erase(set.faults, rule_); });
+    }
+
+    void change(const std::function<void(pmd::Instruments::Set&)>& edit) {
+        desk_.plane_.instruments().change(desk_.plane_, edit);
+        desk_.on_change_();
+    }
+
+    InstrumentDesk& desk_;
+    std::shared_ptr<diag::FaultRule> rule_;
+    EventLoop::Timer start_;
+    EventLoop::Timer end_;
+};
+
+class InstrumentDesk::Recording {
+public:
+    Recording(pmd::DataPlane& plane, pmd::Capture capture)
+        : plane_{plane}, capture_{std::make_shared<pmd::Capture>(std::move(capture))} {
+        plane_.instruments().change(plane_, [this](pmd::Instruments::Set& set) { set.captures.push_back(capture_); });
+    }
+    Recording(const Recording&) = delete;
+    Recording& operator=(const Recording&) = delete;
+    ~Recording() {
+        plane_.instruments().change(plane_, [this](pmd::Instruments::Set& set) { std::erase(set.captures, capture_); });
+    }
+
+private:
+    pmd::DataPlane& plane_;
+    std::shared_ptr<pmd::Capture> capture_;
+};
+
+u32 InstrumentDesk::new_run() { return ++last_run_ != 0 ? last_run_ : ++last_run_; }
+
+std::shared_ptr<InstrumentDesk::Fault> InstrumentDesk::start_fault(diag::FaultSpec spec, u32 run) {
+    return std::make_shared<Fault>(*this, std::move(spec), run);
+}
+
+Result<std::shared_ptr<InstrumentDesk::Recording>> InstrumentDesk::start_capture(u32 run, Fd& memory) {
+    constexpr std::size_t most_captures = 64;
+    if (plane_.instruments().get().captures.size() == most_captures)
+        return fail(Cause::limit_reached, "{} captures are already running: end one", most_captures);
+    const u64 size = capture_lanes() * sizeof(abi::capture::Lane);
+    PVROCE_LET(file, make_sealed_memfd("pvroce-capture", size));
+    PVROCE_LET(mapping, Mapping::shared(file.get(), 0, size));
+    memory = std::move(file);
+    return std::make_shared<Recording>(plane_, pmd::Capture{std::move(mapping), run});
+}
+
+void InstrumentDesk::record(ConstBytes frame) const {
+    for (const auto& capture : plane_.instruments().get().captures) {
+        if (capture->run == 0) capture->record(0, frame);
+    }
+}
+
+nlohmann::json InstrumentDesk::describe_faults() const {
+    nlohmann::json faults = nlohmann::json::array();
+    for (const auto& rule : plane_.instruments().get().faults)
+        faults.push_back(
+            {{"spec", rule->spec.text}, {"scope", rule->run != 0 ? "run" : "daemon"}, {"hits", rule->hits.load()}});
+    return faults;
+}
+
+}  // namespace pvroce::daemon

@@ -1,0 +1,37 @@
+// Follows the uplink's state, and joins it to the bridge. For the control thread.
+#pragma once
+
+#include "daemon/bridge/bridge.hpp"
+#include "emu/base/event_loop.hpp"
+#include "pmd/port/uplink.hpp"
+
+namespace pvroce::daemon {
+
+class LinkMonitor {
+public:
+    // `uplink` may be null. `on_check` follows each look at it, and so is called often.
+    LinkMonitor(EventLoop& loop, Bridge& bridge, pmd::Uplink* uplink, Task on_check);
+
+    void check();
+    // Gives a device the link's state, and the largest path MTU up to `largest` that fits it.
+    void apply(rm::Device& device, u32 largest) const;
+
+private:
+    class BridgePort final : public Bridge::Port {
+    public:
+        BridgePort(EventLoop& loop, Bridge& bridge, pmd::Uplink& uplink);
+        bool send(ConstBytes frame) override { return uplink_.send_other_frame(frame); }
+
+    private:
+        pmd::Uplink& uplink_;
+        EventLoop::Watch watch_;
+    };
+
+    pmd::Uplink* uplink_;
+    Task on_check_;
+    std::optional<BridgePort> port_;
+    Time last_up_ = Clock::now();
+    EventLoop::Timer timer_;
+};
+
+}  // namespace pvroce::daemon

@@ -1,0 +1,16 @@
+subdir('admin')
+subdir('bridge')
+
+daemon_sources = files(
+  'daemon.cpp', 'instrument_desk.cpp', 'link_monitor.cpp', 'served_device.cpp', 'vm.cpp', 'vm_set.cpp', 'vm_spec.cpp',
+  'workers.cpp',
+)
+
+daemon = declare_dependency(
+  link_with: [
+    static_library('daemon', daemon_sources, admin_sources, bridge_sources, dependencies: [emu, tbb],
+                   override_options: 'optimization=1'),
+    static_library('telemetry', telemetry_sources, dependencies: [emu, dpdk], override_options: unoptimised),
+  ],
+  dependencies: pmd,
+)

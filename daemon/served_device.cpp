@@ -1,0 +1,29 @@
+#include "daemon/served_device.hpp"
+
+namespace pvroce::daemon {
+
+ServedDevice::ServedDevice(pmd::DataPlane& plane, std::string name, Mac mac, u32 path_mtu, bool isolated)
+    : ServedDevice{NoBackend{}, plane, std::move(name), mac, path_mtu} {
+    device_.isolated = isolated;
+    device_.injector = &plane.instruments();
+    plane.plug(soft_.emplace(device_, plane, plane.engines()));
+}
+
+Result<std::unique_ptr<ServedDevice>> ServedDevice::open(pmd::DataPlane& plane, std::string name, Mac mac, u32 path_mtu,
+                                                         const offload::Options& options) {
+    if (options.card.empty()) return std::make_unique<ServedDevice>(plane, std::move(name), mac, path_mtu);
+    std::unique_ptr<ServedDevice> served{new ServedDevice{NoBackend{}, plane, std::move(name), mac, path_mtu}};
+    PVROCE_LET(backend, offload::Backend::open(options, served->device_, plane));
+    served->offloaded_ = std::move(backend);
+    return served;
+}
+
+ServedDevice::~ServedDevice() {
+    if (soft_) plane_.unplug(*soft_);
+}
+
+rm::Hardware ServedDevice::hardware() {
+    return {device_, soft_ ? static_cast<rm::Backend&>(*soft_) : *offloaded_, plane_};
+}
+
+}  // namespace pvroce::daemon

@@ -1,0 +1,37 @@
+// A device with one of the two back ends behind it.
+#pragma once
+
+#include "emu/offload/backend.hpp"
+#include "pmd/data_plane.hpp"
+
+namespace pvroce::daemon {
+
+class ServedDevice {
+public:
+    // It has the software back end, and is plugged into the switch.
+    ServedDevice(pmd::DataPlane& plane, std::string name, Mac mac, u32 path_mtu, bool isolated = false);
+    // It is offloaded if the options name a card.
+    static Result<std::unique_ptr<ServedDevice>> open(pmd::DataPlane& plane, std::string name, Mac mac, u32 path_mtu,
+                                                      const offload::Options& options);
+    ServedDevice(const ServedDevice&) = delete;
+    ServedDevice& operator=(const ServedDevice&) = delete;
+    ~ServedDevice();
+
+    rm::Hardware hardware();
+    rm::Device& device() { return device_; }
+    // Null for the software back end.
+    [[nodiscard]] const offload::Backend* offloaded() const { return offloaded_.get(); }
+
+private:
+    struct NoBackend {};
+
+    ServedDevice(NoBackend, pmd::DataPlane& plane, std::string name, Mac mac, u32 path_mtu)
+        : plane_{plane}, device_{std::move(name), mac, path_mtu} {}
+
+    pmd::DataPlane& plane_;
+    rm::Device device_;
+    std::optional<roce::Adapter> soft_;
+    std::unique_ptr<offload::Backend> offloaded_;
+};
+
+}  // namespace pvroce::daemon

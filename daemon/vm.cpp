@@ -1,0 +1,42 @@
+#include "daemon/vm.hpp"
+
+#include <sys/socket.h>
+
+#include "emu/base/log.hpp"
+
+namespace pvroce::daemon {
+
+Result<std::unique_ptr<Vm>> Vm::create(Services& services, const VmSpec& spec) {
+    PVROCE_LET(served, ServedDevice::open(*services.plane, spec.name, spec.mac, spec.path_mtu, spec.offload));
+    PVROCE_LET(vfio, UnixListener::open(services.folder.vfio_socket(spec.name), SOCK_STREAM));
+    PVROCE_LET(net, UnixListener::open(services.folder.net_socket(spec.name), SOCK_STREAM));
+    return std::unique_ptr<Vm>{new Vm{services, spec, std::move(served), std::move(vfio), std::move(net)}};
+}
+
+Vm::Vm(Services& services, const VmSpec& spec, std::unique_ptr<ServedDevice> served, UnixListener vfio,
+       UnixListener net)
+    : claims_{services.claims},
+      spec_{spec},
+      device_{std::move(served)},
+      incidents_{services.incidents,
+                 [name = spec.name, limit = RateLimit{}](const std::string& line) mutable {
+                     if (limit.allow()) log::warning("{}: {}", name, line);
+                 }},
+      netdev_{*services.loop, std::move(net), services.bridge, device(), *services.plane, spec.offload.managed},
+      server_{*services.loop,
+              *services.workers,
+              std::move(vfio),
+              {device_->hardware(), claims_, incidents_.id(), spec.vlan, spec.quota, spec.mapped_doorbells}} {
+    claims_.reserve(device(), spec.addresses);
+}
+
+void Vm::follow_link(const LinkMonitor& monitor) {
+    if (offloaded() != nullptr) return;
+    monitor.apply(device(), spec_.path_mtu);
+    const bool up = device().port_is_up();
+    if (std::exchange(port_was_up_, up) != up) server_.function().device().events().raise(abi::port_event(up), 1);
+}
+
+Vm::~Vm() { claims_.forget(device()); }
+
+}  // namespace pvroce::daemon

@@ -1,0 +1,54 @@
+// All that the daemon keeps for one VM.
+#pragma once
+
+#include "daemon/bridge/qemu_netdev.hpp"
+#include "daemon/link_monitor.hpp"
+#include "daemon/served_device.hpp"
+#include "daemon/vm_spec.hpp"
+#include "emu/base/runtime_dir.hpp"
+#include "emu/diag/incident_router.hpp"
+#include "emu/vfio/server.hpp"
+
+namespace pvroce::daemon {
+
+// The parts of the daemon that its devices share.
+struct Services {
+    RuntimeDir folder;
+    std::unique_ptr<EventLoop> loop;
+    std::unique_ptr<pmd::DataPlane> plane;
+    std::unique_ptr<Workers> workers;
+    Bridge bridge;
+    rm::GidClaims claims;
+    diag::IncidentRouter incidents;
+};
+
+class Vm {
+public:
+    static Result<std::unique_ptr<Vm>> create(Services& services, const VmSpec& spec);
+    Vm(const Vm&) = delete;
+    Vm& operator=(const Vm&) = delete;
+    // The server is idle.
+    ~Vm();
+
+    [[nodiscard]] const VmSpec& spec() const { return spec_; }
+    rm::Device& device() { return device_->device(); }
+    [[nodiscard]] const offload::Backend* offloaded() const { return device_->offloaded(); }
+    [[nodiscard]] u64 client_id() const { return incidents_.id(); }
+    vfio::Server& server() { return server_; }
+    // Tells the guest if its port has gone down or come up.
+    void follow_link(const LinkMonitor& monitor);
+
+private:
+    Vm(Services& services, const VmSpec& spec, std::unique_ptr<ServedDevice> served, UnixListener vfio,
+       UnixListener net);
+
+    rm::GidClaims& claims_;
+    VmSpec spec_;
+    bool port_was_up_ = true;
+    std::unique_ptr<ServedDevice> device_;
+    diag::IncidentRouter::Subscription incidents_;
+    QemuNetdev netdev_;
+    vfio::Server server_;
+};
+
+}  // namespace pvroce::daemon

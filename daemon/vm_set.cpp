@@ -1,0 +1,50 @@
+#include "daemon/vm_set.hpp"
+
+namespace pvroce::daemon {
+
+VmSet::VmSet(Services& services, const LinkMonitor& monitor, Mac host_mac)
+    : services_{services}, monitor_{monitor}, host_mac_{host_mac}, reaper_{*services.loop, [this] { reap(); }} {}
+
+Result<> VmSet::add(const VmSpec& spec) {
+    if (find(spec.name) != nullptr) return fail(Cause::bad_argument, "two VMs are named {}: rename one", spec.name);
+    if (spec.mac == host_mac_)
+        return fail(Cause::bad_argument, "{} has the host device's MAC: change it with mac=", spec.name);
+    for (const auto& vm : vms_) {
+        if (vm->spec().mac == spec.mac) {
+            return fail(Cause::bad_argument, "{} and {} have the same MAC: change one with mac=", vm->spec().name,
+                        spec.name);
+        }
+    }
+    if (vms_.size() == capacity) return fail(Cause::limit_reached, "a daemon serves at most {} VMs", capacity);
+    if (pmd::Uplink* const uplink = services_.plane->uplink()) PVROCE_TRY(uplink->listen_to_all());
+    PVROCE_LET(vm, Vm::create(services_, spec));
+    vm->follow_link(monitor_);
+    vms_.push_back(std::move(vm));
+    return {};
+}
+
+Result<> VmSet::remove(std::string_view name) {
+    Vm* const vm = find(name);
+    if (vm == nullptr) return fail(Cause::bad_argument, "the daemon has no VM '{}': see `pvroce vm list`", name);
+    vm->server().close();
+    reap();
+    return {};
+}
+
+void VmSet::remove_all() {
+    for (const auto& vm : vms_) vm->server().close();
+    reap();
+}
+
+Vm* VmSet::find(std::string_view name) const {
+    const auto found = std::ranges::find(vms_, name, [](const auto& vm) { return std::string_view{vm->spec().name}; });
+    return found != vms_.end() ? found->get() : nullptr;
+}
+
+void VmSet::reap() {
+    std::erase_if(vms_, [](const auto& vm) { return vm->server().closing() && vm->server().idle(); });
+    if (std::ranges::any_of(vms_, [](const auto& vm) { return vm->server().closing(); }))
+        reaper_.start(std::chrono::milliseconds{1});
+}
+
+}  // namespace pvroce::daemon

@@ -1,0 +1,32 @@
+// The daemon's VMs, which come and go while it runs. For the control thread.
+#pragma once
+
+#include "daemon/vm.hpp"
+
+namespace pvroce::daemon {
+
+class VmSet {
+public:
+    static constexpr std::size_t capacity = 256;
+
+    VmSet(Services& services, const LinkMonitor& monitor, Mac host_mac);
+
+    Result<> add(const VmSpec& spec);
+    // Drops the VM's QEMU, if it has one. The VM is gone a little later, when its device has been cleared.
+    Result<> remove(std::string_view name);
+    void remove_all();
+
+    [[nodiscard]] Vm* find(std::string_view name) const;
+    [[nodiscard]] const std::vector<std::unique_ptr<Vm>>& all() const { return vms_; }
+
+private:
+    void reap();
+
+    Services& services_;
+    const LinkMonitor& monitor_;
+    Mac host_mac_;
+    std::vector<std::unique_ptr<Vm>> vms_;
+    EventLoop::Timer reaper_;
+};
+
+}  // namespace pvroce::daemon

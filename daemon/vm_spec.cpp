@@ -1,0 +1,154 @@
+#include "daemon/vm_spec.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <isa-l/crc64.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "emu/abi/host.hpp"
+#include "emu/base/fail.hpp"
+#include "emu/base/text.hpp"
+
+namespace pvroce::daemon {
+namespace {
+
+constexpr std::size_t longest_name = 32;
+
+// Names become file names and QEMU ids.
+bool is_valid_name(std::string_view name) {
+    const auto is_plain = [](char letter) { return std::isalnum(static_cast<unsigned char>(letter)) != 0; };
+    return !name.empty() && name.size() <= longest_name && is_plain(name[0]) &&
+           std::ranges::all_of(
+               name, [&](char letter) { return is_plain(letter) || letter == '-' || letter == '_' || letter == '.'; });
+}
+
+Failure bad_value(std::string_view key, std::string_view value, std::string_view expected) {
+    return fail(Cause::bad_argument, "{}={} is wrong: give {}", key, value, expected);
+}
+
+Result<> set_mtu(VmSpec& spec, std::string_view value) {
+    const u32 mtu = parse_number<u16>(value).value_or(0);
+    const bool is_path_mtu = std::has_single_bit(mtu) && mtu >= 256 && mtu <= wire::largest_path_mtu;
+    spec.path_mtu = is_path_mtu ? mtu : wire::path_mtu_for_link(mtu);
+    if (spec.path_mtu == 0)
+        return bad_value("mtu", value, "a path MTU (256, 512, 1024, 2048 or 4096) or the interface's MTU");
+    return {};
+}
+
+Result<> set_count(u32& table_size, std::string_view key, std::string_view value, u32 largest_table) {
+    // Handle 0, and the guest kernel's own for QP 1.
+    constexpr u32 reserved = 2;
+    const u32 count = parse_number<u32>(value).value_or(0);
+    if (count == 0 || count > largest_table - reserved)
+        return bad_value(key, value, fmt::format("a number from 1 to {}", largest_table - reserved));
+    table_size = count + reserved;
+    return {};
+}
+
+Result<> set_memory(VmSpec& spec, std::string_view value) {
+    const u32 shift = value.ends_with('G') ? 30 : value.ends_with('M') ? 20 : 0;
+    spec.quota.memory = shift != 0 ? u64{parse_number<u16>(value.substr(0, value.size() - 1)).value_or(0)} << shift : 0;
+    if (spec.quota.memory == 0) return bad_value("max-memory", value, "a size such as 64M or 2G");
+    return {};
+}
+
+Result<> add_prefixes(std::vector<Prefix>& prefixes, std::string_view key, std::string_view value) {
+    for (const std::string_view part : split(value, '+')) {
+        const auto prefix = Prefix::parse(part);
+        if (!prefix) return bad_value(key, value, "addresses or prefixes joined by +, such as 192.0.2.1+2001:db8::/64");
+        prefixes.push_back(*prefix);
+    }
+    return {};
+}
+
+Result<> set_backend(VmSpec& spec, std::string_view value) {
+    constexpr std::string_view verbs = "verbs:";
+    spec.offload.card = value.starts_with(verbs) ? value.substr(verbs.size()) : "";
+    if (value != "soft" && spec.offload.card.empty()) return bad_value("backend", value, "soft or verbs:DEVICE");
+    return {};
+}
+
+Result<> apply(VmSpec& spec, std::string_view key, std::string_view value) {
+    if (key == "mac") {
+        const auto mac = Mac::parse(value);
+        if (!mac || mac->is_group() || *mac == Mac{})
+            return bad_value(key, value, "a unicast address such as 02:00:00:00:00:01");
+        spec.mac = *mac;
+    } else if (key == "mtu") {
+        return set_mtu(spec, value);
+    } else if (key == "vlan") {
+        spec.vlan = parse_number<u16>(value).value_or(0);
+        if (spec.vlan < 1 || spec.vlan > 4094) return bad_value(key, value, "a number from 1 to 4094");
+    } else if (key == "addresses") {
+        return add_prefixes(spec.addresses, key, value);
+    } else if (key == "manage-addresses") {
+        return add_prefixes(spec.offload.managed, key, value);
+    } else if (key == "doorbell") {
+        if (value != "trapped" && value != "mapped") return bad_value(key, value, "trapped or mapped");
+        spec.mapped_doorbells = value == "mapped";
+    } else if (key == "max-qps") {
+        return set_count(spec.quota.qps, key, value, abi::limits::qps);
+    } else if (key == "max-cqs") {
+        return set_count(spec.quota.cqs, key, value, abi::limits::cqs);
+    } else if (key == "max-mrs") {
+        return set_count(spec.quota.mrs, key, value, abi::limits::mrs);
+    } else if (key == "max-memory") {
+        return set_memory(spec, value);
+    } else if (key == "backend") {
+        return set_backend(spec, value);
+    } else {
+        return fail(Cause::bad_argument, "the VM key '{}' is unknown: use one of {}", key,
+                    fmt::join(VmSpec::keys, ", "));
+    }
+    return {};
+}
+
+}  // namespace
+
+Result<VmSpec> VmSpec::named(std::string_view name) {
+    VmSpec spec;
+    spec.name = name;
+    if (!is_valid_name(spec.name) || spec.name == abi::host::device_name) {
+        return fail(Cause::bad_argument,
+                    "'{}' cannot name a VM: use up to {} letters, digits, '-', '_' and '.', other than {}", spec.name,
+                    longest_name, abi::host::device_name);
+    }
+    spec.mac = derived_mac(spec.name);
+    return spec;
+}
+
+Result<> VmSpec::set(std::string_view key, std::string_view value) { return apply(*this, key, value); }
+
+Result<> VmSpec::check() const {
+    if (offload.card.empty() && !offload.managed.empty())
+        return fail(Cause::bad_argument, "manage-addresses= is for a card: add backend=verbs:DEVICE");
+    if (!offload.card.empty() && vlan != wire::no_vlan)
+        return fail(
+            Cause::bad_argument,
+            "a card tags its own frames: drop vlan=, and put the guest's address on a VLAN interface of the host");
+    return {};
+}
+
+Result<VmSpec> VmSpec::parse(std::string_view text) {
+    const auto parts = split(text, ',');
+    PVROCE_LET(spec, named(parts[0]));
+    for (const std::string_view part : std::span{parts}.subspan(1)) {
+        const std::size_t equals = std::min(part.find('='), part.size());
+        PVROCE_TRY(spec.set(part.substr(0, equals), part.substr(std::min(equals + 1, part.size()))));
+    }
+    PVROCE_TRY(spec.check());
+    return std::move(spec);
+}
+
+Mac derived_mac(std::string_view name) {
+    std::array<char, 256> host{};
+    gethostname(host.data(), host.size() - 1);
+    const std::string seed = fmt::format("{}/{}", host.data(), name);
+    auto mac = load<Mac>(bytes_of(crc64_ecma_refl(0, reinterpret_cast<const u8*>(seed.data()), seed.size())).data());
+    mac.bytes[0] = 0x02;
+    return mac;
+}
+
+}  // namespace pvroce::daemon

@@ -1,0 +1,10 @@
+// The oneTBB arena in which commands and teardown run.
+#pragma once
+
+#include "emu/base/event_loop.hpp"
+
+namespace pvroce::daemon {
+
+std::unique_ptr<Workers> make_arena(EventLoop& loop);
+
+}  // namespace pvroce::daemon

@@ -1,0 +1,81 @@
+// A table that poll cores read without a lock. Unused capacity takes no memory.
+#pragma once
+
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "emu/base/mapping.hpp"
+
+namespace pvroce {
+
+// An id is a slot's index, with the slot's generation above it, so a stale id finds nothing.
+template <class T>
+class Table {
+public:
+    // Indices below `first` are given out only by name, through publish().
+    Table(u32 first, u32 capacity, u32 generation_bits)
+        : slots_{capacity},
+          capacity_{capacity},
+          index_bits_{static_cast<u32>(std::bit_width(capacity - 1))},
+          generation_mask_{(1U << generation_bits) - 1},
+          first_{first},
+          unused_{first} {}
+
+    [[nodiscard]] T* find(u32 id) const {
+        const u32 index = index_of(id);
+        if (index >= capacity_) return nullptr;
+        const u64 slot = slots_[index].load(std::memory_order_acquire);
+        if (slot >> pointer_bits != id >> index_bits_) return nullptr;
+        return reinterpret_cast<T*>(slot & pointer_mask);  // NOLINT(performance-no-int-to-ptr): a tagged pointer.
+    }
+
+    [[nodiscard]] u32 end_of_used() const { return unused_; }
+
+    template <class Visit>
+    void each(Visit visit) const {
+        for (u32 index = 0; index < unused_; ++index) {
+            const auto generation = static_cast<u32>(slots_[index].load(std::memory_order_relaxed) >> pointer_bits);
+            if (T* const object = find(generation << index_bits_ | index)) visit(*object);
+        }
+    }
+
+    [[nodiscard]] std::optional<u32> reserve() {
+        const std::lock_guard lock{mutex_};
+        if (free_.empty()) return unused_ < capacity_ ? std::optional{unused_++} : std::nullopt;
+        const u32 id = free_.front();
+        free_.pop_front();
+        return id;
+    }
+
+    void publish(u32 id, T* object) {
+        slots_[index_of(id)].store(u64{id >> index_bits_} << pointer_bits | reinterpret_cast<u64>(object),
+                                   std::memory_order_release);
+    }
+
+    // Readers may hold the object until a grace period has passed.
+    void erase(u32 id) {
+        const u32 index = index_of(id);
+        slots_[index].store(0);
+        const std::lock_guard lock{mutex_};
+        if (index >= first_) free_.push_back((((id >> index_bits_) + 1) & generation_mask_) << index_bits_ | index);
+    }
+
+private:
+    static constexpr u32 pointer_bits = 48;
+    static constexpr u64 pointer_mask = (u64{1} << pointer_bits) - 1;
+
+    [[nodiscard]] u32 index_of(u32 id) const { return id & ((1U << index_bits_) - 1); }
+
+    SparseArray<std::atomic<u64>> slots_;
+    u32 capacity_;
+    u32 index_bits_;
+    u32 generation_mask_;
+    u32 first_;
+    std::mutex mutex_;
+    std::atomic<u32> unused_;
+    std::deque<u32> free_;
+};
+
+}  // namespace pvroce

@@ -1,0 +1,100 @@
+// An rdma_cm event channel: the events that a program has yet to fetch.
+#pragma once
+
+#include <netinet/in.h>
+#include <rdma/rdma_user_cm.h>
+
+#include <map>
+#include <set>
+
+#include "emu/abi/limits.hpp"
+#include "emu/abi/runs.hpp"
+#include "emu/base/event_pipe.hpp"
+
+namespace pvroce::cm {
+
+// The values of librdmacm's rdma_cm_event_type.
+enum class CmEventType : u32 {
+    address_resolved,
+    address_error,
+    route_resolved,
+    route_error,
+    connect_request,
+    connect_response,
+    connect_error,
+    unreachable,
+    rejected,
+    established,
+    disconnected,
+    multicast_join = 12,
+    timewait_exit = 15,
+};
+
+struct CmEvent {
+    // The id that has to acknowledge it, which for a connection request is the listener.
+    u32 owner = 0;
+    u32 membership = 0;
+    rdma_ucm_event_resp body{};
+};
+
+class CmChannel {
+public:
+    CmChannel(u32 channel_handle, pid_t process, const abi::Runs& under, std::shared_ptr<EventPipe> pipe)
+        : handle{channel_handle}, pid{process}, runs{under}, pipe_{std::move(pipe)} {}
+
+    [[nodiscard]] std::size_t pending() const { return events_.size(); }
+
+    void push(const CmEvent& event) {
+        // Within this limit the pipe loses none.
+        if (pending() >= EventPipe::most_unread) return;
+        events_.emplace(++last_number_, event);
+        by_owner_.emplace(event.owner, last_number_);
+        pipe_->push(last_number_);
+    }
+
+    std::optional<CmEvent> take(u64 number) {
+        const auto found = events_.extract(number);
+        if (!found) return std::nullopt;
+        by_owner_.erase({found.mapped().owner, number});
+        return found.mapped();
+    }
+
+    // Takes back an id's events, oldest first, or only those of one of its multicast groups.
+    std::vector<CmEvent> withdraw(u32 owner, std::optional<u32> membership = std::nullopt) {
+        std::vector<u64> numbers;
+        for (auto entry = by_owner_.lower_bound({owner, 0}); entry != by_owner_.end() && entry->first == owner;
+             ++entry) {
+            if (!membership || events_.at(entry->second).membership == membership) numbers.push_back(entry->second);
+        }
+        return withdraw_numbers(std::move(numbers));
+    }
+
+    void withdraw_all() {
+        std::vector<u64> numbers;
+        numbers.reserve(pending());
+        for (const auto& [number, event] : events_) numbers.push_back(number);
+        withdraw_numbers(std::move(numbers));
+    }
+
+    const u32 handle;
+    const pid_t pid;
+    const abi::Runs runs;
+    std::set<u32> ids;
+
+private:
+    std::vector<CmEvent> withdraw_numbers(std::vector<u64> numbers) {
+        std::vector<CmEvent> taken;
+        taken.reserve(numbers.size());
+        for (const u64 number : numbers) taken.push_back(*take(number));
+        pipe_->withdraw(std::move(numbers));
+        return taken;
+    }
+
+    std::shared_ptr<EventPipe> pipe_;
+    std::map<u64, CmEvent> events_;
+    // Each event's owner and number.
+    std::set<std::pair<u32, u64>> by_owner_;
+    u64 last_number_ = 0;
+};
+
+}  // namespace pvroce::cm

@@ -1,0 +1,3 @@
+cm_sources = files(
+  'binding.cpp', 'commands.cpp', 'ids.cpp', 'receiving.cpp', 'sending.cpp',
+)

@@ -1,0 +1,33 @@
+// What the connection manager needs to know of its device's addresses, and of the way to a peer.
+#pragma once
+
+#include "emu/base/error.hpp"
+#include "emu/base/socket_address.hpp"
+#include "emu/rm/device.hpp"
+
+namespace pvroce::cm {
+
+struct Path {
+    u32 source_index = 0;
+    Gid source;
+    Gid dest;
+    Mac dest_mac;
+    u32 mtu = 0;
+};
+
+class Router {
+public:
+    // While a peer's MAC is being asked for, path() and route() fail with neighbour_pending. Try them again after this.
+    static constexpr std::chrono::milliseconds retry_interval{2};
+
+    virtual ~Router() = default;
+
+    [[nodiscard]] virtual const rm::Device& device() const = 0;
+    // Where an address is in the device's GID table.
+    [[nodiscard]] virtual std::optional<u32> index_of(const Gid& gid) const = 0;
+    [[nodiscard]] virtual Result<Path> path(u32 source_index, const Gid& dest) const = 0;
+    // Chooses the source as the kernel would.
+    [[nodiscard]] virtual Result<Path> route(const Gid& dest, u32 scope) const = 0;
+};
+
+}  // namespace pvroce::cm

@@ -1,0 +1,67 @@
+// What a device counts.
+#pragma once
+
+#include <atomic>
+
+#include "emu/abi/limits.hpp"
+#include "emu/base/cause.hpp"
+
+namespace pvroce::diag {
+
+// The benchmark makes a build without counters and explanations, to learn what they cost.
+#ifdef PVROCE_UNCOUNTED
+inline constexpr bool counting = false;
+#else
+inline constexpr bool counting = true;
+#endif
+
+// One thread adds and any thread reads, so no locked instruction is needed.
+class Counter {
+public:
+    void operator+=(u64 amount) {
+        if (counting) value_.store(value() + amount, std::memory_order_relaxed);
+    }
+    [[nodiscard]] u64 value() const { return value_.load(std::memory_order_relaxed); }
+
+private:
+    std::atomic<u64> value_{0};
+};
+
+struct alignas(64) Traffic {
+    Counter tx_packets;
+    Counter tx_bytes;
+    Counter rx_packets;
+    Counter rx_bytes;
+    Counter completions;
+    Counter error_completions;
+    Counter retransmissions;
+    Counter duplicates;
+    Counter cnps_sent;
+    Counter cnps_received;
+};
+
+class Counters {
+public:
+    Traffic& on_core(u32 core) { return traffic_[core]; }
+    void count(Cause cause) { errors_[raw(cause)].fetch_add(1, std::memory_order_relaxed); }
+
+    [[nodiscard]] u64 total(Counter Traffic::* counter) const {
+        u64 sum = 0;
+        for (const Traffic& traffic : traffic_) sum += (traffic.*counter).value();
+        return sum;
+    }
+    [[nodiscard]] u64 errors(Cause cause) const { return errors_[raw(cause)].load(std::memory_order_relaxed); }
+
+    std::atomic<u64> commands{0};
+    std::atomic<u64> doorbell_messages{0};
+    std::atomic<u64> qps{0};
+    std::atomic<u64> cqs{0};
+    std::atomic<u64> mrs{0};
+    std::atomic<u64> clients{0};
+
+private:
+    std::array<Traffic, abi::limits::cores> traffic_;
+    std::array<std::atomic<u64>, causes.size()> errors_{};
+};
+
+}  // namespace pvroce::diag

@@ -1,0 +1,47 @@
+// A fault in force. Any number of threads may use it at once. It has no clock, so the simulator runs it too.
+#pragma once
+
+#include <atomic>
+
+#include "emu/base/bytes.hpp"
+#include "emu/diag/fault_spec.hpp"
+
+namespace pvroce::diag {
+
+// What faults have decided for a frame.
+struct Verdict {
+    // Bits of abi::capture::note.
+    u32 notes = 0;
+    bool fails_qp = false;
+    // When it is to arrive.
+    Time due;
+};
+
+class FaultRule {
+public:
+    // With a `run`, it covers only that run's processes.
+    explicit FaultRule(FaultSpec fault, u32 run_id = 0) : spec{std::move(fault)}, run{run_id} {}
+
+    [[nodiscard]] bool covers(const Party& party) const;
+    // Takes a covered frame that has a BTH, and may change its bytes.
+    void judge(Bytes frame, Verdict& verdict);
+    bool refuses(const Party& caller, Call call);
+    bool spoils(const Party& owner, std::optional<wire::Kind> kind);
+
+    const FaultSpec spec;
+    const u32 run;
+    // Packets, requests, calls and QPs that it has done something to.
+    std::atomic<u64> hits{0};
+
+private:
+    bool strikes(std::atomic<u64>& seen);
+    u32 pass_bottleneck(Bytes frame, Time& due, double luck);
+
+    std::atomic<u64> packets_{0};
+    std::atomic<u64> requests_{0};
+    std::atomic<u64> calls_{0};
+    // When the bottleneck will have sent all that it holds.
+    std::atomic<Time> idle_from_{Time::min()};
+};
+
+}  // namespace pvroce::diag

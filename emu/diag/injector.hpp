@@ -1,0 +1,34 @@
+// Where the faults that users ask for reach a device's commands and completions.
+#pragma once
+
+#include <string_view>
+
+#include "emu/abi/runs.hpp"
+#include "emu/abi/work.hpp"
+#include "emu/wire/opcode.hpp"
+
+namespace pvroce::diag {
+
+// One end of a packet, or the owner of a request.
+struct Party {
+    // Its name.
+    std::string_view device;
+    Qpn qpn{};
+    abi::Runs runs;
+};
+
+enum class Call : u8 { alloc_pd, reg_mr, alloc_mw, create_cq, create_srq, create_qp, modify_qp };
+
+class Injector {
+public:
+    virtual ~Injector() = default;
+
+    // For any thread but a poll core.
+    virtual bool refuses(const Party& caller, Call call) = 0;
+    virtual bool hides_port(const Party& viewer) = 0;
+
+    // For poll cores. Gives the status that a request is to complete with. One without a kind is a receive.
+    virtual abi::WcStatus spoils(const Party& owner, std::optional<wire::Kind> kind) = 0;
+};
+
+}  // namespace pvroce::diag

@@ -1,0 +1,3 @@
+net_sources = files(
+  'network.cpp',
+)

@@ -1,0 +1,28 @@
+// A completion queue as the data path sees it, and the events that lead from it to its client.
+#pragma once
+
+#include "emu/abi/verbs.hpp"
+#include "emu/queue/shared_ring.hpp"
+
+namespace pvroce::queue {
+
+// How the device tells a client's driver that something happened. Any thread may call it.
+class EventSink {
+public:
+    virtual ~EventSink() = default;
+    virtual void notify_cq(u32 handle, u32 channel) = 0;
+    virtual void raise(abi::Event event, u32 handle) = 0;
+};
+
+struct Cq {
+    u32 handle = 0;
+    SharedRing ring;
+    abi::SharedWord* arm = nullptr;
+    EventSink* events = nullptr;
+    u32 channel = 0;
+    // The arms that the unpublished entries satisfy; 0 when there are none.
+    u32 staged = 0;
+    bool failed = false;
+};
+
+}  // namespace pvroce::queue

@@ -1,0 +1,117 @@
+// A device's keys, and the checks that every access to client memory passes.
+#pragma once
+
+#include "emu/abi/verbs.hpp"
+#include "emu/abi/work.hpp"
+#include "emu/base/fault.hpp"
+#include "emu/base/table.hpp"
+#include "emu/mem/copier.hpp"
+#include "emu/queue/region.hpp"
+
+namespace pvroce::queue {
+
+// The QP on whose behalf memory is reached.
+struct Accessor {
+    const Pd* pd;
+    Qpn qpn;
+    // That of the QP's core.
+    mem::Copier& copier;
+};
+
+struct Range {
+    Key key;
+    u64 address;
+    u64 length;
+};
+
+struct FastRegistration {
+    Key key;
+    u32 access;
+    u64 address;
+    u64 length;
+    GuestAddress directory;
+    u32 pages;
+    u32 page_shift;
+};
+
+// A key's low byte belongs to whoever binds or fast-registers it. The rest is a table id.
+class KeyTable {
+public:
+    KeyTable();
+
+    // Sets the region's key. Returns false if none is left.
+    [[nodiscard]] bool add(Region& region);
+    void replace(const Region& old, Region& fresh);
+    void withdraw(Region& region);
+
+    Fault check(const Accessor& accessor, const Range& range, u32 access, mem::Place& place) const {
+        const Region* const region = find(range.key);
+        if (region == nullptr) return {Cause::bad_key, {raw(range.key)}};
+        if (region->kind != RegionKind::fixed) return check_changeable(*region, accessor, range, access, place);
+        place = {&region->layout, region->grant.position + (range.address - region->grant.start)};
+        return check_grant(*region, region->grant, accessor, range, access);
+    }
+
+    // Memory that passed the checks for one accessor. Like a place, it is good until the poll core's turn ends.
+    struct Recent {
+        Range range{};
+        u32 access = 0;
+        u8* data = nullptr;
+    };
+
+    // Null unless check() would pass, and the range is one mapped piece of an ordinary MR. The range is not empty.
+    [[nodiscard]] u8* find_mapped(const Accessor& accessor, const Range& range, u32 access, Recent& recent) const {
+        if (range.key == recent.range.key && access == recent.access &&
+            contains(recent.range.address, recent.range.length, range.address, range.length)) {
+            return recent.data + (range.address - recent.range.address);
+        }
+        const Region* const region = find(range.key);
+        if (region == nullptr || region->kind != RegionKind::fixed ||
+            check_grant(*region, region->grant, accessor, range, access))
+            return nullptr;
+        // The next small message is likely to follow this one.
+        const u64 offset = range.address - region->grant.start;
+        const u64 ahead = std::min(region->grant.length - offset, std::max(range.length, page_size));
+        const mem::Piece piece = region->layout.locate(region->grant.position + offset, ahead);
+        if (piece.data == nullptr || piece.length < range.length) return nullptr;
+        recent = {{range.key, range.address, piece.length}, access, piece.data};
+        return piece.data;
+    }
+
+    // Work requests. They run on poll cores, and return only when no core is copying under the key that they revoke.
+    Fault register_fast(const Accessor& accessor, const FastRegistration& request) const;
+    Fault bind(const Accessor& accessor, const abi::WindowBinding& request) const;
+    Fault invalidate(const Accessor& accessor, Key key) const;
+
+private:
+    static constexpr u32 tag_bits = 8;
+
+    [[nodiscard]] Region* find(Key key) const { return table_.find(raw(key) >> tag_bits); }
+
+    static Fault check_grant(const Region& region, const Grant& grant, const Accessor& accessor, const Range& range,
+                             u32 access) {
+        if (!grant.valid || grant.key != range.key) return {Cause::bad_key, {raw(range.key)}};
+        if (region.pd != accessor.pd) return {Cause::wrong_pd, {raw(range.key)}};
+        if ((grant.access & access) != access) return {Cause::access_denied, {raw(range.key), access & ~grant.access}};
+        if (!contains(grant.start, grant.length, range.address, range.length)) {
+            const bool is_early = range.address < grant.start;
+            const u64 offset = range.address - grant.start;
+            return {Cause::out_of_bounds,
+                    {range.address, range.length, raw(range.key),
+                     is_early ? 0 - offset : offset + range.length - grant.length},
+                    is_early ? Hint::before_start : Hint::past_end};
+        }
+        return {};
+    }
+
+    Fault check_changeable(const Region& region, const Accessor& accessor, const Range& range, u32 access,
+                           mem::Place& place) const;
+    void revoke(Region& region) const;
+    void revoke_and_wait(Region& region, const Accessor& accessor, std::unique_lock<SpinLock>& lock) const;
+
+    Table<Region> table_;
+    // The tag of the last key in each slot.
+    SparseArray<u8> tags_{std::size_t{1} << abi::key_slot_bits};
+};
+
+}  // namespace pvroce::queue

@@ -1,0 +1,3 @@
+queue_sources = files(
+  'key_table.cpp', 'publisher.cpp',
+)

@@ -1,0 +1,3 @@
+vfio_sources = files(
+  'config_space.cpp', 'function.cpp', 'server.cpp',
+)

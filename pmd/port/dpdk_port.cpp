@@ -1,0 +1,268 @@
+// The uplink that -a or --vdev names.
+#include <rte_alarm.h>
+
+#include <semaphore>
+
+#include "emu/base/fd.hpp"
+#include "emu/net/interface.hpp"
+#include "emu/net/network.hpp"
+#include "pmd/port/packet_socket.hpp"
+#include "pmd/port/port.hpp"
+#include "pmd/port/port_traits.hpp"
+
+namespace pvroce::pmd {
+namespace {
+
+// How long a neighbour that has accepted our call has to bring the link up. One that is still starting accepts and then
+// hangs up, which the driver does not report, so the wait begins short and grows with each call.
+constexpr Duration first_patience = std::chrono::milliseconds{15};
+constexpr Duration longest_patience = std::chrono::milliseconds{500};
+
+// If its neighbour leaves as a port closes, a driver's handler can run on what the close has freed. The port closes
+// only as the process ends, so DPDK's interrupt thread is given something that it never returns from.
+void park_interrupt_thread() {
+    static std::binary_semaphore parked{0};
+    const auto park = [](void*) {
+        parked.release();
+        for (;;) pause();
+    };
+    if (rte_eal_alarm_set(1, park, nullptr) == 0) (void)parked.try_acquire_for(std::chrono::seconds{2});
+}
+
+class DpdkPort final : public Port {
+public:
+    DpdkPort(rm::Cores& cores, u32 core_count, u16 id, const rte_eth_dev_info& info, Fd arrivals)
+        : Port{cores, core_count},
+          poll_cores_{cores},
+          id_{id},
+          info_{info},
+          traits_{PortTraits::of(info, core_count)},
+          arrivals_{std::move(arrivals)} {
+        name = rte_dev_name(info.device);
+        driver = info.driver_name;
+        queues = traits_.queues;
+        set_unmap_guard([&cores] { cores.synchronize(); });
+    }
+    DpdkPort(const DpdkPort&) = delete;
+    DpdkPort& operator=(const DpdkPort&) = delete;
+    ~DpdkPort() override {
+        set_unmap_guard({});
+        rte_eal_alarm_cancel(restart, this);
+        park_interrupt_thread();
+        rte_eth_dev_stop(id_);
+        rte_eth_dev_close(id_);
+    }
+
+    Result<> start() {
+        PVROCE_TRY(make_buffers(traits_.buffer_size));
+        if (const auto interface = net::Interface::find(traits_.interface)) {
+            mac = interface->mac;
+            PVROCE_LET(network, net::Network::open());
+            network_ = std::move(network);
+            // Whoever else has the port keeps the kernel quiet just as well.
+            if (auto sink = occupy_roce_port()) sink_ = std::move(*sink);
+        }
+        int status = configure();
+        if (status != 0 && traits_.takes_mtu && traits_.mtu > RTE_ETHER_MTU) {
+            traits_.mtu = RTE_ETHER_MTU;
+            status = configure();
+        }
+        if (status != 0) return refusal("be set up", status);
+        // It would log each attempt to reach a neighbour that is not there yet.
+        if (traits_.reconnects_by_restart) rte_log_set_level_pattern("pmd.net.memif", RTE_LOG_CRIT);
+        status = rte_eth_dev_start(id_);
+        if (status != 0 && !traits_.reconnects_by_restart) return refusal("start", status);
+        note_start(status);
+        // The devices have MACs of their own. Virtual ports filter nothing, and some of them refuse these.
+        rte_eth_promiscuous_enable(id_);
+        rte_eth_allmulticast_enable(id_);
+        return {};
+    }
+
+    Burst receive(u32 queue, Burst room) override {
+        const Burst all =
+            room.first(rte_eth_rx_burst(id_, static_cast<u16>(queue), room.data(), static_cast<u16>(room.size())));
+        // They are in another CPU's cache, or in none. Fetching the payloads ahead too is slower.
+        for (const rte_mbuf* const buffer : all) __builtin_prefetch(rte_pktmbuf_mtod(buffer, const u8*));
+        std::size_t kept = 0;
+        for (rte_mbuf* buffer : all) {
+            // What cannot be made one piece is too long for RoCE, and its first piece has the headers.
+            const bool is_whole = rte_pktmbuf_linearize(buffer) == 0;
+            if (!wire::is_roce(bytes_in(buffer))) {
+                divert(buffer);
+            } else if (is_whole) {
+                room[kept++] = buffer;
+            } else {
+                discard({&buffer, 1}, Cause::frame_too_long);
+            }
+        }
+        return room.first(kept);
+    }
+
+    Link check_link() override {
+        if (restarting_) return {false, traits_.mtu};
+        Link state{driver_has_link(), traits_.mtu};
+        if (!traits_.interface.empty()) {
+            const net::Interface interface = net::Interface::find(traits_.interface).value_or(net::Interface{});
+            const bool is_ours = interface.index == static_cast<int>(info_.if_index);
+            state = {state.up && is_ours && (interface.running || (network_ && network_->has_carrier(info_.if_index))),
+                     std::min(state.mtu, interface.mtu)};
+        }
+        if (state.up) forget_calls();
+        // The cores must have been told that the link is down.
+        if (traits_.reconnects_by_restart && !state.up && !up && Clock::now() >= next_restart_) {
+            restarting_ = true;
+            // On the thread that handles the driver's own messages, so that the two cannot cross.
+            rte_eal_alarm_set(1, restart, this);
+        }
+        return state;
+    }
+
+    Totals totals() override {
+        rte_eth_stats stats{};
+        rte_eth_stats_get(id_, &stats);
+        return {stats.ipackets, stats.ibytes, stats.opackets, stats.obytes, stats.imissed + stats.rx_nombuf};
+    }
+
+    Result<> listen_to_all() override { return {}; }
+    [[nodiscard]] int other_frames_fd() const override { return arrivals_.get(); }
+
+    void take_other_frames(const std::function<void(ConstBytes)>& take) override {
+        eventfd_t ignored = 0;
+        eventfd_read(arrivals_.get(), &ignored);
+        announced_ = false;
+        std::array<rte_mbuf*, diverted_size> buffers{};
+        std::vector<u8> scratch;
+        for (rte_mbuf* const buffer : Burst{buffers}.first(diverted_.pop(buffers))) {
+            scratch.resize(buffer->pkt_len);
+            take({static_cast<const u8*>(rte_pktmbuf_read(buffer, 0, buffer->pkt_len, scratch.data())),
+                  buffer->pkt_len});
+            rte_pktmbuf_free(buffer);
+        }
+    }
+
+    bool send_other_frame(ConstBytes frame) override {
+        if (!fits(frame)) {
+            counters.count(Cause::frame_too_long);
+            return true;
+        }
+        // Leaves most of the queue, and of the pool, to RoCE.
+        rte_mbuf* first = backlog(0) < queue_size / 8 ? rte_pktmbuf_alloc(pool_.get()) : nullptr;
+        for (rte_mbuf* piece = first; piece != nullptr;) {
+            set_size(piece, std::min<std::size_t>(frame.size(), rte_pktmbuf_tailroom(piece)));
+            std::copy_n(frame.begin(), piece->data_len, bytes_in(piece).begin());
+            frame = frame.subspan(piece->data_len);
+            if (piece != first) rte_pktmbuf_chain(first, piece);
+            piece = frame.empty() ? nullptr : rte_pktmbuf_alloc(pool_.get());
+        }
+        if (frame.empty()) {
+            enqueue(0, {&first, 1});
+        } else {
+            rte_pktmbuf_free(first);
+        }
+        return frame.empty();
+    }
+
+private:
+    static constexpr u32 diverted_size = 256;
+
+    u32 send(u32 queue, Burst frames) override {
+        return rte_eth_tx_burst(id_, static_cast<u16>(queue), frames.data(), static_cast<u16>(frames.size()));
+    }
+
+    int configure() {
+        rte_eth_conf settings{};
+        if (traits_.takes_mtu) settings.rxmode.mtu = traits_.mtu;
+        settings.rxmode.offloads = info_.rx_offload_capa & RTE_ETH_RX_OFFLOAD_SCATTER;
+        settings.txmode.offloads = info_.tx_offload_capa & RTE_ETH_TX_OFFLOAD_MULTI_SEGS;
+        if (queues > 1 && info_.flow_type_rss_offloads != 0) {
+            settings.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
+            // Each connection has a source port of its own.
+            settings.rx_adv_conf.rss_conf.rss_hf = info_.flow_type_rss_offloads & (RTE_ETH_RSS_IP | RTE_ETH_RSS_UDP);
+        }
+        const auto count = static_cast<u16>(queues);
+        u16 receiving = descriptors;
+        u16 sending = descriptors;
+        int status = rte_eth_dev_configure(id_, count, count, &settings);
+        if (status == 0) status = rte_eth_dev_adjust_nb_rx_tx_desc(id_, &receiving, &sending);
+        const auto socket = static_cast<unsigned>(rte_eth_dev_socket_id(id_));
+        for (u16 queue = 0; queue < count && status == 0; ++queue) {
+            status = rte_eth_rx_queue_setup(id_, queue, receiving, socket, nullptr, pool_.get());
+            if (status == 0) status = rte_eth_tx_queue_setup(id_, queue, sending, socket, nullptr);
+        }
+        return status;
+    }
+
+    void divert(rte_mbuf* buffer) {
+        if (diverted_.push({&buffer, 1}) == 0) return discard({&buffer, 1}, Cause::companion_overflow);
+        if (!announced_.exchange(true)) eventfd_write(arrivals_.get(), 1);
+    }
+
+    // A start fails if no neighbour is listening, and is then tried again at the next look at the link.
+    void note_start(int status) {
+        if (status != 0) return forget_calls();
+        next_restart_ = Clock::now() + patience_;
+        patience_ = std::min(patience_ * 5 / 4, longest_patience);
+    }
+
+    void forget_calls() {
+        next_restart_ = {};
+        patience_ = first_patience;
+    }
+
+    [[nodiscard]] bool driver_has_link() const {
+        rte_eth_link link{};
+        return rte_eth_link_get_nowait(id_, &link) == 0 && link.link_status == RTE_ETH_LINK_UP;
+    }
+
+    static void restart(void* self) {
+        auto& port = *static_cast<DpdkPort*>(self);
+        // A core that saw the link up may still be in the driver, however long ago that was.
+        port.poll_cores_.synchronize();
+        // The last call may have succeeded meanwhile.
+        if (!port.driver_has_link()) {
+            rte_eth_dev_stop(port.id_);
+            port.note_start(rte_eth_dev_start(port.id_));
+        }
+        port.restarting_ = false;
+    }
+
+    [[nodiscard]] Failure refusal(std::string_view action, int status) const {
+        return fail(Cause::system_error, "the DPDK port {} could not {} ({}): check its arguments", name, action,
+                    rte_strerror(std::abs(status)));
+    }
+
+    rm::Cores& poll_cores_;
+    const u16 id_;
+    const rte_eth_dev_info info_;
+    PortTraits traits_;
+    Ring<rte_mbuf*> diverted_{diverted_size};
+    Fd sink_;
+    Fd arrivals_;
+    std::atomic<bool> announced_{false};
+    // If there is a kernel interface underneath.
+    std::optional<net::Network> network_;
+    // The interrupt thread has these two while `restarting_` is set.
+    Time next_restart_;
+    Duration patience_ = first_patience;
+    std::atomic<bool> restarting_{false};
+};
+
+}  // namespace
+
+Result<std::unique_ptr<Port>> Port::open_dpdk(rm::Cores& cores, u32 core_count) {
+    const u16 count = rte_eth_dev_count_avail();
+    if (count == 0) return nullptr;
+    if (count > 1)
+        return fail(Cause::bad_argument, "DPDK has {} ports, and the switch has one uplink: name only one", count);
+    const auto id = static_cast<u16>(rte_eth_find_next_owned_by(0, RTE_ETH_DEV_NO_OWNER));
+    rte_eth_dev_info info{};
+    if (const int status = rte_eth_dev_info_get(id, &info); status != 0)
+        return system_failure("the DPDK port", -status);
+    PVROCE_LET(arrivals, make_eventfd());
+    auto port = std::make_unique<DpdkPort>(cores, core_count, id, info, std::move(arrivals));
+    PVROCE_TRY(port->start());
+    return port;
+}
+
+}  // namespace pvroce::pmd

@@ -1,0 +1,80 @@
+// An uplink as the poll cores see it: bursts of RoCE frames, and the queues in which frames wait to leave.
+#pragma once
+
+#include <deque>
+
+#include "emu/rm/cores.hpp"
+#include "emu/wire/ethernet.hpp"
+#include "pmd/pool.hpp"
+#include "pmd/port/uplink.hpp"
+#include "pmd/ring.hpp"
+
+namespace pvroce::pmd {
+
+using Burst = std::span<rte_mbuf*>;
+
+class Port : public Uplink {
+public:
+    static constexpr u32 burst_size = 32;
+    static constexpr u32 queue_size = 1024;
+    // Of each of the driver's rings: room for the windows of two QPs.
+    static constexpr u32 descriptors = 512;
+
+    // Gives nothing if the EAL has no port.
+    static Result<std::unique_ptr<Port>> open_dpdk(rm::Cores& cores, u32 core_count);
+    static Result<std::unique_ptr<Port>> open_netdev(rm::Cores& cores, u32 core_count, const std::string& interface);
+
+    void wake_cores() final;
+
+    // Core N receives from queue N, and from every core_count-th after it. Gives RoCE frames, each in one segment.
+    virtual Burst receive(u32 queue, Burst room) = 0;
+    // Readable when core 0 has frames to receive. Without one, the cores have to look.
+    [[nodiscard]] virtual int wakeup_fd() const { return -1; }
+
+    [[nodiscard]] bool fits(ConstBytes frame) const {
+        const auto link = wire::read_link_header(frame);
+        return !link || frame.size() - link->size <= mtu.load(std::memory_order_relaxed);
+    }
+    // Takes the buffers. A core without a queue of its own shares another's.
+    void enqueue(u32 core, Burst frames);
+    // Returns whether any frame left.
+    bool drain(u32 core, Time now);
+    [[nodiscard]] bool has_backlog(u32 core) const;
+    // Whether frames wait that the driver has not been offered yet.
+    [[nodiscard]] bool has_fresh_backlog(u32 core) const { return has_backlog(core) && queues_[core].unsent.empty(); }
+    // The position that the core's next frame gets in its queue, and whether the frame at a position may still be
+    // there.
+    [[nodiscard]] u32 next_position(u32 core) const { return queues_[core % queues_.size()].waiting.pushed(); }
+    [[nodiscard]] bool still_holds(u32 core, u32 position) const;
+    // Leaves room for ACKs, and for the bursts that other cores have begun.
+    [[nodiscard]] bool is_full(u32 core) const { return backlog(core) >= queue_size / 2; }
+
+protected:
+    Port(rm::Cores& cores, u32 core_count) : cores_{cores}, core_count_{core_count} {}
+
+    // Once `queues` is set.
+    Result<> make_buffers(u32 size);
+    // Gives how many of the buffers it took.
+    virtual u32 send(u32 queue, Burst frames) = 0;
+    void discard(Burst frames, Cause cause);
+    [[nodiscard]] u32 backlog(u32 core) const { return queues_[core % queues_.size()].waiting.size(); }
+
+    Pool pool_;
+
+private:
+    struct Queue {
+        Ring<rte_mbuf*> waiting{queue_size};
+        // Taken from the ring, and not yet by the driver.
+        std::array<rte_mbuf*, burst_size> taken{};
+        Burst unsent;
+        // The position of the first frame that the driver has not taken.
+        std::atomic<u32> first_unsent{0};
+        Time stuck_since = never;
+    };
+
+    rm::Cores& cores_;
+    u32 core_count_;
+    std::deque<Queue> queues_;
+};
+
+}  // namespace pvroce::pmd

@@ -1,0 +1,58 @@
+// The switch's port to the outside, as the control thread sees it.
+#pragma once
+
+#include <functional>
+
+#include "emu/base/address.hpp"
+#include "emu/base/error.hpp"
+#include "emu/diag/counters.hpp"
+
+namespace pvroce::pmd {
+
+class Uplink {
+public:
+    struct Link {
+        bool up = false;
+        u32 mtu = 0;
+    };
+
+    // As the driver counts them, frames of every kind.
+    struct Totals {
+        u64 rx_packets;
+        u64 rx_bytes;
+        u64 tx_packets;
+        u64 tx_bytes;
+        u64 rx_missed;
+    };
+
+    virtual ~Uplink() = default;
+
+    // Looks at the link, and tries to mend it. To be called often.
+    virtual Link check_link() = 0;
+    // After a change of `up`.
+    virtual void wake_cores() = 0;
+    virtual Totals totals() = 0;
+    // Also takes frames for MACs other than the interface's own, and frames that are not RoCE.
+    virtual Result<> listen_to_all() = 0;
+
+    // Frames that are not RoCE pass through the control thread.
+    [[nodiscard]] virtual int other_frames_fd() const = 0;
+    virtual void take_other_frames(const std::function<void(ConstBytes)>& take) = 0;
+    virtual bool send_other_frame(ConstBytes frame) = 0;
+
+    std::string name;
+    std::string driver;
+    u32 queues = 1;
+    // Of the kernel interface underneath, if there is one.
+    std::optional<Mac> mac;
+    // The kernel answers ARP for a tap's addresses on that interface too, so frames for `mac` are meant for this one.
+    // It is set before the link is first up.
+    std::optional<Mac> tap_mac;
+    // What the poll cores go by.
+    std::atomic<bool> up{false};
+    std::atomic<u32> mtu{0};
+    diag::Counters counters;
+    std::atomic<u64> ecn_marks{0};
+};
+
+}  // namespace pvroce::pmd

@@ -1,0 +1,209 @@
+// Two connection managers on a link that loses chosen MADs.
+#include "emu/cm/connection_manager.hpp"
+
+#include "emu/host/addresses.hpp"
+#include "tests/support/rig.hpp"
+#include "tests/unit/base/system_calls.hpp"
+
+namespace pvroce::test {
+
+using cm::CmEventType;
+using wire::CmMessage;
+using CmEvents = std::vector<CmEventType>;
+
+class LossyCm : public testing::TestWithParam<CmMessage>, public Rig {
+public:
+    // A program that accepts every request, and answers a disconnection with its own.
+    class Side {
+    public:
+        explicit Side(LossyCm& test)
+            : test_{test},
+              cm{*test.loop,
+                 *test.addresses,
+                 test.owners,
+                 [this](const cm::Path& path, const wire::Mad& mad) { send(path, mad); },
+                 {2ms, 4ms, 200ms}},
+              channel_{cm.open_channel(0, {}, pipe_).value()},
+              watch_{*test.loop, pipe_.get(), [this] { on_event(); }} {}
+
+        template <class Command>
+        Data run(u32 code, const Command& command) {
+            return cm.execute(*channel_, code, bytes_of(command)).value();
+        }
+
+        void create(u16 port_space) {
+            id = load<u32>(run(RDMA_USER_CM_CMD_CREATE_ID, rdma_ucm_create_id{1, 0, port_space}).data());
+        }
+        void disconnect() { run(RDMA_USER_CM_CMD_DISCONNECT, rdma_ucm_disconnect{id}); }
+        u32 ack_timeout() {
+            const rdma_ucm_init_qp_attr question{0, id, raw(abi::QpState::rts)};
+            return load<ib_uverbs_qp_attr>(run(RDMA_USER_CM_CMD_INIT_QP_ATTR, question).data()).timeout;
+        }
+        [[nodiscard]] bool saw(CmEventType type) const { return std::ranges::count(events, type) != 0; }
+
+    private:
+        void send(const cm::Path& path, wire::Mad mad) {
+            test_.edit(mad);
+            test_.sent.push_back(mad.message());
+            if (test_.loses(mad.message())) return;
+            test_.loop->post(
+                [this, path, mad] { (this == &test_.active ? test_.passive : test_.active).cm.receive(path, mad); });
+        }
+
+        void on_event() {
+            u64 number = 0;
+            ASSERT_EQ(read(pipe_.get(), &number, sizeof number), 8);
+            const rdma_ucm_event_resp event = cm.fetch_event(*channel_, number).value();
+            id = event.id;
+            events.push_back(CmEventType{event.event});
+            const rdma_ucm_conn_param parameters{.qp_num = this == &test_.active ? 20U : 30U, .valid = 1};
+            switch (events.back()) {
+            case CmEventType::address_resolved: run(RDMA_USER_CM_CMD_RESOLVE_ROUTE, rdma_ucm_resolve_route{id}); break;
+            case CmEventType::route_resolved:
+                events.clear();
+                run(RDMA_USER_CM_CMD_CONNECT, rdma_ucm_connect{parameters, id});
+                break;
+            case CmEventType::connect_request:
+                if (test_.rejects) run(RDMA_USER_CM_CMD_REJECT, rdma_ucm_reject{id});
+                if (test_.accepts && !test_.rejects) run(RDMA_USER_CM_CMD_ACCEPT, rdma_ucm_accept{2, parameters, id});
+                break;
+            case CmEventType::connect_response: run(RDMA_USER_CM_CMD_ACCEPT, rdma_ucm_accept{.id = id}); break;
+            case CmEventType::disconnected: disconnect(); break;
+            default: break;
+            }
+        }
+
+        LossyCm& test_;
+        Fd pipe_;
+
+    public:
+        cm::ConnectionManager cm;
+        u32 id = 0;
+        CmEvents events;
+
+    private:
+        cm::CmChannel* channel_;
+        EventLoop::Watch watch_;
+    };
+
+    void start(u16 port_space = RDMA_PS_TCP) {
+        const sockaddr_in6 address = host::SocketAddress{gid("127.0.0.1"), 7471}.to_sockaddr();
+        passive.create(port_space);
+        passive.run(RDMA_USER_CM_CMD_BIND_IP, rdma_ucm_bind_ip{0, address, passive.id});
+        passive.run(RDMA_USER_CM_CMD_LISTEN, rdma_ucm_listen{passive.id, 4});
+        active.create(port_space);
+        active.run(RDMA_USER_CM_CMD_RESOLVE_IP, rdma_ucm_resolve_ip{{}, address, active.id});
+    }
+
+    void run_until(const std::function<bool()>& done) const {
+        EventLoop::Timer limit{*loop, [] { throw std::runtime_error{"the exchange stalled"}; }};
+        limit.start(20s);
+        loop->run_until(done);
+    }
+
+    void lose_first(CmMessage type) {
+        loses = [this, type](CmMessage message) { return message == type && times_sent(type) == 1; };
+    }
+
+    [[nodiscard]] std::ptrdiff_t times_sent(CmMessage type) const { return std::ranges::count(sent, type); }
+
+    std::unique_ptr<EventLoop> loop = EventLoop::create().value();
+    cm::MadOwners owners;
+    std::unique_ptr<host::Addresses> addresses =
+        host::Addresses::follow(*loop, {a.device, a.adapter, *this}, claims, {"lo"}).value();
+    std::function<bool(CmMessage)> loses = [](CmMessage) { return false; };
+    std::function<void(wire::Mad&)> edit = [](wire::Mad&) {};
+    std::vector<CmMessage> sent;
+    bool accepts = true;
+    bool rejects = false;
+    Side active{*this};
+    Side passive{*this};
+};
+
+INSTANTIATE_TEST_SUITE_P(, LossyCm,
+                         testing::Values(CmMessage::req, CmMessage::rep, CmMessage::rtu, CmMessage::dreq,
+                                         CmMessage::drep));
+
+TEST_P(LossyCm, OneLostMessageMakesNoSecondConnectionAndNoMissingEvent) {
+    using enum CmEventType;
+    lose_first(GetParam());
+    start();
+    run_until([this] { return passive.saw(established); });
+    active.disconnect();
+    run_until([this] { return active.saw(timewait_exit) && passive.saw(timewait_exit); });
+    EXPECT_GE(times_sent(GetParam()), 2);
+    EXPECT_EQ(active.events, (CmEvents{connect_response, disconnected, timewait_exit}));
+    EXPECT_EQ(passive.events, (CmEvents{connect_request, established, disconnected, timewait_exit}));
+}
+
+struct LossySidr : LossyCm {};
+INSTANTIATE_TEST_SUITE_P(, LossySidr, testing::Values(CmMessage::sidr_req, CmMessage::sidr_rep));
+
+TEST_P(LossySidr, StillResolvesOnce) {
+    lose_first(GetParam());
+    start(RDMA_PS_UDP);
+    run_until([this] { return active.saw(CmEventType::established); });
+    EXPECT_GE(times_sent(GetParam()), 2);
+    EXPECT_EQ(passive.events, CmEvents{CmEventType::connect_request});
+}
+
+struct CmFailure : LossyCm {};
+
+TEST_F(CmFailure, ALostRejectionIsSentAgain) {
+    rejects = true;
+    lose_first(CmMessage::rej);
+    start();
+    run_until([this] { return active.saw(CmEventType::rejected); });
+    EXPECT_EQ(passive.events, CmEvents{CmEventType::connect_request});
+}
+
+TEST_F(CmFailure, ASilentPeerIsUnreachableAfterFifteenRetries) {
+    loses = [](CmMessage) { return true; };
+    start();
+    run_until([this] { return active.saw(CmEventType::unreachable); });
+    EXPECT_EQ(times_sent(CmMessage::req), 16);
+}
+
+TEST_F(CmFailure, ASlowProgramKeepsItsPeerWaitingWithMras) {
+    accepts = false;
+    lose_first(CmMessage::mra);
+    start();
+    run_until([this] { return times_sent(CmMessage::req) > 30 || active.saw(CmEventType::unreachable); });
+    EXPECT_EQ(active.events, CmEvents{});
+    EXPECT_EQ(passive.events, CmEvents{CmEventType::connect_request});
+}
+
+struct CmTimeouts : LossyCm {};
+
+TEST_F(CmTimeouts, FollowThoseOfAPeerWithAnotherAckDelay) {
+    u32 offered = 0;
+    edit = [&offered](wire::Mad& mad) {
+        if (mad.message() == CmMessage::rep) mad.set(wire::cm::rep::target_ack_delay, 16);
+        if (mad.message() != CmMessage::req) return;
+        offered = mad.get(wire::cm::req::ack_timeout);
+        mad.set(wire::cm::req::ack_timeout, 19);
+    };
+    start();
+    run_until([this] { return passive.saw(CmEventType::established); });
+    // As in the captures of Soft-RoCE, whose delay is ours.
+    EXPECT_EQ(offered, 17);
+    EXPECT_EQ(active.ack_timeout(), 18);
+    EXPECT_EQ(passive.ack_timeout(), 19);
+}
+
+struct CmIds : LossyCm {};
+
+TEST_F(CmIds, DestroyingOneWithAnUnreadEventCostsAFewSystemCalls) {
+    const sockaddr_in6 address = host::SocketAddress{gid("127.0.0.1"), 7471}.to_sockaddr();
+    std::vector<u32> ids(500);
+    for (u32& id : ids) {
+        active.create(RDMA_PS_TCP);
+        id = active.id;
+        active.run(RDMA_USER_CM_CMD_RESOLVE_IP, rdma_ucm_resolve_ip{{}, address, id});
+    }
+    const u64 before = reads_and_writes();
+    for (const u32 id : ids) active.run(RDMA_USER_CM_CMD_DESTROY_ID, rdma_ucm_destroy_id{0, id});
+    EXPECT_LE(reads_and_writes() - before, 5 * ids.size());
+}
+
+}  // namespace pvroce::test
