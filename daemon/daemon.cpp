@@ -90,7 +90,7 @@ private:
         }
         const host::Companion companion{tap_ ? options_.tap : options_.netdev, options_.tap_vlan, uplink != nullptr};
         PVROCE_LET(
-            door, host::Server::open({services_.folder, host_.hardware(), *services_.loop, *services_.workers,
+            door, host::Server::open({services_.folder, host_.device_context(), *services_.loop, *services_.workers,
                                       services_.incidents, services_.claims, companion, [this] { monitor_.check(); }}));
         door_ = std::move(door);
         monitor_.check();

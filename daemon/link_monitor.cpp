@@ -15,7 +15,7 @@ constexpr u32 smallest_path_mtu = 256;
 }  // namespace
 
 LinkMonitor::BridgePort::BridgePort(EventLoop& loop, Bridge& bridge, pmd::Uplink& uplink)
-    : pmd::Port{bridge, uplink.counters, uplink.mac},
+    : Port{bridge, uplink.counters, uplink.mac},
       uplink_{uplink},
       watch_{loop, uplink.other_frames_fd(),
              [this] { uplink_.take_other_frames([this](ConstBytes frame) { received(frame); }); }} {}

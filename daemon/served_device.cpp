@@ -22,7 +22,7 @@ ServedDevice::~ServedDevice() {
     if (soft_) plane_.unplug(*soft_);
 }
 
-rm::Hardware ServedDevice::hardware() {
+rm::DeviceContext ServedDevice::device_context() {
     return {device_, soft_ ? static_cast<rm::Backend&>(*soft_) : *offloaded_, plane_};
 }
 

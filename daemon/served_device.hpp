@@ -17,7 +17,7 @@ public:
     ServedDevice& operator=(const ServedDevice&) = delete;
     ~ServedDevice();
 
-    rm::Hardware hardware();
+    rm::DeviceContext device_context();
     rm::Device& device() { return device_; }
     // Null for the software back end.
     [[nodiscard]] const offload::Backend* offloaded() const { return offloaded_.get(); }

@@ -26,7 +26,7 @@ Vm::Vm(Services& services, const VmSpec& spec, std::unique_ptr<ServedDevice> ser
       server_{*services.loop,
               *services.workers,
               std::move(vfio),
-              {device_->hardware(), claims_, incidents_.id(), spec.vlan, spec.quota, spec.mapped_doorbells}} {
+              {device_->device_context(), claims_, incidents_.id(), spec.vlan, spec.quota, spec.mapped_doorbells}} {
     claims_.reserve(device(), spec.addresses);
 }
 

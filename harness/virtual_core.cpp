@@ -4,23 +4,23 @@ namespace pvroce::harness {
 
 void VirtualCore::run_on(u32 /*core*/, const std::function<void()>& work) {
     work();
-    engine.publisher.publish();
+    engine.completions.publish();
 }
 
 void VirtualCore::begin_turn() {
     engine.begin_turn(now);
-    for (rm::Client* const client : clients_) {
+    for (rm::Context* const client : clients_) {
         while (client->scan(0).step(now)) continue;
         if (client->doorbells(0).rung()) client->answer_doorbells(0);
     }
 }
 
-std::span<const roce::Outbox::Frame> VirtualCore::transmit() {
+std::span<const roce::TxBatch::Frame> VirtualCore::transmit() {
     if (frames_[0] == nullptr)
         std::ranges::transform(buffers_, frames_.begin(), [](auto& buffer) { return buffer.data(); });
-    outbox_.reset(frames_);
-    engine.transmit(outbox_);
-    return outbox_.frames();
+    tx_batch_.reset(frames_);
+    engine.transmit(tx_batch_);
+    return tx_batch_.frames();
 }
 
 void VirtualCore::receive(ConstBytes frame) {

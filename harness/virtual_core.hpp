@@ -11,8 +11,8 @@ public:
     [[nodiscard]] u32 count() const override { return 1; }
     void run_on(u32 core, const std::function<void()>& work) override;
     bool synchronize_with(rm::CoreSet /*needed*/) override { return true; }
-    void watch(rm::Client& client, u32 /*core*/) override { clients_.push_back(&client); }
-    void unwatch(rm::Client& client, u32 /*core*/) override { std::erase(clients_, &client); }
+    void watch(rm::Context& client, u32 /*core*/) override { clients_.push_back(&client); }
+    void unwatch(rm::Context& client, u32 /*core*/) override { std::erase(clients_, &client); }
     void wake(u32 /*core*/) override {}
     void report(const diag::Incident& /*incident*/) override {}
 
@@ -26,15 +26,15 @@ public:
 protected:
     void begin_turn();
     // The frames last until the next call.
-    std::span<const roce::Outbox::Frame> transmit();
+    std::span<const roce::TxBatch::Frame> transmit();
     // The frame stays put until engine.end_receiving().
     void receive(ConstBytes frame);
 
 private:
-    std::vector<rm::Client*> clients_;
-    roce::Outbox outbox_;
-    std::vector<std::array<u8, wire::buffer_size>> buffers_{roce::Outbox::capacity};
-    std::array<u8*, roce::Outbox::capacity> frames_{};
+    std::vector<rm::Context*> clients_;
+    roce::TxBatch tx_batch_;
+    std::vector<std::array<u8, wire::buffer_size>> buffers_{roce::TxBatch::capacity};
+    std::array<u8*, roce::TxBatch::capacity> frames_{};
 };
 
 // A guest with GIDs 192.0.2.N, 2001:db8::N and fe80::N at indices 0, 1 and 2.

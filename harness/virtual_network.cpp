@@ -22,8 +22,8 @@ void VirtualNetwork::turn() {
     while (arrivals_.size() < roce::tunables::burst && delayed_.deadline() <= now)
         receive(arrivals_.emplace_back(delayed_.pop()).frame);
     engine.end_receiving();
-    for (const roce::Outbox::Frame& sent : transmit()) {
-        const Bytes frame{sent.draft.frame, sent.draft.size};
+    for (const roce::TxBatch::Frame& sent : transmit()) {
+        const Bytes frame{sent.descriptor.frame, sent.descriptor.size};
         diag::Verdict verdict{.due = now};
         for (diag::FaultRule& rule : faults) rule.judge(frame, verdict);
         if (delayed_.admit(frame, verdict)) receive(frame);

@@ -38,7 +38,7 @@ Workload::End::End(pmd::DataPlane& plane, const WorkloadOptions& options, u8 num
     : gid{options.card.empty() ? Gid::from_ipv4(std::array<u8, 4>{192, 0, 2, number}.data()) : options.card_address},
       device{or_throw(daemon::ServedDevice::open(plane, fmt::format("bench{}", number), {{2, 0, 0, 0, 0, number}},
                                                  wire::largest_path_mtu, {options.card}))},
-      driver{{device->hardware(), claims, 0}, ram} {
+      driver{{device->device_context(), claims, 0}, ram} {
     driver.boot();
     driver.bind(0, gid);
 }

@@ -9,9 +9,9 @@ constexpr std::chrono::milliseconds parks_after{1};
 
 }  // namespace
 
-void ClientSet::add(rm::Client& client) { polled_.push_back(&(all_[client.serial()] = {&client})); }
+void ClientSet::add(rm::Context& client) { polled_.push_back(&(all_[client.serial()] = {&client})); }
 
-void ClientSet::remove(const rm::Client& client) {
+void ClientSet::remove(const rm::Context& client) {
     std::erase_if(polled_, [&client](const Entry* entry) { return entry->client == &client; });
     all_.erase(client.serial());
 }
@@ -89,7 +89,7 @@ bool ClientSet::add_to(std::vector<Census::Qp>& qps, Cursor& cursor) const {
     u32 steps = 0;
     for (auto next = all_.lower_bound(cursor.serial); next != all_.end(); ++next) {
         if (next->first != cursor.serial) cursor = {next->first, 0};
-        const rm::Client& client = *next->second.client;
+        const rm::Context& client = *next->second.client;
         for (; cursor.handle < client.qps.end_of_used(); ++cursor.handle) {
             if (steps++ == census_step) return true;
             const rm::Qp* const qp = client.qps.find(cursor.handle);

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "emu/base/spin_lock.hpp"
-#include "emu/rm/client.hpp"
+#include "emu/rm/context.hpp"
 #include "pmd/census.hpp"
 
 namespace pvroce::pmd {
@@ -19,8 +19,8 @@ public:
 
     explicit ClientSet(u32 core) : core_{core} {}
 
-    void add(rm::Client& client);
-    void remove(const rm::Client& client);
+    void add(rm::Context& client);
+    void remove(const rm::Context& client);
     // Polls the client with this serial again, if it is parked.
     void resume(u32 serial, Time now);
     // The same from another thread, which then wakes the core.
@@ -48,7 +48,7 @@ public:
 
 private:
     struct Entry {
-        rm::Client* client;
+        rm::Context* client;
         bool is_polled = true;
         Time last_rung;
     };

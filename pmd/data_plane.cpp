@@ -35,7 +35,7 @@ public:
     void run_on(u32 core, const std::function<void()>& work) override { cores_[core]->call(work); }
     void wake(u32 core) override { fabric_.mailboxes[core].wake(); }
 
-    void wake_for(const rm::Client& client, u32 core) override { cores_[core]->wake_for(client); }
+    void wake_for(const rm::Context& client, u32 core) override { cores_[core]->wake_for(client); }
     [[nodiscard]] bool is_stalled(u32 core) const override { return cores_[core]->is_stalled(); }
 
     // rte_rcu_qsbr_synchronize() spins, and may do so on the CPU that a poll core is waiting for.
@@ -64,21 +64,21 @@ public:
         has_garbage_ = true;
     }
 
-    void add_client(const rm::Client& client) override {
+    void add_client(const rm::Context& client) override {
         const std::lock_guard lock{mutex_};
         clients_.insert(&client);
     }
 
-    void remove_client(const rm::Client& client) override {
+    void remove_client(const rm::Context& client) override {
         const std::lock_guard lock{mutex_};
         clients_.erase(&client);
     }
 
-    void watch(rm::Client& client, u32 core) override {
+    void watch(rm::Context& client, u32 core) override {
         run_on(core, [&] { cores_[core]->watch(client); });
     }
 
-    void unwatch(rm::Client& client, u32 core) override {
+    void unwatch(rm::Context& client, u32 core) override {
         run_on(core, [&] { cores_[core]->unwatch(client); });
     }
 
@@ -113,7 +113,7 @@ public:
             }
         }
         const std::lock_guard lock{mutex_};
-        for (const rm::Client* const client : clients_) census.clients[client->id()].device = &client->device();
+        for (const rm::Context* const client : clients_) census.clients[client->id()].device = &client->device();
         std::erase_if(census.qps, [&census](const Census::Qp& qp) { return !census.clients.contains(qp.client); });
         return census;
     }
@@ -126,15 +126,14 @@ public:
     void fail_qps(diag::FaultRule& rule) override {
         for (u32 core = 0; core < count(); ++core) {
             const auto strike = [&rule, core](roce::QueuePair& qp) {
-                if (qp.core != core || qp.number == Qpn::gsi || !rule.covers(qp.client->party(qp.number))) return;
+                if (qp.core != core || qp.number == Qpn::gsi || !rule.covers(qp.client->endpoint(qp.number))) return;
                 if (qp.state() == abi::QpState::reset || qp.state() == abi::QpState::error) return;
                 qp.fail({Cause::injected});
                 ++rule.hits;
             };
             // The QPs of a stalled core are struck at their next packet.
             cores_[core]->try_call([&] {
-                for (const Switch::Station& station : fabric_.roce_switch.stations())
-                    station.adapter->qps().each(strike);
+                for (const Switch::FdbEntry& entry : fabric_.roce_switch.entries()) entry.adapter->qps().each(strike);
             });
         }
     }
@@ -189,7 +188,7 @@ private:
 
     // No poll core takes this.
     std::mutex mutex_;
-    std::set<const rm::Client*> clients_;
+    std::set<const rm::Context*> clients_;
     // What a stalled core may still hold, oldest first.
     std::deque<std::pair<Tokens, std::shared_ptr<const void>>> garbage_;
     std::atomic<bool> has_garbage_{false};

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "emu/rm/client.hpp"
+#include "emu/rm/context.hpp"
 #include "emu/roce/adapter.hpp"
 #include "pmd/census.hpp"
 #include "pmd/eal.hpp"

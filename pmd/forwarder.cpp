@@ -7,8 +7,8 @@ namespace pvroce::pmd {
 Result<> Fabric::prepare(u32 cores) {
     // For each core: a full inbox, the outbox, the frames that wait for other cores, and those that the uplink holds.
     const u32 waiting = cores > 1 ? Mailbox::most_waiting : 0;
-    const u32 buffers = Mailbox::size + roce::Outbox::capacity + waiting +
-                        (port ? Port::queue_size + Port::descriptors + 2 * roce::Outbox::capacity : 0);
+    const u32 buffers = Mailbox::size + roce::TxBatch::capacity + waiting +
+                        (port ? Port::queue_size + Port::descriptors + 2 * roce::TxBatch::capacity : 0);
     PVROCE_LET(made, make_pool(cores * buffers, wire::buffer_size, cores));
     pool = std::move(made);
     for (u32 id = 0; id < cores; ++id) {
@@ -20,13 +20,13 @@ Result<> Fabric::prepare(u32 cores) {
 
 Forwarder::Forwarder(Fabric& fabric, u32 id, roce::Engine& engine)
     : fabric_{fabric}, id_{id}, engine_{engine}, port_{fabric.port.get()}, outbound_(fabric.mailboxes.size()) {
-    for (Outbound& outbound : outbound_) outbound.waiting.reserve(roce::Outbox::capacity);
+    for (Outbound& outbound : outbound_) outbound.waiting.reserve(roce::TxBatch::capacity);
     engine.find_backlog = std::bind_front(&Forwarder::find_backlog, this);
     engine.find_adapter = [&fabric](const Mac& mac) {
-        const Station* const station = fabric.roce_switch.find(mac);
-        return station != nullptr ? station->adapter : nullptr;
+        const FdbEntry* const entry = fabric.roce_switch.find(mac);
+        return entry != nullptr ? entry->adapter : nullptr;
     };
-    for_uplink_.reserve(roce::Outbox::capacity + Port::burst_size);
+    for_uplink_.reserve(roce::TxBatch::capacity + Port::burst_size);
 }
 
 bool Forwarder::turn() {
@@ -68,8 +68,8 @@ bool Forwarder::receive_from_other_cores() {
     std::array<Mailbox::Delivery, roce::tunables::burst> burst;
     const std::span deliveries{burst.data(), inbox.pop(burst)};
     for (const Delivery& delivery : deliveries) {
-        const Station* const station = fabric_.roce_switch.find(delivery.to.station);
-        station != nullptr ? (void)deliver(delivery, *station) : take_notice(delivery, nullptr);
+        const FdbEntry* const entry = fabric_.roce_switch.find(delivery.to.device);
+        entry != nullptr ? (void)deliver(delivery, *entry) : take_notice(delivery, nullptr);
     }
     engine_.end_receiving();
     for (const Mailbox::Delivery& delivery : deliveries) rte_pktmbuf_free(delivery.buffer);
@@ -101,18 +101,18 @@ bool Forwarder::receive_from_uplink() {
 }
 
 bool Forwarder::transmit() {
-    outbox_.reset(frames_);
-    engine_.transmit(outbox_);
-    for (u32 index = 0; index < outbox_.size();) {
-        const auto& [draft, sender] = outbox_.frames()[index];
+    tx_batch_.reset(frames_);
+    engine_.transmit(tx_batch_);
+    for (u32 index = 0; index < tx_batch_.size();) {
+        const auto& [descriptor, sender] = tx_batch_.frames()[index];
         rte_mbuf*& buffer = buffers_[index++];
         last_receiver_ = nullptr;
-        buffer->data_off = static_cast<u16>(draft.frame - static_cast<u8*>(buffer->buf_addr));
-        set_size(buffer, draft.size);
+        buffer->data_off = static_cast<u16>(descriptor.frame - static_cast<u8*>(buffer->buf_addr));
+        set_size(buffer, descriptor.size);
         if (instruments_ == nullptr || inspect(bytes_in(buffer), sender)) route(buffer, &sender->adapter, sender);
         // All of a connected QP's frames have one address, so a run of them for this core is switched once.
         if (last_receiver_ != nullptr && engine_.uses_fast_paths && !sender->is_datagram() &&
-            !wire::destination_mac(draft.frame).is_group()) {
+            !wire::destination_mac(descriptor.frame).is_group()) {
             receive_run(*last_receiver_, index);
         }
         if (rte_mbuf_refcnt_read(buffer) == 1) continue;
@@ -120,19 +120,19 @@ bool Forwarder::transmit() {
         buffers_missing_ = true;
     }
     engine_.end_receiving();
-    return outbox_.size() != 0;
+    return tx_batch_.size() != 0;
 }
 
 // Takes the frames from `index` on that have the same sender as the one before.
 void Forwarder::receive_run(roce::QueuePair& receiver, u32& index) {
     // Such a fault acts on a QP as it sees a frame, so the frames before have to have been received.
     if (instruments_ != nullptr && instruments_->fails_qps) return;
-    const auto frames = outbox_.frames();
+    const auto frames = tx_batch_.frames();
     roce::QueuePair* const sender = frames[index - 1].sender;
     u32 start = index;
     for (; index < frames.size() && frames[index].sender == sender; ++index) {
-        const wire::Draft& draft = frames[index].draft;
-        if (instruments_ == nullptr || inspect({draft.frame, draft.size}, sender)) continue;
+        const wire::TxDescriptor& descriptor = frames[index].descriptor;
+        if (instruments_ == nullptr || inspect({descriptor.frame, descriptor.size}, sender)) continue;
         engine_.receive(receiver, frames.subspan(start, index - start));
         start = index + 1;
     }
@@ -142,8 +142,8 @@ void Forwarder::receive_run(roce::QueuePair& receiver, u32& index) {
 // Whoever keeps the buffer takes a reference. A frame from the uplink has no origin, and a delayed one no sender.
 void Forwarder::route(rte_mbuf* buffer, const roce::Adapter* origin, roce::QueuePair* sender) {
     const ConstBytes frame = bytes_in(buffer);
-    const auto to_qp = [&](const Station& station, Qpn qpn, const wire::KnownIcrc& known) {
-        const u8 egress = deliver({buffer, {station.id, qpn}}, station, known);
+    const auto to_qp = [&](const FdbEntry& entry, Qpn qpn, const wire::KnownIcrc& known) {
+        const u8 egress = deliver({buffer, {entry.id, qpn}}, entry, known);
         if (sender != nullptr) sender->last_egress = egress;
     };
     if (fabric_.roce_switch.route(origin, frame, to_qp)) return;
@@ -158,12 +158,12 @@ void Forwarder::route(rte_mbuf* buffer, const roce::Adapter* origin, roce::Queue
     }
 }
 
-u8 Forwarder::deliver(const Delivery& delivery, const Station& station, const wire::KnownIcrc& known) {
+u8 Forwarder::deliver(const Delivery& delivery, const FdbEntry& entry, const wire::KnownIcrc& known) {
     const Qpn qpn = delivery.to.qpn;
-    roce::QueuePair* const qp = station.adapter->find(qpn);
+    roce::QueuePair* const qp = entry.adapter->find(qpn);
     const u32 owner = qp != nullptr ? qp->core.load(std::memory_order_acquire) : id_;
     if (owner != id_) {
-        queue_for(owner, delivery, station);
+        queue_for(owner, delivery, entry);
         return static_cast<u8>(owner);
     }
     if (delivery.kind != Delivery::Kind::frame) {
@@ -174,9 +174,9 @@ u8 Forwarder::deliver(const Delivery& delivery, const Station& station, const wi
         // In a damaged frame, the QP number means nothing.
         wire::Packet packet;
         const Cause damage = wire::parse(bytes_in(delivery.buffer), packet);
-        const Fault fault{damage != Cause::none ? damage : Cause::unknown_qp, {raw(qpn)}};
-        if (log::enabled(log::Level::debug)) station.adapter->cores().report({fault, 0, qpn});
-        station.adapter->device.counters.count(fault.cause);
+        const QpError error{damage != Cause::none ? damage : Cause::unknown_qp, {raw(qpn)}};
+        if (log::enabled(log::Level::debug)) entry.adapter->cores().report({error, 0, qpn});
+        entry.adapter->device.counters.count(error.cause);
     }
     return roce::egress::none;
 }

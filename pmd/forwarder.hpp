@@ -43,7 +43,7 @@ public:
     [[nodiscard]] Time last_stream() const { return last_stream_; }
 
 private:
-    using Station = Switch::Station;
+    using FdbEntry = Switch::FdbEntry;
     using Delivery = Mailbox::Delivery;
 
     // What did not fit another core's inbox. While any waits here, the QPs that send to that core are held.
@@ -58,14 +58,14 @@ private:
     bool transmit();
     void route(rte_mbuf* buffer, const roce::Adapter* origin, roce::QueuePair* sender);
     // Gives the egress.
-    u8 deliver(const Delivery& delivery, const Station& station, const wire::KnownIcrc& known = {});
+    u8 deliver(const Delivery& delivery, const FdbEntry& entry, const wire::KnownIcrc& known = {});
     void receive_run(roce::QueuePair& receiver, u32& index);
     void send_out(rte_mbuf* buffer, const roce::Adapter& origin, roce::QueuePair* sender);
     void note_uplink_burst(std::size_t frames);
     bool replace_buffers();
 
     // Queues between cores, in forwarder_backlog.cpp.
-    void queue_for(u32 core, const Delivery& delivery, const Station& station);
+    void queue_for(u32 core, const Delivery& delivery, const FdbEntry& entry);
     bool hand_over();
     [[nodiscard]] bool waits_for_core(Duration longest) const;
     [[nodiscard]] bool is_pushed_back() const;
@@ -85,11 +85,11 @@ private:
     Port* const port_;
     // For this turn. Null while there are none.
     const Instruments::Set* instruments_ = nullptr;
-    roce::Outbox outbox_;
+    roce::TxBatch tx_batch_;
     roce::QueuePair* last_receiver_ = nullptr;
     // The outbox's buffers. Those of frames that stay on this core are used again at once, while they are in cache.
-    std::array<rte_mbuf*, roce::Outbox::capacity> buffers_{};
-    std::array<u8*, roce::Outbox::capacity> frames_{};
+    std::array<rte_mbuf*, roce::TxBatch::capacity> buffers_{};
+    std::array<u8*, roce::TxBatch::capacity> frames_{};
     bool buffers_missing_ = true;
     std::vector<Outbound> outbound_;
     bool has_outbound_ = false;

@@ -13,11 +13,10 @@ constexpr std::chrono::milliseconds longest_datagram_wait{500};
 
 }  // namespace
 
-void Forwarder::queue_for(u32 core, const Delivery& delivery, const Station& station) {
+void Forwarder::queue_for(u32 core, const Delivery& delivery, const FdbEntry& entry) {
     std::vector<Delivery>& waiting = outbound_[core].waiting;
     if (delivery.buffer != nullptr) {
-        if (waiting.size() >= Mailbox::most_waiting)
-            return station.adapter->device.counters.count(Cause::core_overflow);
+        if (waiting.size() >= Mailbox::most_waiting) return entry.adapter->device.counters.count(Cause::core_overflow);
         rte_mbuf_refcnt_update(delivery.buffer, 1);
     }
     waiting.push_back(delivery);
@@ -61,15 +60,15 @@ roce::Backlog Forwarder::find_backlog(const roce::QueuePair& qp, bool may_ask) {
     using roce::Backlog;
     const auto verdict = [](bool waiting) { return waiting ? Backlog::waiting : Backlog::none; };
     if (qp.last_egress == roce::egress::uplink) return verdict(port_->still_holds(id_, qp.uplink_position));
-    const Station* const far = fabric_.roce_switch.find(qp.attributes.address.dmac);
-    const Station* const home = fabric_.roce_switch.find(qp.device().mac);
+    const FdbEntry* const far = fabric_.roce_switch.find(qp.attributes.address.dmac);
+    const FdbEntry* const home = fabric_.roce_switch.find(qp.device().mac);
     const roce::QueuePair* const peer = far != nullptr ? far->adapter->find(Qpn{qp.attributes.dest_qpn}) : nullptr;
     if (peer == nullptr || home == nullptr) return Backlog::none;
     const u32 core = peer->core.load(std::memory_order_acquire);
     if (core == id_) return verdict(peer->owes_answers_to(qp.number));
     // Questions must leave room for ACKs.
     const std::size_t waiting = outbound_[core].waiting.size();
-    if (!may_ask || waiting > roce::Outbox::capacity) return verdict(waiting != 0);
+    if (!may_ask || waiting > roce::TxBatch::capacity) return verdict(waiting != 0);
     queue_for(core, {nullptr, {far->id, peer->number}, Delivery::Kind::backlog_query, {home->id, qp.number}}, *far);
     return Backlog::asked;
 }
@@ -80,7 +79,7 @@ void Forwarder::take_notice(const Delivery& delivery, roce::QueuePair* qp) {
     engine_.end_receiving();
     if (delivery.kind == backlog_query) {
         const bool waiting = qp != nullptr && qp->owes_answers_to(delivery.from.qpn);
-        if (const Station* const home = fabric_.roce_switch.find(delivery.from.station))
+        if (const FdbEntry* const home = fabric_.roce_switch.find(delivery.from.device))
             deliver({nullptr, delivery.from, waiting ? backlog_waiting : backlog_none}, *home);
     } else if (qp != nullptr) {
         delivery.kind == failure ? fail_on_purpose(*qp) : qp->on_backlog_report(delivery.kind == backlog_waiting);

@@ -4,10 +4,10 @@
 namespace pvroce::pmd {
 namespace {
 
-diag::Party receiving_party(const Switch::Station& station, Qpn qpn, ConstBytes frame) {
-    const roce::QueuePair* const qp = station.adapter->find(qpn);
-    if (qp != nullptr && qp->speaks_for_runs) return qp->client->party(qpn, frame, false);
-    return {station.adapter->device.name, qpn, qp != nullptr ? qp->runs : abi::Runs{}};
+diag::Endpoint receiving_endpoint(const Switch::FdbEntry& entry, Qpn qpn, ConstBytes frame) {
+    const roce::QueuePair* const qp = entry.adapter->find(qpn);
+    if (qp != nullptr && qp->speaks_for_runs) return qp->client->endpoint(qpn, frame, false);
+    return {entry.adapter->device.name, qpn, qp != nullptr ? qp->runs : abi::Runs{}};
 }
 
 }  // namespace
@@ -15,16 +15,17 @@ diag::Party receiving_party(const Switch::Station& station, Qpn qpn, ConstBytes 
 // Returns whether the frame goes on now.
 bool Forwarder::inspect(Bytes frame, roce::QueuePair* sender) {
     const roce::Adapter* const origin = sender != nullptr ? &sender->adapter : nullptr;
-    const diag::Party from = sender != nullptr ? sender->client->party(sender->number, frame, true) : diag::Party{};
+    const diag::Endpoint from =
+        sender != nullptr ? sender->client->endpoint(sender->number, frame, true) : diag::Endpoint{};
     diag::Verdict verdict{.due = engine_.now()};
     if (!instruments_->faults.empty() && !wire::peek_transport(frame).empty()) {
         // A multicast frame counts only as its sender's, or one member's fault would strike the others.
-        const Station* station = nullptr;
-        diag::Party to;
+        const FdbEntry* entry = nullptr;
+        diag::Endpoint to;
         if (!wire::destination_mac(frame.data()).is_group()) {
-            fabric_.roce_switch.route(origin, frame, [&](const Station& found, Qpn qpn, const wire::KnownIcrc&) {
-                station = &found;
-                to = receiving_party(found, qpn, frame);
+            fabric_.roce_switch.route(origin, frame, [&](const FdbEntry& found, Qpn qpn, const wire::KnownIcrc&) {
+                entry = &found;
+                to = receiving_endpoint(found, qpn, frame);
             });
         }
         for (const auto& rule : instruments_->faults) {
@@ -33,13 +34,13 @@ bool Forwarder::inspect(Bytes frame, roce::QueuePair* sender) {
             // QP 1 is the device's own, and could not be brought back.
             if (rule->spec.qp_error && (as_sender ? from.qpn : to.qpn) == Qpn::gsi) continue;
             rule->judge(frame, verdict);
-            if (std::exchange(verdict.fails_qp, false) && (as_sender || station != nullptr))
+            if (std::exchange(verdict.fails_qp, false) && (as_sender || entry != nullptr))
                 as_sender ? fail_on_purpose(*sender)
-                          : (void)deliver({nullptr, {station->id, to.qpn}, Delivery::Kind::failure}, *station);
+                          : (void)deliver({nullptr, {entry->id, to.qpn}, Delivery::Kind::failure}, *entry);
             if ((verdict.notes & abi::capture::note::dropped) != 0) break;
         }
     }
-    const Station* const home =
+    const FdbEntry* const home =
         origin != nullptr && verdict.notes != 0 ? fabric_.roce_switch.find(origin->device.mac) : nullptr;
     const bool goes_on = delayed_.admit(frame, verdict, home != nullptr ? home->id : 0, from.runs);
     if (goes_on || (verdict.notes & abi::capture::note::dropped) != 0) record(frame, origin, from.runs, verdict.notes);
@@ -53,9 +54,9 @@ bool Forwarder::release_delayed() {
         rte_mbuf* const buffer = buffers[count] = rte_pktmbuf_alloc(fabric_.pool.get());
         if (buffer == nullptr) break;
         const diag::DelayLine::Held held = delayed_.pop();
-        const Station* const home = fabric_.roce_switch.find(held.station);
+        const FdbEntry* const home = fabric_.roce_switch.find(held.device);
         // Its sender has been unplugged, or it is longer than any RoCE frame.
-        if ((home == nullptr && (held.station != 0 || port_ == nullptr)) ||
+        if ((home == nullptr && (held.device != 0 || port_ == nullptr)) ||
             held.frame.size() > rte_pktmbuf_tailroom(buffer))
             continue;
         const roce::Adapter* const origin = home != nullptr ? home->adapter : nullptr;
@@ -73,8 +74,8 @@ void Forwarder::record(ConstBytes frame, const roce::Adapter* origin, const abi:
     for (const auto& capture : instruments_->captures) {
         bool is_wanted = sender.within(capture->run);
         if (!is_wanted) {
-            fabric_.roce_switch.route(origin, frame, [&](const Station& station, Qpn qpn, const wire::KnownIcrc&) {
-                is_wanted = is_wanted || receiving_party(station, qpn, frame).runs.within(capture->run);
+            fabric_.roce_switch.route(origin, frame, [&](const FdbEntry& entry, Qpn qpn, const wire::KnownIcrc&) {
+                is_wanted = is_wanted || receiving_endpoint(entry, qpn, frame).runs.within(capture->run);
             });
         }
         if (is_wanted) capture->record(id_ + 1, frame, notes);

@@ -49,20 +49,20 @@ public:
         cores.retire(std::move(old));
     }
 
-    bool refuses(const diag::Party& caller, diag::Call call) override {
+    bool refuses(const diag::Endpoint& caller, diag::Call call) override {
         const std::lock_guard lock{mutex_};
         return std::ranges::any_of(get().faults, [&](const auto& rule) { return rule->refuses(caller, call); });
     }
 
-    bool hides_port(const diag::Party& viewer) override {
+    bool hides_port(const diag::Endpoint& viewer) override {
         const std::lock_guard lock{mutex_};
         return std::ranges::any_of(get().faults,
                                    [&](const auto& rule) { return rule->spec.port_down && rule->covers(viewer); });
     }
 
-    abi::WcStatus spoils(const diag::Party& owner, std::optional<wire::Kind> kind) override {
+    abi::WcStatus injects_error(const diag::Endpoint& owner, std::optional<wire::Kind> kind) override {
         for (const auto& rule : get().faults) {
-            if (rule->spoils(owner, kind)) return rule->spec.completion;
+            if (rule->injects_error(owner, kind)) return rule->spec.completion;
         }
         return PVRDMA_WC_SUCCESS;
     }

@@ -28,7 +28,7 @@ struct Mailbox {
             backlog_none,
         };
         struct Address {
-            u32 station;
+            u32 device;
             Qpn qpn;
         };
 

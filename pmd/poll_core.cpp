@@ -11,7 +11,7 @@ constexpr std::chrono::milliseconds stalls_after{50};
 
 // Says who has woken the core: nobody in particular, a poller by its address, or a client by its serial.
 constexpr u64 from_client = 1;
-u64 wakeup_tag(const rm::Client& client) { return u64{client.serial()} << 1 | from_client; }
+u64 wakeup_tag(const rm::Context& client) { return u64{client.serial()} << 1 | from_client; }
 
 // Edge-triggered, so that a wake-up costs no read.
 void add_wakeup(const Fd& epoll, int fd, u64 tag = 0) {
@@ -86,14 +86,14 @@ bool PollCore::call(const std::function<void()>& work, bool waits_for_stall) {
     return true;
 }
 
-void PollCore::wake_for(const rm::Client& client) {
+void PollCore::wake_for(const rm::Context& client) {
     clients_.announce(client.serial());
     mailbox_.wake();
 }
 
 bool PollCore::is_stalled() const { return turn_began_.load(std::memory_order_relaxed) < Clock::now() - stalls_after; }
 
-void PollCore::watch(rm::Client& client) {
+void PollCore::watch(rm::Context& client) {
     clients_.add(client);
     if (!client.wake_fds().empty()) add_wakeup(epoll_, client.wake_fds()[id_], wakeup_tag(client));
     if (rm::Poller* const poller = client.backend().poller(); poller != nullptr && poller->core == id_) {
@@ -103,7 +103,7 @@ void PollCore::watch(rm::Client& client) {
     }
 }
 
-void PollCore::unwatch(rm::Client& client) {
+void PollCore::unwatch(rm::Context& client) {
     clients_.remove(client);
     if (!client.wake_fds().empty()) epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, client.wake_fds()[id_], nullptr);
     if (rm::Poller* const poller = client.backend().poller(); std::erase(pollers_, poller) != 0) {
@@ -157,7 +157,7 @@ bool PollCore::turn(Time now) {
         delete call;
     } else {
         call->work();
-        engine_.publisher.publish();
+        engine_.completions.publish();
         call->done.release();
     }
     return worked;

@@ -23,13 +23,13 @@ public:
     void call(const std::function<void()>& work) { call(work, true); }
     // Returns false, and has not run `work`, if the core is stalled.
     bool try_call(const std::function<void()>& work) { return call(work, false); }
-    void wake_for(const rm::Client& client);
+    void wake_for(const rm::Context& client);
     [[nodiscard]] bool is_stalled() const;
     [[nodiscard]] Duration busy_time() const { return Duration{busy_nanoseconds_.value()}; }
 
     // For work that call() runs.
-    void watch(rm::Client& client);
-    void unwatch(rm::Client& client);
+    void watch(rm::Context& client);
+    void unwatch(rm::Context& client);
     [[nodiscard]] const ClientSet& clients() const { return clients_; }
 
     // The simulator does not start the core, but gives it turns on virtual time. Returns whether there was work.

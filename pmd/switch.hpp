@@ -8,30 +8,30 @@ namespace pvroce::pmd {
 
 class Switch {
 public:
-    struct Station {
+    struct FdbEntry {
         // Ids outlive a turn, which pointers do not. None is 0.
         u32 id;
         Mac mac;
         roce::Adapter* adapter;
     };
-    using Stations = std::vector<Station>;
+    using Entries = std::vector<FdbEntry>;
 
     // The caller keeps the result until a grace period has passed.
-    [[nodiscard]] std::unique_ptr<const Stations> add(roce::Adapter& adapter) {
-        Stations stations = stations_.get();
-        stations.push_back({++last_id_, adapter.device.mac, &adapter});
-        return stations_.replace(std::move(stations));
+    [[nodiscard]] std::unique_ptr<const Entries> add(roce::Adapter& adapter) {
+        Entries entries = entries_.get();
+        entries.push_back({++last_id_, adapter.device.mac, &adapter});
+        return entries_.replace(std::move(entries));
     }
 
-    [[nodiscard]] std::unique_ptr<const Stations> remove(const roce::Adapter& adapter) {
-        Stations stations = stations_.get();
-        std::erase_if(stations, [&adapter](const Station& station) { return station.adapter == &adapter; });
-        return stations_.replace(std::move(stations));
+    [[nodiscard]] std::unique_ptr<const Entries> remove(const roce::Adapter& adapter) {
+        Entries entries = entries_.get();
+        std::erase_if(entries, [&adapter](const FdbEntry& entry) { return entry.adapter == &adapter; });
+        return entries_.replace(std::move(entries));
     }
 
-    [[nodiscard]] const Stations& stations() const { return stations_.get(); }
-    [[nodiscard]] const Station* find(u32 id) const { return find_by(&Station::id, id); }
-    [[nodiscard]] const Station* find(const Mac& mac) const { return find_by(&Station::mac, mac); }
+    [[nodiscard]] const Entries& entries() const { return entries_.get(); }
+    [[nodiscard]] const FdbEntry* find(u32 id) const { return find_by(&FdbEntry::id, id); }
+    [[nodiscard]] const FdbEntry* find(const Mac& mac) const { return find_by(&FdbEntry::mac, mac); }
 
     // Calls `deliver` with each station and QP number that the frame is for, and its ICRC if that has been checked.
     // Without a `sender`, it is from the uplink. Returns whether it is for one station, and so for nobody outside.
@@ -43,23 +43,23 @@ public:
             if (qpn == Qpn::multicast) route_multicast(sender, frame, deliver);
             return false;
         }
-        const Station* const station = find(mac);
-        if (station == nullptr || !reaches(sender, *station)) return false;
-        deliver(*station, qpn, wire::KnownIcrc{});
+        const FdbEntry* const entry = find(mac);
+        if (entry == nullptr || !reaches(sender, *entry)) return false;
+        deliver(*entry, qpn, wire::KnownIcrc{});
         return true;
     }
 
 private:
     template <class Field>
-    const Station* find_by(Field Station::* field, const Field& value) const {
-        const Stations& all = stations();
+    const FdbEntry* find_by(Field FdbEntry::* field, const Field& value) const {
+        const Entries& all = entries();
         const auto found = std::ranges::find(all, value, field);
         return found != all.end() ? &*found : nullptr;
     }
 
-    static bool reaches(const roce::Adapter* sender, const Station& station) {
-        return station.adapter == sender ||
-               (!station.adapter->device.isolated && (sender == nullptr || !sender->device.isolated));
+    static bool reaches(const roce::Adapter* sender, const FdbEntry& entry) {
+        return entry.adapter == sender ||
+               (!entry.adapter->device.isolated && (sender == nullptr || !sender->device.isolated));
     }
 
     template <class Deliver>
@@ -69,13 +69,13 @@ private:
         const ConstBytes payload = packet.payload;
         const u8* const icrc = payload.data() + divide_up(payload.size(), 4) * 4;
         const wire::KnownIcrc known{{packet.ip, icrc}, load<u32>(icrc)};
-        for (const Station& station : stations()) {
-            if (!reaches(sender, station)) continue;
-            for (const Qpn member : station.adapter->members(packet.dest())) deliver(station, member, known);
+        for (const FdbEntry& entry : entries()) {
+            if (!reaches(sender, entry)) continue;
+            for (const Qpn member : entry.adapter->members(packet.dest())) deliver(entry, member, known);
         }
     }
 
-    Published<Stations> stations_;
+    Published<Entries> entries_;
     u32 last_id_ = 0;
 };
 

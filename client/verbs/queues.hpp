@@ -44,7 +44,7 @@ struct WorkRing : abi::DriverRing {
     }
 
     // Publishes, and orders that before the look at the status word that follows.
-    void publish_and_fence() const { producer().store(abi::shown_index(tail, depth())); }
+    void publish_and_fence() const { producer().store(abi::ring_index(tail, depth())); }
 
     QueueLock lock;
     u32 max_sges = 0;

@@ -13,23 +13,23 @@ Bridge::Port::Port(Bridge& bridge, diag::Counters& counters, std::optional<Mac> 
     bridge_.ports_.push_back(this);
 }
 
-Bridge::Port::~pmd::Port() {
+Bridge::Port::~Port() {
     std::erase(bridge_.ports_, this);
     std::erase_if(bridge_.learnt_, [this](const auto& entry) { return entry.second == this; });
 }
 
 Bridge::Port* Bridge::owner_of(const Mac& mac) const {
-    const auto found = std::ranges::find_if(ports_, [&mac](const pmd::Port* port) { return port->mac_ == mac; });
+    const auto found = std::ranges::find_if(ports_, [&mac](const Port* port) { return port->mac_ == mac; });
     return found != ports_.end() ? *found : nullptr;
 }
 
-void Bridge::forward(pmd::Port& from, ConstBytes frame) {
+void Bridge::forward(Port& from, ConstBytes frame) {
     diag::Counters& counters = from.counters_;
     if (frame.size() < wire::ethernet_size) return counters.count(Cause::malformed_frame);
     // Only the transport makes RoCE frames, so their source can be trusted.
     if (wire::is_roce(frame)) return counters.count(Cause::companion_roce);
     const Mac source = wire::source_mac(frame.data());
-    const pmd::Port* const source_owner = owner_of(source);
+    const Port* const source_owner = owner_of(source);
     if (source.is_group() || (source_owner != nullptr && source_owner != &from))
         return counters.count(Cause::wrong_address);
     if (source_owner == nullptr) {
@@ -39,9 +39,9 @@ void Bridge::forward(pmd::Port& from, ConstBytes frame) {
 
     observe(frame);
     const Mac destination = wire::destination_mac(frame.data());
-    const pmd::Port* only = owner_of(destination);
+    const Port* only = owner_of(destination);
     if (const auto found = learnt_.find(destination); only == nullptr && found != learnt_.end()) only = found->second;
-    for (pmd::Port* const port : ports_) {
+    for (Port* const port : ports_) {
         if (port == &from || (only != nullptr && port != only)) continue;
         if (!port->send(frame)) port->counters_.count(Cause::companion_overflow);
     }

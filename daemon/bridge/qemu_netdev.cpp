@@ -14,7 +14,7 @@ constexpr std::size_t buffer_limit = std::size_t{1} << 20;
 
 QemuNetdev::QemuNetdev(EventLoop& loop, UnixListener listener, Bridge& bridge, rm::Device& device, rm::Cores& cores,
                        std::vector<Prefix> proxied)
-    : pmd::Port{bridge, device.counters, device.mac},
+    : Port{bridge, device.counters, device.mac},
       loop_{loop},
       vlans_{device, cores},
       proxied_{std::move(proxied)},

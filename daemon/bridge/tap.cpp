@@ -43,7 +43,7 @@ Result<std::unique_ptr<Tap>> Tap::create(const TapSetup& setup, EventLoop& loop,
 }
 
 Tap::Tap(Fd fd, u16 vlan, EventLoop& loop, Bridge& bridge, rm::Device& device)
-    : pmd::Port{bridge, device.counters, device.mac},
+    : Port{bridge, device.counters, device.mac},
       fd_{std::move(fd)},
       vlan_{vlan},
       watch_{loop, fd_.get(), [this] { receive(); }} {}

@@ -11,12 +11,12 @@ namespace qp_status {
 inline constexpr u32 core_mask = 0xff;
 inline constexpr u32 exists = 1U << 8;
 // The core will look at the send ring again, so a post needs no doorbell.
-inline constexpr u32 attended = 1U << 9;
+inline constexpr u32 sq_no_notify = 1U << 9;
 // Receives are being flushed, or handed to a card, so posting one needs a doorbell.
-inline constexpr u32 takes_receives = 1U << 10;
+inline constexpr u32 rq_needs_doorbell = 1U << 10;
 
-constexpr bool send_needs_doorbell(u32 status) { return (status & attended) == 0; }
-constexpr bool recv_needs_doorbell(u32 status) { return (status & takes_receives) != 0; }
+constexpr bool send_needs_doorbell(u32 status) { return (status & sq_no_notify) == 0; }
+constexpr bool recv_needs_doorbell(u32 status) { return (status & rq_needs_doorbell) != 0; }
 }  // namespace qp_status
 
 // The bits of a CQ's arm word. The driver sets them, and the device clears them as it notifies.

@@ -34,13 +34,13 @@ public:
         }
         return slot(tail++);
     }
-    u32 refresh_head() { return head += shown_index(consumer_->load(std::memory_order_acquire) - head, depth_); }
-    void publish_tail() const { producer_->store(shown_index(tail, depth_), std::memory_order_release); }
+    u32 refresh_head() { return head += ring_index(consumer_->load(std::memory_order_acquire) - head, depth_); }
+    void publish_tail() const { producer_->store(ring_index(tail, depth_), std::memory_order_release); }
 
     // Completion rings: the driver consumes.
     bool has_entry() { return head != tail || head != refresh_tail(); }
-    u32 refresh_tail() { return tail += shown_index(producer_->load(std::memory_order_acquire) - tail, depth_); }
-    void publish_head() const { consumer_->store(shown_index(head, depth_), std::memory_order_release); }
+    u32 refresh_tail() { return tail += ring_index(producer_->load(std::memory_order_acquire) - tail, depth_); }
+    void publish_head() const { consumer_->store(ring_index(head, depth_), std::memory_order_release); }
 
     void clear() {
         head = tail = 0;

@@ -32,11 +32,11 @@ inline constexpr HeaderLayout host_layout{{0, 64}, {128, 192}};
 // Host only: a CQ's arm word.
 inline constexpr u32 host_arm_offset = 256;
 
-constexpr u32 shown_index(u32 count, u32 depth) { return count & (2 * depth - 1); }
+constexpr u32 ring_index(u32 count, u32 depth) { return count & (2 * depth - 1); }
 
 // Turns the other side's index into a count from `lowest` to `highest`, unless it cannot be one.
 constexpr std::optional<u32> count_from_index(u32 index, u32 lowest, u32 highest, u32 depth) {
-    const u32 advance = shown_index(index - lowest, depth);
+    const u32 advance = ring_index(index - lowest, depth);
     if (index >= 2 * depth || advance > highest - lowest) return std::nullopt;
     return lowest + advance;
 }

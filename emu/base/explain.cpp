@@ -26,14 +26,14 @@ std::string_view qp_state_name(std::uint64_t state) {
     return state < names.size() ? names[state] : "an unknown state";
 }
 
-std::string explain(const Fault& fault) {
+std::string explain(const QpError& error) {
     constexpr std::array works{"",          "a SEND",           "a WRITE",         "a READ",           "an atomic",
                                "a receive", "the peer's WRITE", "the peer's READ", "the peer's atomic"};
     const std::string opening =
-        fault.work == Work::none ? "" : fmt::format("{} failed: ", works.at(static_cast<std::size_t>(fault.work)));
+        error.work == Work::none ? "" : fmt::format("{} failed: ", works.at(static_cast<std::size_t>(error.work)));
     const std::string text =
-        fmt::format("{}{}{}", opening, info(fault.cause).explanation, hints.at(static_cast<std::size_t>(fault.hint)));
-    const auto& [a, b, c, d] = fault.values;
+        fmt::format("{}{}{}", opening, info(error.cause).explanation, hints.at(static_cast<std::size_t>(error.hint)));
+    const auto& [a, b, c, d] = error.values;
     return fmt::format(fmt::runtime(text), a, b, c, d, access_names(b), qp_state_name(d));
 }
 

@@ -4,7 +4,7 @@
 #include <fmt/core.h>
 
 #include "emu/base/error.hpp"
-#include "emu/base/fault.hpp"
+#include "emu/base/qp_error.hpp"
 
 namespace pvroce {
 
@@ -13,7 +13,7 @@ Failure fail(Cause cause, fmt::format_string<Args...> format, Args&&... args) {
     return Failure{Error{cause, info(cause).code, fmt::format(format, std::forward<Args>(args)...)}};
 }
 
-std::string explain(const Fault& fault);
+std::string explain(const QpError& error);
 std::string_view qp_state_name(std::uint64_t state);
 
 }  // namespace pvroce

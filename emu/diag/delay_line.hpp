@@ -17,19 +17,19 @@ public:
         std::vector<u8> frame;
         u32 notes;
         // The sender's station, or 0 for the uplink.
-        u32 station;
+        u32 device;
         abi::Runs runs;
     };
 
     // Carries out a verdict, and returns whether the frame goes on now. One that finds no room is dropped.
-    bool admit(ConstBytes frame, Verdict& verdict, u32 station = 0, const abi::Runs& runs = {}) {
+    bool admit(ConstBytes frame, Verdict& verdict, u32 device = 0, const abi::Runs& runs = {}) {
         namespace note = abi::capture::note;
         const u32 copies =
             ((verdict.notes & note::delayed) != 0 ? 1 : 0) + ((verdict.notes & note::duplicated) != 0 ? 1 : 0);
         if (held_.size() + copies > capacity) verdict.notes |= note::dropped;
         if ((verdict.notes & note::dropped) != 0) return false;
         for (u32 copy = 0; copy < copies; ++copy)
-            held_.emplace(verdict.due, Held{{frame.begin(), frame.end()}, verdict.notes, station, runs});
+            held_.emplace(verdict.due, Held{{frame.begin(), frame.end()}, verdict.notes, device, runs});
         return (verdict.notes & note::delayed) == 0;
     }
 

@@ -19,9 +19,9 @@ constexpr double marking_starts = 1.0 / 32;
 constexpr double marking_is_certain = 1.0 / 2;
 
 // SplitMix64. Each packet has a stream of its own, so the Nth always meets the same fate, on whichever core.
-class Dice {
+class Prng {
 public:
-    Dice(u64 seed, u64 packet) : state_{seed} { state_ = next() + packet * 0xd1342543de82ef95; }
+    Prng(u64 seed, u64 packet) : state_{seed} { state_ = next() + packet * 0xd1342543de82ef95; }
 
     u64 next() {
         u64 value = state_ += 0x9e3779b97f4a7c15;
@@ -38,9 +38,9 @@ private:
 
 }  // namespace
 
-bool FaultRule::covers(const Party& party) const {
-    return party.runs.within(run) && (!spec.qp || party.qpn == *spec.qp) &&
-           (spec.device.empty() || party.device == spec.device);
+bool FaultRule::covers(const Endpoint& endpoint) const {
+    return endpoint.runs.within(run) && (!spec.qp || endpoint.qpn == *spec.qp) &&
+           (spec.device.empty() || endpoint.device == spec.device);
 }
 
 void FaultRule::judge(Bytes frame, Verdict& verdict) {
@@ -53,7 +53,7 @@ void FaultRule::judge(Bytes frame, Verdict& verdict) {
     const u64 number = ++packets_;
     if (spec.nth != 0 && number != spec.nth) return;
 
-    Dice dice{spec.seed, number};
+    Prng dice{spec.seed, number};
     u32 notes = 0;
     if (spec.qp_error || spec.port_down || dice.happens(spec.drop)) {
         notes = note::dropped;
@@ -100,11 +100,11 @@ bool FaultRule::strikes(std::atomic<u64>& seen) {
     return true;
 }
 
-bool FaultRule::refuses(const Party& caller, Call call) {
+bool FaultRule::refuses(const Endpoint& caller, Call call) {
     return spec.failing_call == call && covers(caller) && strikes(calls_);
 }
 
-bool FaultRule::spoils(const Party& owner, std::optional<wire::Kind> kind) {
+bool FaultRule::injects_error(const Endpoint& owner, std::optional<wire::Kind> kind) {
     const bool is_meant = kind ? !spec.receives && (!spec.kind || spec.kind == kind) : spec.receives;
     return spec.completion != PVRDMA_WC_SUCCESS && is_meant && covers(owner) && strikes(requests_);
 }

@@ -22,11 +22,11 @@ public:
     // With a `run`, it covers only that run's processes.
     explicit FaultRule(FaultSpec fault, u32 run_id = 0) : spec{std::move(fault)}, run{run_id} {}
 
-    [[nodiscard]] bool covers(const Party& party) const;
+    [[nodiscard]] bool covers(const Endpoint& endpoint) const;
     // Takes a covered frame that has a BTH, and may change its bytes.
     void judge(Bytes frame, Verdict& verdict);
-    bool refuses(const Party& caller, Call call);
-    bool spoils(const Party& owner, std::optional<wire::Kind> kind);
+    bool refuses(const Endpoint& caller, Call call);
+    bool injects_error(const Endpoint& owner, std::optional<wire::Kind> kind);
 
     const FaultSpec spec;
     const u32 run;

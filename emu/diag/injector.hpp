@@ -10,7 +10,7 @@
 namespace pvroce::diag {
 
 // One end of a packet, or the owner of a request.
-struct Party {
+struct Endpoint {
     // Its name.
     std::string_view device;
     Qpn qpn{};
@@ -24,11 +24,11 @@ public:
     virtual ~Injector() = default;
 
     // For any thread but a poll core.
-    virtual bool refuses(const Party& caller, Call call) = 0;
-    virtual bool hides_port(const Party& viewer) = 0;
+    virtual bool refuses(const Endpoint& caller, Call call) = 0;
+    virtual bool hides_port(const Endpoint& viewer) = 0;
 
     // For poll cores. Gives the status that a request is to complete with. One without a kind is a receive.
-    virtual abi::WcStatus spoils(const Party& owner, std::optional<wire::Kind> kind) = 0;
+    virtual abi::WcStatus injects_error(const Endpoint& owner, std::optional<wire::Kind> kind) = 0;
 };
 
 }  // namespace pvroce::diag

@@ -8,21 +8,21 @@
 
 namespace pvroce::host {
 
-Result<std::unique_ptr<Addresses>> Addresses::follow(EventLoop& loop, rm::Hardware hardware, rm::GidClaims& claims,
-                                                     Companion companion) {
+Result<std::unique_ptr<Addresses>> Addresses::follow(EventLoop& loop, rm::DeviceContext device_context,
+                                                     rm::GidClaims& claims, Companion companion) {
     PVROCE_LET(network, net::Network::open());
     PVROCE_LET(announcements,
                Fd::adopt(socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_ROUTE), "netlink"));
     const sockaddr_nl groups{AF_NETLINK, 0, 0, RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR};
     if (bind(announcements.get(), reinterpret_cast<const sockaddr*>(&groups), sizeof groups) != 0)
         return system_failure("netlink");
-    return std::unique_ptr<Addresses>{
-        new Addresses{loop, hardware, claims, std::move(companion), std::move(network), std::move(announcements)}};
+    return std::unique_ptr<Addresses>{new Addresses{loop, device_context, claims, std::move(companion),
+                                                    std::move(network), std::move(announcements)}};
 }
 
-Addresses::Addresses(EventLoop& loop, rm::Hardware hardware, rm::GidClaims& claims, Companion companion,
+Addresses::Addresses(EventLoop& loop, rm::DeviceContext device_context, rm::GidClaims& claims, Companion companion,
                      net::Network network, Fd announcements)
-    : hardware_{hardware},
+    : device_context_{device_context},
       claims_{claims},
       companion_{std::move(companion)},
       network_{std::move(network)},
@@ -85,7 +85,7 @@ void Addresses::refresh() {
         entries[index] = entry;
     }
     if (entries == device().gids.entries()) return;
-    hardware_.cores.retire(hardware_.device.gids.replace(std::move(entries)));
+    device_context_.cores.retire(device_context_.device.gids.replace(std::move(entries)));
     on_change();
 }
 

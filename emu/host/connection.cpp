@@ -32,7 +32,7 @@ Connection::Connection(const Door& door, Fd socket, Task on_closed)
 
 void Connection::note(const std::string& line, bool tells_run) {
     const std::string signed_line = fmt::format("{}[{}]: {}", name_, pid_, line);
-    if (log_limit_.allow()) log::warning("{}: {}", door_.hardware.device.name, signed_line);
+    if (log_limit_.allow()) log::warning("{}: {}", door_.device_context.device.name, signed_line);
     if (tells_run) door_.incidents.tell_run(runs_.ids[0], signed_line);
 }
 
@@ -53,7 +53,7 @@ void Connection::serve() {
     door_.addresses.catch_up();
     if (exchange_.request.command == OpenContext::command && !session_) {
         runs_ = load<OpenContext>(exchange_.request.body.data()).runs;
-        port_was_up_ = door_.hardware.device.port_is_up(runs_);
+        port_was_up_ = door_.device_context.device.port_is_up(runs_);
     }
     // As long as the kernel tries to reach a neighbour.
     give_up_at_ = Clock::now() + std::chrono::seconds{3};
@@ -86,13 +86,14 @@ void Connection::pause(bool paused) {
 }
 
 Result<> Connection::run_on_worker() {
-    door_.hardware.device.counters.commands.fetch_add(1, std::memory_order_relaxed);
+    door_.device_context.device.counters.commands.fetch_add(1, std::memory_order_relaxed);
     if (session_) return session_->execute(exchange_);
     if (exchange_.request.command != abi::host::OpenContext::command) {
         return fail(Cause::device_not_ready, "a verb came before the device was opened");
     }
-    PVROCE_LET(session,
-               Session::open({door_.hardware, door_.loop, door_.status_page, incidents_.id(), pid_, runs_}, exchange_));
+    PVROCE_LET(
+        session,
+        Session::open({door_.device_context, door_.loop, door_.status_page, incidents_.id(), pid_, runs_}, exchange_));
     session_ = std::move(session);
     return {};
 }
@@ -101,13 +102,13 @@ void Connection::finish(const Result<>& outcome) {
     pause(false);
     Exchange exchange = std::exchange(exchange_, {});
     const std::string_view verb = pvrdma::verb_of(exchange.request.command);
-    log::debug("{}: {}[{}]: {}: {}", door_.hardware.device.name, name_, pid_, verb, outcome ? "done" : "refused");
+    log::debug("{}: {}[{}]: {}: {}", door_.device_context.device.name, name_, pid_, verb, outcome ? "done" : "refused");
     if (!outcome) {
         const Error& error = outcome.error();
         exchange.response.error = static_cast<u8>(error.code);
         exchange.reply_tail.assign(error.message.begin(), error.message.end());
         exchange.reply_fds.clear();
-        if (error.cause != Cause::none) door_.hardware.device.counters.count(error.cause);
+        if (error.cause != Cause::none) door_.device_context.device.counters.count(error.cause);
         // Correct programs try what is unsupported, to learn whether it is.
         if (error.cause != Cause::none)
             note(fmt::format("{}: {}", verb, error.message), error.cause != Cause::unsupported);
@@ -142,18 +143,18 @@ void Connection::announce(abi::Event event) {
 }
 
 void Connection::follow_port() {
-    const bool up = door_.hardware.device.port_is_up(runs_);
+    const bool up = door_.device_context.device.port_is_up(runs_);
     if (std::exchange(port_was_up_, up) != up) announce(abi::port_event(up));
 }
 
 bool Connection::is_leaving(u32 run) const { return runs_.within(run) && (closing_ || has_hung_up(socket_)); }
 
 Result<abi::host::Describe::Reply> Connection::run(const abi::host::Describe& /*command*/) const {
-    return abi::host::Describe::Reply{door_.hardware.device.mac.guid()};
+    return abi::host::Describe::Reply{door_.device_context.device.mac.guid()};
 }
 
 Result<> Connection::run(const abi::host::QueryGids& /*command*/) {
-    for (const rm::GidEntry& entry : door_.hardware.device.gids.entries()) {
+    for (const rm::GidEntry& entry : door_.device_context.device.gids.entries()) {
         exchange_.append(bytes_of(abi::host::GidRecord{entry.gid, entry.interface}));
     }
     return {};
@@ -198,7 +199,7 @@ Result<u32> Connection::run(const abi::host::CmMigrate& command) {
 }
 
 Result<> Connection::run(const abi::host::Explain& /*command*/) {
-    door_.hardware.device.counters.count(Cause::refused_verb);
+    door_.device_context.device.counters.count(Cause::refused_verb);
     exchange_.tail.resize(std::min(exchange_.tail.size(), abi::host::Explain::longest));
     note({exchange_.tail.begin(), exchange_.tail.end()});
     return {};

@@ -12,7 +12,7 @@ namespace pvroce::host {
 
 // What the connections share.
 struct Door {
-    rm::Hardware hardware;
+    rm::DeviceContext device_context;
     EventLoop& loop;
     Workers& workers;
     diag::IncidentRouter& incidents;

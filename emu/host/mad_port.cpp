@@ -22,27 +22,28 @@ constexpr u64 a_send = ~u64{0};
 
 }  // namespace
 
-Result<std::unique_ptr<MadPort>> MadPort::open(EventLoop& loop, rm::Hardware hardware, const Addresses& addresses,
-                                               const cm::MadOwners& owners, Receiver receiver) {
+Result<std::unique_ptr<MadPort>> MadPort::open(EventLoop& loop, rm::DeviceContext device_context,
+                                               const Addresses& addresses, const cm::MadOwners& owners,
+                                               Receiver receiver) {
     Fd file;
     PVROCE_LET(arena, Arena::create(arena_bytes, file));
     PVROCE_LET(wakeup, make_eventfd());
     std::unique_ptr<MadPort> port{
-        new MadPort{loop, hardware, addresses, owners, std::move(receiver), std::move(arena), std::move(wakeup)}};
+        new MadPort{loop, device_context, addresses, owners, std::move(receiver), std::move(arena), std::move(wakeup)}};
     PVROCE_TRY(port->make_queues());
     return port;
 }
 
-MadPort::MadPort(EventLoop& loop, rm::Hardware hardware, const Addresses& addresses, const cm::MadOwners& owners,
-                 Receiver receiver, std::unique_ptr<Arena> arena, Fd wakeup)
-    : hardware_{hardware},
+MadPort::MadPort(EventLoop& loop, rm::DeviceContext device_context, const Addresses& addresses,
+                 const cm::MadOwners& owners, Receiver receiver, std::unique_ptr<Arena> arena, Fd wakeup)
+    : device_context_{device_context},
       addresses_{addresses},
       receiver_{std::move(receiver)},
       arena_{std::move(arena)},
       wakeup_{std::move(wakeup)},
       watch_{loop, wakeup_.get(), [this] { take_completions(); }},
       client_{
-          hardware,
+          device_context,
           {.id = 0,
            .events = *this,
            .doorbells = arena_->doorbells(),
@@ -52,10 +53,10 @@ MadPort::MadPort(EventLoop& loop, rm::Hardware hardware, const Addresses& addres
 Result<> MadPort::make_queues() {
     PVROCE_LET(pd, client_.create_pd());
     auto region = std::make_unique<rm::Region>();
-    region->grant = {.valid = true, .access = abi::access::local_write, .length = arena_bytes};
+    region->mpt = {.valid = true, .access = abi::access::local_write, .length = arena_bytes};
     region->layout = mem::Layout{arena_->ram};
     PVROCE_LET(mr, client_.add_region(pd, std::move(region)));
-    key_ = mr->grant.key;
+    key_ = mr->mpt.key;
     PVROCE_LET(cq, verbs_.run(abi::CreateCq{GuestAddress{cq_offset}, 0, cq_depth, cq_pages}));
     PVROCE_LET(qp, verbs_.run(abi::CreateQp{.directory = GuestAddress{qp_offset},
                                             .pd = pd,
@@ -126,11 +127,11 @@ void MadPort::deliver(const abi::Cqe& entry) {
     const u8* const grh = arena_->at(buffers_offset + entry.wr_id * buffer_size);
     const auto mad = entry.status == PVRDMA_WC_SUCCESS ? wire::Mad::parse({grh + abi::grh_size, grh + entry.byte_len})
                                                        : std::nullopt;
-    if (!mad) return hardware_.device.counters.count(Cause::bad_mad);
+    if (!mad) return device_context_.device.counters.count(Cause::bad_mad);
     const bool ipv4 = entry.network_hdr_type == PVRDMA_NETWORK_IPV4;
     const wire::Packet packet{.ip = grh + (ipv4 ? abi::grh_size - wire::ipv4_size : 0), .ipv4 = ipv4};
     if (const auto index = addresses_.index_of(packet.dest())) {
-        receiver_({*index, packet.dest(), packet.source(), load<Mac>(entry.smac), hardware_.device.mtu}, *mad);
+        receiver_({*index, packet.dest(), packet.source(), load<Mac>(entry.smac), device_context_.device.mtu}, *mad);
     }
 }
 

@@ -13,14 +13,15 @@ public:
     // Takes the path back to the sender.
     using Receiver = std::function<void(const cm::Path&, const wire::Mad&)>;
 
-    static Result<std::unique_ptr<MadPort>> open(EventLoop& loop, rm::Hardware hardware, const Addresses& addresses,
-                                                 const cm::MadOwners& owners, Receiver receiver);
+    static Result<std::unique_ptr<MadPort>> open(EventLoop& loop, rm::DeviceContext device_context,
+                                                 const Addresses& addresses, const cm::MadOwners& owners,
+                                                 Receiver receiver);
 
     // A MAD can be lost, as on any network.
     void send(const cm::Path& path, const wire::Mad& mad);
 
 private:
-    MadPort(EventLoop& loop, rm::Hardware hardware, const Addresses& addresses, const cm::MadOwners& owners,
+    MadPort(EventLoop& loop, rm::DeviceContext device_context, const Addresses& addresses, const cm::MadOwners& owners,
             Receiver receiver, std::unique_ptr<Arena> arena, Fd wakeup);
     void notify_cq(u32 /*handle*/, u32 /*channel*/) override { eventfd_write(wakeup_.get(), 1); }
     void raise(abi::Event /*event*/, u32 /*handle*/) override {}
@@ -31,13 +32,13 @@ private:
     void take_completions();
     void deliver(const abi::Cqe& entry);
 
-    rm::Hardware hardware_;
+    rm::DeviceContext device_context_;
     const Addresses& addresses_;
     Receiver receiver_;
     std::unique_ptr<Arena> arena_;
     Fd wakeup_;
     EventLoop::Watch watch_;
-    rm::Client client_;
+    rm::Context client_;
     pvrdma::Verbs verbs_;
     const rm::Qp* qp_ = nullptr;
     Key key_{};

@@ -54,14 +54,14 @@ public:
           sysfs_{setup.folder.sysfs(), *addresses_},
           cm_{setup.loop, *addresses_, owners_,
               [this](const cm::Path& path, const wire::Mad& mad) { port_->send(path, mad); }},
-          door_{setup.hardware, setup.loop, setup.workers, setup.incidents, *addresses_, cm_, heartbeat_.file()},
+          door_{setup.device_context, setup.loop, setup.workers, setup.incidents, *addresses_, cm_, heartbeat_.file()},
           listener_{std::move(listener)} {
         addresses_->on_announcement = setup.on_interface_change;
     }
 
     Result<> start() {
         PVROCE_TRY(heartbeat_.start());
-        PVROCE_LET(port, MadPort::open(door_.loop, door_.hardware, *addresses_, owners_,
+        PVROCE_LET(port, MadPort::open(door_.loop, door_.device_context, *addresses_, owners_,
                                        [this](const cm::Path& back, const wire::Mad& mad) { cm_.receive(back, mad); }));
         port_ = std::move(port);
         addresses_->on_change = [this] {
@@ -105,7 +105,8 @@ private:
     void accept() {
         Fd socket = listener_->accept();
         if (!socket) return;
-        if (connections_.size() == most_connections) return door_.hardware.device.counters.count(Cause::limit_reached);
+        if (connections_.size() == most_connections)
+            return door_.device_context.device.counters.count(Cause::limit_reached);
         const auto place = connections_.emplace(connections_.end());
         *place = std::make_unique<Connection>(door_, std::move(socket), [this, place] {
             last_used_ = Clock::now();
@@ -129,7 +130,7 @@ private:
 }  // namespace
 
 Result<std::unique_ptr<Server>> Server::open(const ServerSetup& setup) {
-    PVROCE_LET(addresses, Addresses::follow(setup.loop, setup.hardware, setup.claims, setup.companion));
+    PVROCE_LET(addresses, Addresses::follow(setup.loop, setup.device_context, setup.claims, setup.companion));
     PVROCE_LET(listener, UnixListener::open(setup.folder.host_socket(), SOCK_SEQPACKET));
     auto server = std::make_unique<OpenServer>(setup, std::move(addresses), std::move(listener));
     PVROCE_TRY(server->start());

@@ -5,14 +5,14 @@
 #include "emu/base/runtime_dir.hpp"
 #include "emu/diag/incident_router.hpp"
 #include "emu/host/companion.hpp"
-#include "emu/rm/client.hpp"
+#include "emu/rm/context.hpp"
 #include "emu/rm/gid_claims.hpp"
 
 namespace pvroce::host {
 
 struct ServerSetup {
     const RuntimeDir& folder;
-    rm::Hardware hardware;
+    rm::DeviceContext device_context;
     EventLoop& loop;
     Workers& workers;
     diag::IncidentRouter& incidents;

@@ -26,8 +26,9 @@ abi::Capabilities host_capabilities(const rm::Device& device) {
 }
 
 Result<std::shared_ptr<EventPipe>> make_event_pipe(const SessionSetup& setup, Exchange& exchange) {
-    return EventPipe::create(setup.loop, exchange.reply_fds.emplace_back(),
-                             [&counters = setup.hardware.device.counters] { counters.count(Cause::event_overflow); });
+    return EventPipe::create(
+        setup.loop, exchange.reply_fds.emplace_back(),
+        [&counters = setup.device_context.device.counters] { counters.count(Cause::event_overflow); });
 }
 
 u64 async_entry(abi::Event event, u32 handle) { return std::bit_cast<u64>(abi::AsyncEntry{raw(event), handle}); }
@@ -50,19 +51,20 @@ Result<std::unique_ptr<Session>> Session::open(const SessionSetup& setup, Exchan
     PVROCE_LET(async_events, make_event_pipe(setup, exchange));
     parts.async_events = std::move(async_events);
     // Each client has its own, so that none can swallow another's wake-up.
-    for (u32 core = 0; core < setup.hardware.cores.count(); ++core) {
+    for (u32 core = 0; core < setup.device_context.cores.count(); ++core) {
         PVROCE_LET(wakeup, make_eventfd());
         PVROCE_TRY(exchange.append_copy_of(wakeup));
         parts.wakeups.push_back(std::move(wakeup));
     }
-    exchange.append(bytes_of(host_capabilities(setup.hardware.device)));
+    exchange.append(bytes_of(host_capabilities(setup.device_context.device)));
     return std::unique_ptr<Session>{new Session{setup, std::move(parts)}};
 }
 
 Session::Session(const SessionSetup& setup, Parts parts)
     : setup_{setup},
       parts_{std::move(parts)},
-      client_{setup.hardware, {setup.id, *this, parts_.arena->doorbells(), numbers_of(parts_.wakeups), {}, setup.runs}},
+      client_{setup.device_context,
+              {setup.id, *this, parts_.arena->doorbells(), numbers_of(parts_.wakeups), {}, setup.runs}},
       verbs_{client_, parts_.arena->conventions()} {}
 
 Result<> Session::execute(Exchange& exchange) {
@@ -145,7 +147,7 @@ Result<abi::CreateMr::Reply> Session::run(const abi::host::RegisterMr& command) 
     }
     PVROCE_LET(parts, map_shared_parts(*exchange_));
     auto region = std::make_unique<rm::Region>();
-    region->grant = {
+    region->mpt = {
         .valid = true, .access = access, .start = iova, .length = command.length, .position = command.address};
     region->layout = {*parts_.process, std::move(parts)};
     if (command.replaces == 0) return client_.add_region(command.pd, std::move(region)).map(pvrdma::keys_of);

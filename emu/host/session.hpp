@@ -8,7 +8,7 @@
 namespace pvroce::host {
 
 struct SessionSetup {
-    rm::Hardware hardware;
+    rm::DeviceContext device_context;
     EventLoop& loop;
     const Fd& status_page;
     // Names the client in incidents.
@@ -66,7 +66,7 @@ private:
     SessionSetup setup_;
     Parts parts_;
     rm::Handles<Channel> channels_{"completion channel", abi::host::most_channels + 1};
-    rm::Client client_;
+    rm::Context client_;
     pvrdma::Verbs verbs_;
     // The one being executed.
     Exchange* exchange_ = nullptr;

@@ -72,10 +72,10 @@ void Sysfs::update_gids() {
 // A reader sees the old value or the new, never half of one. Verbs work without these files, so a failure passes.
 void Sysfs::put(const std::string& name, const std::string& value) const {
     std::error_code ignored;
-    const std::filesystem::path draft = folder_.string() + ".draft";
+    const std::filesystem::path descriptor = folder_.string() + ".draft";
     std::filesystem::create_directories((device_ / name).parent_path(), ignored);
-    std::ofstream{draft} << value << '\n';
-    std::filesystem::rename(draft, device_ / name, ignored);
+    std::ofstream{descriptor} << value << '\n';
+    std::filesystem::rename(descriptor, device_ / name, ignored);
 }
 
 }  // namespace pvroce::host

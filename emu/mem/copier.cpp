@@ -4,7 +4,7 @@
 
 namespace pvroce::mem {
 
-void Copier::defer(Place place, Bytes packet, Direction direction) {
+void Copier::defer(MrCursor place, Bytes packet, Direction direction) {
     const ProcessMemory* const process = place.layout->process();
     if (process_ != nullptr && (process_ != process || direction_ != direction || local_count_ == capacity)) flush();
     process_ = process;
@@ -33,9 +33,9 @@ void Copier::flush() {
     local_count_ = remote_count_ = 1;
 }
 
-bool Copier::write_tail_last(Place to, ConstBytes from) {
+bool Copier::write_tail_last(MrCursor to, ConstBytes from) {
     if (from.empty()) return true;
-    if (const Piece piece = to.layout->locate(to.position, from.size());
+    if (const Extent piece = to.layout->locate(to.position, from.size());
         piece.data != nullptr && piece.length == from.size() && idle()) {
         copy_tail_last(piece.data, from);
         return true;
@@ -50,15 +50,15 @@ bool Copier::write_tail_last(Place to, ConstBytes from) {
     return true;
 }
 
-bool Copier::copy_word(Place place, u64& word, Direction direction) {
+bool Copier::copy_word(MrCursor place, u64& word, Direction direction) {
     std::array<iovec, 2> local{iovec{}, iovec{&word, sizeof word}};
     std::array<iovec, 2> remote{iovec{}, remote_range(place.position, sizeof word)};
     return place.layout->process()->transfer(direction, local, remote) == sizeof word;
 }
 
-std::optional<u64> Copier::atomic(Place place, const AtomicOperation& operation, AtomicLocks& locks) {
+std::optional<u64> Copier::atomic(MrCursor place, const AtomicOperation& operation, AtomicLocks& locks) {
     if (process_ != nullptr) flush();
-    const Piece piece = place.layout->locate(place.position, sizeof(u64));
+    const Extent piece = place.layout->locate(place.position, sizeof(u64));
     if (failed_ || piece.length != sizeof(u64)) return std::nullopt;
     // A word that is mapped for this MR may be copied for another. A guest's memory never is.
     std::unique_lock lock{locks.of(place.position), std::defer_lock};

@@ -63,20 +63,20 @@ public:
     // These return false when they know that the memory is gone. The packet's bytes must stay put until finish().
     // `copy` stands in for memcpy() where the memory is mapped.
     template <class Copy>
-    [[nodiscard]] bool read(Place from, Bytes to, Copy copy) {
+    [[nodiscard]] bool read(MrCursor from, Bytes to, Copy copy) {
         return each_piece(from, to.data(), to.size(), Direction::from_client,
                           [copy](u8* client, u8* packet, u64 size) { copy(packet, client, size); });
     }
 
-    [[nodiscard]] bool write(Place to, ConstBytes from) {
+    [[nodiscard]] bool write(MrCursor to, ConstBytes from) {
         return each_piece(to, const_cast<u8*>(from.data()), from.size(), Direction::to_client,
                           [](u8* client, u8* packet, u64 size) { copy_short(client, packet, size); });
     }
 
-    [[nodiscard]] bool write_tail_last(Place to, ConstBytes from);
+    [[nodiscard]] bool write_tail_last(MrCursor to, ConstBytes from);
 
     // Gives the original value.
-    [[nodiscard]] std::optional<u64> atomic(Place place, const AtomicOperation& operation, AtomicLocks& locks);
+    [[nodiscard]] std::optional<u64> atomic(MrCursor place, const AtomicOperation& operation, AtomicLocks& locks);
 
     // Counts this core among a region's users until its copies are over. The caller holds the region's lock.
     void hold(std::atomic<u32>& users) {
@@ -111,9 +111,9 @@ private:
     static constexpr std::size_t capacity = 256;
 
     template <class Copy>
-    bool each_piece(Place place, u8* packet, u64 size, Direction direction, Copy copy) {
+    bool each_piece(MrCursor place, u8* packet, u64 size, Direction direction, Copy copy) {
         while (size != 0) {
-            const Piece piece = place.layout->locate(place.position, size);
+            const Extent piece = place.layout->locate(place.position, size);
             if (piece.data != nullptr) {
                 // Writes land in the order that they were made.
                 if (process_ != nullptr && direction_ == Direction::to_client) flush();
@@ -131,10 +131,10 @@ private:
         return true;
     }
 
-    void defer(Place place, Bytes packet, Direction direction);
+    void defer(MrCursor place, Bytes packet, Direction direction);
     void flush();
     // Copies one word at once, apart from what is deferred.
-    [[nodiscard]] static bool copy_word(Place place, u64& word, Direction direction);
+    [[nodiscard]] static bool copy_word(MrCursor place, u64& word, Direction direction);
 
     const ProcessMemory* process_ = nullptr;
     Direction direction_ = Direction::from_client;

@@ -42,10 +42,10 @@ private:
 };
 
 // Gives none if any is missing.
-std::vector<Bytes> runs_of(Place place, u64 length) {
+std::vector<Bytes> runs_of(MrCursor place, u64 length) {
     std::vector<Bytes> runs;
     for (u64 done = 0; done < length; done += runs.back().size()) {
-        const Piece piece = place.layout->locate(place.position + done, length - done);
+        const Extent piece = place.layout->locate(place.position + done, length - done);
         if (piece.data == nullptr) return {};
         runs.emplace_back(piece.data, piece.length);
     }
@@ -54,12 +54,12 @@ std::vector<Bytes> runs_of(Place place, u64 length) {
 
 }  // namespace
 
-bool is_mapped(Place place, u64 length) { return !runs_of(place, length).empty(); }
+bool is_mapped(MrCursor place, u64 length) { return !runs_of(place, length).empty(); }
 
 // An unaligned range touches one more page.
 u64 longest_flat_view() { return (MappingAllowance::total() - 1) * page_size; }
 
-Result<> with_flat_view(Place place, u64 length, const std::function<Result<>(Bytes)>& use) {
+Result<> with_flat_view(MrCursor place, u64 length, const std::function<Result<>(Bytes)>& use) {
     const u64 lead = place.position % page_size;
     const u64 size = divide_up(lead + length, page_size) * page_size;
     const std::vector<Bytes> runs = runs_of({place.layout, place.position - lead}, size);

@@ -16,7 +16,7 @@ struct MappedPart {
 };
 
 // Contiguous bytes. Without `data` they have to be copied by system call; without a length they are gone.
-struct Piece {
+struct Extent {
     u8* data;
     u64 length;
 };
@@ -32,7 +32,7 @@ public:
         : process_{&process}, parts_{std::move(parts)} {}
 
     // The start of a range that the caller has checked against the MR's bounds.
-    [[nodiscard]] Piece locate(u64 position, u64 length) const {
+    [[nodiscard]] Extent locate(u64 position, u64 length) const {
         if (process_ != nullptr) return locate_in_process(position, length);
         const Bytes found =
             pages_.empty() ? ram_->find(GuestAddress{position}, length) : locate_in_pages(position, length);
@@ -62,7 +62,7 @@ private:
         return ram_->find(start, std::min(run, length));
     }
 
-    [[nodiscard]] Piece locate_in_process(u64 address, u64 length) const {
+    [[nodiscard]] Extent locate_in_process(u64 address, u64 length) const {
         for (const MappedPart& part : parts_) {
             if (address < part.address) return {nullptr, std::min(length, part.address - address)};
             const u64 offset = address - part.address;
@@ -78,11 +78,11 @@ private:
 };
 
 // A checked place in client memory. It is good until the poll core's turn ends.
-struct Place {
+struct MrCursor {
     const Layout* layout = nullptr;
     u64 position = 0;
 
-    Place operator+(u64 offset) const { return {layout, position + offset}; }
+    MrCursor operator+(u64 offset) const { return {layout, position + offset}; }
 };
 
 }  // namespace pvroce::mem

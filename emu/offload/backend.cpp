@@ -53,7 +53,7 @@ public:
             "an offloaded VM's RAM cannot be on hugetlb pages: give QEMU a memory-backend-memfd without hugetlb=on");
     }
 
-    void follow_ram(rm::Client& client) override {
+    void follow_ram(rm::Context& client) override {
         for (rm::Region* const mr : client.mrs.all()) Domain::release_if_unmapped(*mr);
         for (const rm::Pd* const pd : client.pds.all()) {
             if (const auto covered = domain_of(*pd).cover_ram(); !covered) site_.complain(covered.error());
@@ -74,7 +74,7 @@ public:
     Result<> add_pd(rm::Pd& pd) override {
         Card& card = *site_.card;
         PVROCE_LET(made, card.make("a PD", [&card] { return ibv_alloc_pd(card.context.get()); }, ibv_dealloc_pd));
-        pd.counterpart = std::make_unique<Domain>(site_, std::move(made));
+        pd.priv = std::make_unique<Domain>(site_, std::move(made));
         return {};
     }
 
@@ -82,12 +82,12 @@ public:
     void withdraw_region(rm::Region& region) override { domain_of(region.domain()).withdraw(region); }
     Result<> add_cq(rm::Cq& cq) override { return CardCq::add_to(cq, poller_); }
     Result<> add_srq(rm::Srq& srq) override { return CardSrq::add_to(srq, poller_); }
-    Result<> arm_srq(rm::Srq& srq, u32 limit) override { return rm::counterpart_of<CardSrq>(srq).arm(limit); }
+    Result<> arm_srq(rm::Srq& srq, u32 limit) override { return rm::priv_of<CardSrq>(srq).arm(limit); }
 
     void take_receives(rm::Srq& srq) override {
         site_.on_core([&] {
-            rm::counterpart_of<CardSrq>(srq).post();
-            poller_.publisher.publish();
+            rm::priv_of<CardSrq>(srq).post();
+            poller_.completions.publish();
         });
     }
 

@@ -36,7 +36,7 @@ Cause cause_of(ibv_wc_status status) {
     }
 }
 
-CardCq& card_cq(const rm::Cq* cq) { return rm::counterpart_of<CardCq>(*cq); }
+CardCq& card_cq(const rm::Cq* cq) { return rm::priv_of<CardCq>(*cq); }
 
 }  // namespace
 
@@ -46,7 +46,7 @@ Result<std::unique_ptr<QueuePair>> CardQp::create(Poller& poller, rm::QpSetup se
     ibv_qp_init_attr shape{};
     shape.send_cq = card_cq(setup.send_cq).cq.get();
     shape.recv_cq = card_cq(setup.recv_cq).cq.get();
-    shape.srq = setup.srq != nullptr ? rm::counterpart_of<CardSrq>(*setup.srq).srq.get() : nullptr;
+    shape.srq = setup.srq != nullptr ? rm::priv_of<CardSrq>(*setup.srq).srq.get() : nullptr;
     shape.cap = {setup.sq.depth(), setup.rq.depth(), std::max(setup.sq.max_sges, 1U), std::max(setup.rq.max_sges, 1U),
                  0};
     shape.qp_type = setup.type == abi::QpType::rc ? IBV_QPT_RC : IBV_QPT_UD;
@@ -65,7 +65,7 @@ CardQp::CardQp(Poller& owner, rm::QpSetup setup, Qpn qpn, Held<ibv_qp> qp)
       card_send_cq_{card_cq(send_cq)},
       secret_{random_word()},
       qp_{std::move(qp)} {
-    show(abi::qp_status::takes_receives, true);
+    set_status(abi::qp_status::rq_needs_doorbell, true);
 }
 
 void CardQp::leave() {
@@ -119,7 +119,7 @@ Result<> CardQp::finish_modify(const rm::QpChange& change) {
             look_for_posts();
             flush_unposted();
             if (sq.head == posted_sends_) mark_sends_stale();
-            poller.publisher.publish();
+            poller.completions.publish();
             if (state() == QpState::error) return;
         }
         adopt(change.attributes);
@@ -154,7 +154,7 @@ void CardQp::enter_error(std::optional<abi::Event> event) {
 
 void CardQp::serve() {
     look_for_posts();
-    if (srq != nullptr) rm::counterpart_of<CardSrq>(*srq).post();
+    if (srq != nullptr) rm::priv_of<CardSrq>(*srq).post();
     if (changing_) return;
     if (state() != QpState::reset && state() != QpState::error) post_receives();
     if (sq.head == posted_sends_) {
@@ -215,9 +215,9 @@ void CardQp::finish(const ibv_wc& entry) {
     if (index - queue.head >= posted - queue.head) return;
     if ((id & is_marker) != 0) return finish_marker(entry);
     // Those before it were unsignaled, and have succeeded.
-    while (queue.head != index) poller.publisher.retire(queue);
+    while (queue.head != index) poller.completions.retire(queue);
     const u64 wr_id = queue.wr_id(index);
-    poller.publisher.retire(queue);
+    poller.completions.retire(queue);
     if (posted != queue.tail) wake();
     if ((id & is_extra) != 0) {
         --extra_entries_;

@@ -42,9 +42,9 @@ private:
     void post_sends();
     bool post(SendBatch& batch);
     void ask_for_completion(ibv_send_wr& request);
-    bool find_handle(const queue::SendRequest& request, u32 index, ibv_ah*& found, Fault& fault);
+    bool find_handle(const queue::SendRequest& request, u32 index, ibv_ah*& found, QpError& error);
     void fetch_handle(const AddressHandles::Path& path);
-    void hold_back(const queue::SendRequest& request, const Fault& fault);
+    void hold_back(const queue::SendRequest& request, const QpError& error);
     bool post_marker();
     void finish_marker(const ibv_wc& entry);
 
@@ -56,7 +56,7 @@ private:
     // Whether the last send that the card was given will complete visibly.
     bool tail_is_signaled_ = true;
     // Why the card refused the first send that it has not taken, if it did.
-    Fault send_refusal_;
+    QpError send_refusal_;
     // Whether it refused the first receive that it has not taken.
     bool refused_receive_ = false;
     // Set while another thread changes the QP on the card.

@@ -55,12 +55,12 @@ void CardQp::post_sends() {
             wake();
             break;
         }
-        Fault fault = read_send(index, request);
-        if (!fault && index == posted_sends_) fault = send_refusal_;
+        QpError error = read_send(index, request);
+        if (!error && index == posted_sends_) error = send_refusal_;
         ibv_ah* path = nullptr;
-        if (!fault && is_datagram() && !find_handle(request, index, path, fault)) break;
-        if (fault) {
-            if (post(batch)) hold_back(request, fault);
+        if (!error && is_datagram() && !find_handle(request, index, path, error)) break;
+        if (error) {
+            if (post(batch)) hold_back(request, error);
             return;
         }
         ibv_send_wr& added = batch.add(secret_ ^ index, signal_all || request.has(abi::send_flag::signaled));
@@ -99,35 +99,35 @@ bool CardQp::post(SendBatch& batch) {
     site.counters.posted_sends += count;
     if (count != 0) tail_is_signaled_ = (requests[count - 1].send_flags & IBV_SEND_SIGNALED) != 0;
     poller.expect(card_send_cq_);
-    poller.expect(rm::counterpart_of<CardCq>(*recv_cq));
+    poller.expect(rm::priv_of<CardCq>(*recv_cq));
     if (code == 0) return true;
-    const Fault fault{Cause::card_error, {PVRDMA_WC_LOC_QP_OP_ERR, static_cast<u64>(code)}};
+    const QpError error{Cause::card_error, {PVRDMA_WC_LOC_QP_OP_ERR, static_cast<u64>(code)}};
     for (const ibv_send_wr& left : requests.subspan(count)) {
         if (((left.wr_id ^ secret_) & is_extra) == 0) continue;
         --extra_entries_;
         --card_send_cq_.extra_entries;
     }
     if (refused == nullptr) {
-        fail(fault);
+        fail(error);
     } else if (state() == abi::QpState::rts) {
-        send_refusal_ = fault;
+        send_refusal_ = error;
         wake();
     }
     return false;
 }
 
 // Completions keep their order, so a request that the card will not get waits until it is the oldest.
-void CardQp::hold_back(const queue::SendRequest& request, const Fault& fault) {
+void CardQp::hold_back(const queue::SendRequest& request, const QpError& error) {
     if (state() != abi::QpState::rts) return;
     if (sq.head != posted_sends_) {
-        if (!tail_is_signaled_ && !post_marker()) fail(fault);
+        if (!tail_is_signaled_ && !post_marker()) fail(error);
         return;
     }
     send_refusal_ = {};
     // A datagram for which there is no route is lost like any other.
-    const bool is_lost = fault.cause == Cause::no_route;
-    if (is_lost) client->report(number, fault);
-    settle_send(request, is_lost ? Fault{} : fault);
+    const bool is_lost = error.cause == Cause::no_route;
+    if (is_lost) client->report(number, error);
+    settle_send(request, is_lost ? QpError{} : error);
     ++posted_sends_;
     wake();
 }
@@ -146,7 +146,7 @@ bool CardQp::post_marker() {
 
 void CardQp::finish_marker(const ibv_wc& entry) {
     // Any of them that failed has had a completion of its own.
-    while (sq.head != posted_sends_) poller.publisher.retire(sq);
+    while (sq.head != posted_sends_) poller.completions.retire(sq);
     wake();
     if (entry.status == IBV_WC_WR_FLUSH_ERR) return note_failure(entry, true);
     // At once: a peer that allows no WRITEs has refused the marker, and the flushes that follow must not come first.
@@ -154,10 +154,10 @@ void CardQp::finish_marker(const ibv_wc& entry) {
 }
 
 // Returns false if the request has to wait for its handle.
-bool CardQp::find_handle(const queue::SendRequest& request, u32 index, ibv_ah*& found, Fault& fault) {
+bool CardQp::find_handle(const queue::SendRequest& request, u32 index, ibv_ah*& found, QpError& error) {
     AddressHandles::Path path{.gid_epoch = site.gid_epoch};
-    fault = address_of(request, path.source, path.address);
-    if (fault) return true;
+    error = address_of(request, path.source, path.address);
+    if (error) return true;
     path.address.dmac = {};
     AddressHandles::Entry* const entry = handles_.find(path, poller.now());
     if (entry == nullptr) {
@@ -166,7 +166,7 @@ bool CardQp::find_handle(const queue::SendRequest& request, u32 index, ibv_ah*& 
     }
     entry->last_use = index;
     found = entry->handle.get();
-    fault = {entry->failure};
+    error = {entry->failure};
     return true;
 }
 

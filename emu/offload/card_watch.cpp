@@ -48,7 +48,7 @@ void CardWatch::pass_on(ibv_async_event& event) {
             QueuePair* const qp = poller_.find(Qpn{event.element.qp->qp_num});
             if (qp == nullptr) return;
             // The completions that came before the event are seen before it.
-            for (const rm::Cq* const cq : {qp->send_cq, qp->recv_cq}) poller_.drain(rm::counterpart_of<CardCq>(*cq));
+            for (const rm::Cq* const cq : {qp->send_cq, qp->recv_cq}) poller_.drain(rm::priv_of<CardCq>(*cq));
             if (kind <= abi::Event::qp_access_error) {
                 site_.device.counters.count(Cause::card_error);
                 qp->enter_error(std::nullopt);

@@ -5,13 +5,13 @@
 namespace pvroce::offload {
 namespace {
 
-struct Registration final : rm::Counterpart {
+struct Registration final : rm::BackendData {
     explicit Registration(Held<ibv_mr> made) : mr{std::move(made)} {}
 
     Held<ibv_mr> mr;
 };
 
-mem::Place place_of(const rm::Region& region) { return {&region.layout, region.grant.position}; }
+mem::MrCursor place_of(const rm::Region& region) { return {&region.layout, region.mpt.position}; }
 
 }  // namespace
 
@@ -21,35 +21,35 @@ Result<Held<ibv_mr>> Domain::pin(Bytes bytes, u64 address, u32 access) const {
 }
 
 Result<> Domain::add(rm::Region& region) {
-    if (region.kind != queue::RegionKind::fixed)
+    if (region.kind != queue::RegionKind::normal)
         return fail(Cause::unsupported, "an offloaded device has no fast registration: use backend=soft");
-    queue::Grant& grant = region.grant;
+    queue::MptEntry& mpt = region.mpt;
     if (const mem::SharedRam* const ram = region.layout.whole_ram()) {
-        PVROCE_TRY(cover({ram, dma_.access | (grant.access & abi::access::local_write)}));
+        PVROCE_TRY(cover({ram, dma_.access | (mpt.access & abi::access::local_write)}));
         ++dma_mrs_;
-        grant.key = dma_key;
+        mpt.key = dma_key;
         return {};
     }
     // The card keeps the pages themselves, so the view need not outlast the registration.
-    return mem::with_flat_view(place_of(region), grant.length, [&](Bytes view) -> Result<> {
-        PVROCE_LET(mr, pin(view, grant.start, grant.access & ~abi::access::bind_window));
+    return mem::with_flat_view(place_of(region), mpt.length, [&](Bytes view) -> Result<> {
+        PVROCE_LET(mr, pin(view, mpt.start, mpt.access & ~abi::access::bind_window));
         PVROCE_TRY(site_.card->ask("an MR", [&] {
-            grant.key = Key{mr->lkey};
+            mpt.key = Key{mr->lkey};
             region.remote_key = Key{mr->rkey};
-            return grant.key != dma_key ? 0 : EAGAIN;
+            return mpt.key != dma_key ? 0 : EAGAIN;
         }));
-        region.counterpart = std::make_unique<Registration>(std::move(mr));
+        region.priv = std::make_unique<Registration>(std::move(mr));
         return {};
     });
 }
 
 void Domain::withdraw(rm::Region& region) {
-    region.counterpart.reset();
+    region.priv.reset();
     if (region.layout.whole_ram() != nullptr && --dma_mrs_ == 0) (void)cover({});
 }
 
 void Domain::release_if_unmapped(rm::Region& region) {
-    if (region.counterpart && !mem::is_mapped(place_of(region), region.grant.length)) region.counterpart.reset();
+    if (region.priv && !mem::is_mapped(place_of(region), region.mpt.length)) region.priv.reset();
 }
 
 Result<> Domain::prepare_for_queues() {
@@ -94,7 +94,7 @@ void Domain::translate(const queue::SgeList& sges, ibv_sge* to) const {
 }
 
 template <class Copy>
-Fault Domain::copy(const queue::SgeList& sges, u64 size, u32 access, Copy move) const {
+QpError Domain::copy(const queue::SgeList& sges, u64 size, u32 access, Copy move) const {
     for (u64 index = 0, done = 0; done < size; ++index) {
         const abi::Sge& sge = sges.entries[index];
         const u64 length = std::min<u64>(sge.length, size - done);
@@ -106,13 +106,13 @@ Fault Domain::copy(const queue::SgeList& sges, u64 size, u32 access, Copy move) 
     return {};
 }
 
-Fault Domain::gather(const queue::SgeList& sges, Bytes to) const {
+QpError Domain::gather(const queue::SgeList& sges, Bytes to) const {
     return copy(sges, to.size(), 0, [&](GuestAddress address, u64 done, u64 length) {
         return dma_.ram->read(address, to.subspan(done, length));
     });
 }
 
-Fault Domain::scatter(const queue::SgeList& sges, ConstBytes from) const {
+QpError Domain::scatter(const queue::SgeList& sges, ConstBytes from) const {
     return copy(sges, from.size(), abi::access::local_write, [&](GuestAddress address, u64 done, u64 length) {
         return dma_.ram->write(address, from.subspan(done, length));
     });

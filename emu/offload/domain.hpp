@@ -10,7 +10,7 @@ namespace pvroce::offload {
 // The DMA MR's lkey. No MR on the card has it, so the card refuses any SGE in which it is left.
 inline constexpr Key dma_key{0xffff'ff00};
 
-class Domain final : public rm::Counterpart {
+class Domain final : public rm::BackendData {
 public:
     Domain(Site& site, Held<ibv_pd> made) : pd{std::move(made)}, site_{site} {}
 
@@ -26,8 +26,8 @@ public:
     // For the core. `to` has room for the list.
     void translate(const queue::SgeList& sges, ibv_sge* to) const;
     // Copies for QP 1, which has only the DMA MR. The list is long enough.
-    Fault gather(const queue::SgeList& sges, Bytes to) const;
-    Fault scatter(const queue::SgeList& sges, ConstBytes from) const;
+    QpError gather(const queue::SgeList& sges, Bytes to) const;
+    QpError scatter(const queue::SgeList& sges, ConstBytes from) const;
 
     const Held<ibv_pd> pd;
 
@@ -46,7 +46,7 @@ private:
     Result<Held<ibv_mr>> pin(Bytes bytes, u64 address, u32 access) const;
     Result<> cover(Dma wanted);
     template <class Copy>
-    Fault copy(const queue::SgeList& sges, u64 size, u32 access, Copy move) const;
+    QpError copy(const queue::SgeList& sges, u64 size, u32 access, Copy move) const;
 
     Site& site_;
     u32 dma_mrs_ = 0;
@@ -55,6 +55,6 @@ private:
     Dma dma_;
 };
 
-inline Domain& domain_of(const rm::Pd& pd) { return rm::counterpart_of<Domain>(pd); }
+inline Domain& domain_of(const rm::Pd& pd) { return rm::priv_of<Domain>(pd); }
 
 }  // namespace pvroce::offload

@@ -12,16 +12,16 @@ using Receive = std::array<u8, abi::grh_size + wire::Mad::size>;
 Receive with_ip_header(const Datagram& datagram) {
     const abi::AddressAttributes& peer = datagram.peer;
     std::array<u8, wire::buffer_size> buffer{};
-    const wire::Envelope envelope{{.source = peer.dgid,
-                                   .dest = datagram.local,
-                                   .traffic_class = peer.traffic_class,
-                                   .flow_label = peer.flow_label}};
-    wire::Draft draft{};
-    envelope.begin(draft, buffer.data(), {.opcode = wire::opcode(wire::Service::ud, wire::Operation::send_only)},
-                   wire::Mad::size);
+    const wire::HeaderTemplate header_template{{.source = peer.dgid,
+                                                .dest = datagram.local,
+                                                .traffic_class = peer.traffic_class,
+                                                .flow_label = peer.flow_label}};
+    wire::TxDescriptor descriptor{};
+    header_template.begin(descriptor, buffer.data(),
+                          {.opcode = wire::opcode(wire::Service::ud, wire::Operation::send_only)}, wire::Mad::size);
     const u32 size = datagram.local.is_ipv4() ? wire::ipv4_size : wire::ipv6_size;
     Receive receive{};
-    std::copy_n(draft.frame + draft.ip_offset, size, &receive[abi::grh_size - size]);
+    std::copy_n(descriptor.frame + descriptor.ip_offset, size, &receive[abi::grh_size - size]);
     std::ranges::copy(datagram.mad.bytes(), &receive[abi::grh_size]);
     return receive;
 }
@@ -39,7 +39,7 @@ void GsiQp::modify(const rm::QpChange& change) {
         serve();
         mark_sends_stale();
     }
-    poller.publisher.publish();
+    poller.completions.publish();
     adopt(change.attributes);
 }
 
@@ -50,20 +50,20 @@ void GsiQp::serve() {
     for (u32 count = 0; state() == abi::QpState::rts && sq.head != sq.tail; ++count) {
         if (count == most_in_a_turn) return wake();
         queue::SendRequest request;
-        const Fault fault = read_send(sq.head, request);
-        settle_send(request, fault ? fault : send(request));
+        const QpError error = read_send(sq.head, request);
+        settle_send(request, error ? error : send(request));
     }
     if (state() == abi::QpState::sqe || state() == abi::QpState::error) flush(sq);
     if (state() == abi::QpState::error) flush(rq);
 }
 
-Fault GsiQp::send(const queue::SendRequest& request) {
+QpError GsiQp::send(const queue::SendRequest& request) {
     Datagram datagram{.peer_qp = Qpn{request.wqe.wr.ud.remote_qpn & mask_24_bits}};
-    if (const Fault fault = address_of(request, datagram.local, datagram.peer)) return fault;
+    if (const QpError error = address_of(request, datagram.local, datagram.peer)) return error;
     std::array<u8, wire::Mad::size> bytes{};
     const bool has_size = request.sges.length == bytes.size();
-    if (const Fault fault = domain_of(*pd).gather(request.sges, {bytes.data(), has_size ? bytes.size() : 0}))
-        return fault;
+    if (const QpError error = domain_of(*pd).gather(request.sges, {bytes.data(), has_size ? bytes.size() : 0}))
+        return error;
     // Other classes could manage the card or the fabric.
     const auto mad = wire::Mad::parse(bytes);
     if (mad) datagram.mad = *mad;
@@ -81,21 +81,21 @@ bool GsiQp::receive(const Datagram& datagram) {
     }
     const Receive bytes = with_ip_header(datagram);
     queue::RecvRequest request;
-    Fault fault = rq.read(rq.head, request);
-    if (!fault && request.sges.length < bytes.size()) {
+    QpError error = rq.read(rq.head, request);
+    if (!error && request.sges.length < bytes.size()) {
         client->report(number, {Cause::receive_too_short, {bytes.size(), request.sges.length}});
         return false;
     }
-    if (!fault) fault = domain_of(*pd).scatter(request.sges, bytes);
-    abi::Cqe entry = retire(rq, fault ? PVRDMA_WC_LOC_PROT_ERR : PVRDMA_WC_SUCCESS);
+    if (!error) error = domain_of(*pd).scatter(request.sges, bytes);
+    abi::Cqe entry = retire(rq, error ? PVRDMA_WC_LOC_PROT_ERR : PVRDMA_WC_SUCCESS);
     entry.byte_len = bytes.size();
     entry.src_qp = raw(datagram.peer_qp);
     entry.wc_flags = PVRDMA_WC_GRH | PVRDMA_WC_WITH_NETWORK_HDR_TYPE;
     entry.network_hdr_type = datagram.local.is_ipv4() ? PVRDMA_NETWORK_IPV4 : PVRDMA_NETWORK_IPV6;
     complete(*recv_cq, entry);
-    if (fault) fail(fault);
-    poller.publisher.publish();
-    return !fault;
+    if (error) fail(error);
+    poller.completions.publish();
+    return !error;
 }
 
 }  // namespace pvroce::offload

@@ -20,7 +20,7 @@ public:
     bool receive(const Datagram& datagram);
 
 private:
-    Fault send(const queue::SendRequest& request);
+    QpError send(const queue::SendRequest& request);
 
     Sender sender_;
 };

@@ -26,7 +26,7 @@ bool Poller::poll(Time now) {
         qp.serve();
         if (&qp == last) break;
     }
-    publisher.publish();
+    completions.publish();
     return worked;
 }
 
@@ -38,7 +38,7 @@ bool Poller::charge_flush() {
 
 bool Poller::rest() {
     const bool worked = poll_cqs(Duration{0});
-    publisher.publish();
+    completions.publish();
     return !worked && runnable_.empty();
 }
 
@@ -85,7 +85,7 @@ u32 Poller::take_entries(CardCq& cq) const {
 void Poller::drain(CardCq& cq) {
     const u32 most = cq.guest.ring.depth() + Card::spare_entries;
     for (u32 taken = 0; taken <= most && !site.lost && take_entries(cq) != 0;) taken += entries_per_poll;
-    publisher.publish();
+    completions.publish();
 }
 
 void Poller::expect(CardCq& cq) {

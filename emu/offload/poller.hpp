@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "emu/offload/queue_pair.hpp"
-#include "emu/queue/publisher.hpp"
+#include "emu/queue/completion_writer.hpp"
 
 namespace pvroce::offload {
 
@@ -12,7 +12,7 @@ class Poller final : public rm::Poller {
 public:
     Poller(Site& shared, Fd epoll);
 
-    void serve(rm::Client* client) override { client_ = client; }
+    void serve(rm::Context* client) override { client_ = client; }
     bool poll(Time now) override;
     bool rest() override;
     [[nodiscard]] int wakeup_fd() const override { return epoll_.get(); }
@@ -39,7 +39,7 @@ public:
     [[nodiscard]] Time now() const { return now_; }
 
     Site& site;
-    queue::Publisher publisher;
+    queue::CompletionWriter completions;
 
 private:
     u32 take_entries(CardCq& cq) const;
@@ -47,7 +47,7 @@ private:
 
     // It holds the card's completion channel, and outlives it.
     Fd epoll_;
-    rm::Client* client_ = nullptr;
+    rm::Context* client_ = nullptr;
     Time now_;
     u32 flushes_left_ = 0;
     std::unordered_map<Qpn, QueuePair*> qps_;

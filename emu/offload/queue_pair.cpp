@@ -11,14 +11,14 @@ void QueuePair::wake() { poller.schedule(*this); }
 
 void QueuePair::leave() { poller.forget(*this); }
 
-void QueuePair::fail(const Fault& fault) {
-    client->report(number, fault);
+void QueuePair::fail(const QpError& error) {
+    client->report(number, error);
     enter_error(abi::Event::qp_fatal);
 }
 
 void QueuePair::enter_error(std::optional<abi::Event> event) {
     if (std::exchange(attributes.state, QpState::error) == QpState::error) return;
-    show(abi::qp_status::takes_receives, true);
+    set_status(abi::qp_status::rq_needs_doorbell, true);
     wake();
     if (event) client->events().raise(*event, handle);
 }
@@ -36,19 +36,19 @@ void QueuePair::adopt(const abi::QpAttributes& changed) {
 
 void QueuePair::look_for_posts() {
     for (queue::WorkQueue* const queue : {&sq, &rq}) {
-        if (const Fault fault = queue->refresh_tail(); fault && state() != QpState::error) fail(fault);
+        if (const QpError error = queue->refresh_tail(); error && state() != QpState::error) fail(error);
     }
 }
 
-Fault QueuePair::read_send(u32 index, queue::SendRequest& request) const {
-    if (const Fault fault = sq.read(index, request)) return fault;
-    if (const Fault fault = request.check(type, site.device.mtu)) return fault;
+QpError QueuePair::read_send(u32 index, queue::SendRequest& request) const {
+    if (const QpError error = sq.read(index, request)) return error;
+    if (const QpError error = request.check(type, site.device.mtu)) return error;
     // The guest has no key that these could change, and the card might let them change someone else's.
     if (abi::is_local(request.wqe.opcode)) return {Cause::bad_binding, {request.wqe.ex.invalidate_rkey}};
     return {};
 }
 
-Fault QueuePair::address_of(const queue::SendRequest& request, Gid& source, abi::AddressAttributes& address) const {
+QpError QueuePair::address_of(const queue::SendRequest& request, Gid& source, abi::AddressAttributes& address) const {
     const abi::AddressVector& vector = request.wqe.wr.ud.av;
     address = abi::attributes_of(vector);
     const rm::GidEntry* const entry = site.device.gids.at(vector.gid_index);
@@ -62,22 +62,22 @@ abi::Cqe QueuePair::retire(queue::WorkQueue& queue, abi::WcStatus outcome) {
     entry.wr_id = queue.wr_id(queue.head);
     entry.opcode = &queue == &sq ? PVRDMA_WC_SEND : PVRDMA_WC_RECV;
     entry.status = outcome;
-    poller.publisher.retire(queue);
+    poller.completions.retire(queue);
     return entry;
 }
 
-void QueuePair::settle_send(const queue::SendRequest& request, const Fault& fault) {
-    abi::Cqe entry = retire(sq, fault ? queue::local_status(fault.cause, request.wqe.opcode) : PVRDMA_WC_SUCCESS);
-    entry.vendor_err = raw(fault.cause);
-    if (fault) {
-        client->report(number, fault);
+void QueuePair::settle_send(const queue::SendRequest& request, const QpError& error) {
+    abi::Cqe entry = retire(sq, error ? queue::local_status(error.cause, request.wqe.opcode) : PVRDMA_WC_SUCCESS);
+    entry.vendor_err = raw(error.cause);
+    if (error) {
+        client->report(number, error);
         if (is_datagram()) {
             attributes.state = QpState::sqe;
         } else {
             enter_error(std::nullopt);
         }
     }
-    if (fault || signal_all || request.has(abi::send_flag::signaled)) complete(*send_cq, entry);
+    if (error || signal_all || request.has(abi::send_flag::signaled)) complete(*send_cq, entry);
 }
 
 void QueuePair::flush(queue::WorkQueue& queue) {
@@ -106,8 +106,8 @@ void QueuePair::complete(rm::Cq& cq, abi::Cqe entry) {
     entry.port_num = 1;
     const bool had_failed = cq.failed;
     // A card does not say which receives were solicited, so all count as such.
-    if (const Fault fault = poller.publisher.complete(cq, entry, (entry.opcode & PVRDMA_WC_RECV) != 0)) {
-        if (!had_failed) client->report(number, fault);
+    if (const QpError error = poller.completions.complete(cq, entry, (entry.opcode & PVRDMA_WC_RECV) != 0)) {
+        if (!had_failed) client->report(number, error);
         return enter_error(abi::Event::qp_fatal);
     }
     diag::Traffic& traffic = site.device.counters.on_core(site.core);

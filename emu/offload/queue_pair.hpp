@@ -2,7 +2,7 @@
 #pragma once
 
 #include "emu/offload/queues.hpp"
-#include "emu/rm/client.hpp"
+#include "emu/rm/context.hpp"
 
 namespace pvroce::offload {
 
@@ -12,7 +12,7 @@ public:
 
     void wake() override;
     void leave() override;
-    void fail(const Fault& fault) override;
+    void fail(const QpError& error) override;
     [[nodiscard]] abi::QpAttributes query() const override { return attributes; }
 
     // Does what the rings ask for.
@@ -27,13 +27,13 @@ protected:
     void adopt(const abi::QpAttributes& changed);
     void look_for_posts();
     // Reads a request, and checks what the card would not.
-    Fault read_send(u32 index, queue::SendRequest& request) const;
+    QpError read_send(u32 index, queue::SendRequest& request) const;
     // The request's source and destination.
-    Fault address_of(const queue::SendRequest& request, Gid& source, abi::AddressAttributes& address) const;
+    QpError address_of(const queue::SendRequest& request, Gid& source, abi::AddressAttributes& address) const;
     // Frees the queue's oldest slot, and gives the start of its completion.
     abi::Cqe retire(queue::WorkQueue& queue, abi::WcStatus outcome);
     // Completes the oldest send request, which never reached the card.
-    void settle_send(const queue::SendRequest& request, const Fault& fault);
+    void settle_send(const queue::SendRequest& request, const QpError& error);
     // Flushes what the turn's budget allows, and wakes the QP for the rest.
     void flush(queue::WorkQueue& queue);
     // As the QP leaves SQE: what is still in the send queue is to be flushed, and never sent.

@@ -13,7 +13,7 @@ Result<> CardCq::add_to(rm::Cq& guest_cq, Poller& poller) {
     PVROCE_LET(cq, card.make("a CQ", create, ibv_destroy_cq));
     made->cq = std::move(cq);
     poller.site.on_core([&] { poller.expect(*made); });
-    guest_cq.counterpart = std::move(made);
+    guest_cq.priv = std::move(made);
     return {};
 }
 
@@ -29,7 +29,7 @@ Result<> CardSrq::add_to(rm::Srq& guest_srq, Poller& poller) {
     PVROCE_LET(srq, poller.site.card->make(
                         "an SRQ", [&] { return ibv_create_srq(domain.pd.get(), &shape); }, ibv_destroy_srq));
     made->srq = std::move(srq);
-    guest_srq.counterpart = std::move(made);
+    guest_srq.priv = std::move(made);
     return {};
 }
 
@@ -42,8 +42,8 @@ Result<> CardSrq::arm(u32 limit) {
 void CardSrq::post() {
     queue::WorkQueue& queue = guest.queue;
     Site& site = poller_.site;
-    if (const Fault fault = queue.refresh_tail(); fault && !std::exchange(failed_, true)) {
-        site.device.counters.count(fault.cause);
+    if (const QpError error = queue.refresh_tail(); error && !std::exchange(failed_, true)) {
+        site.device.counters.count(error.cause);
         poller_.raise(abi::Event::srq_error, guest.handle);
     }
     for (int code = 0; queue.head != queue.tail && code == 0 && !site.lost;) {
@@ -51,7 +51,7 @@ void CardSrq::post() {
         ibv_recv_wr* refused = nullptr;
         code = ibv_post_srq_recv(srq.get(), batch.requests().data(), &refused);
         const u32 count = batch.taken(code, refused);
-        for (u32 i = 0; i < count; ++i) poller_.publisher.retire(queue);
+        for (u32 i = 0; i < count; ++i) poller_.completions.retire(queue);
         site.counters.posted_receives += count;
     }
 }

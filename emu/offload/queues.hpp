@@ -9,7 +9,7 @@ namespace pvroce::offload {
 
 class Poller;
 
-struct CardCq final : rm::Counterpart {
+struct CardCq final : rm::BackendData {
     static Result<> add_to(rm::Cq& guest_cq, Poller& poller);
     CardCq(rm::Cq& guest_cq, Poller& owner) : guest{guest_cq}, poller{owner} {}
     CardCq(const CardCq&) = delete;
@@ -28,7 +28,7 @@ struct CardCq final : rm::Counterpart {
     Held<ibv_cq> cq;
 };
 
-class CardSrq final : public rm::Counterpart {
+class CardSrq final : public rm::BackendData {
 public:
     static Result<> add_to(rm::Srq& guest_srq, Poller& poller);
     CardSrq(rm::Srq& guest_srq, Poller& poller) : guest{guest_srq}, poller_{poller} {}

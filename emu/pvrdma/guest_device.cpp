@@ -11,8 +11,8 @@ using abi::Register;
 namespace {
 
 abi::Capabilities offered(const GuestSetup& setup) {
-    abi::Capabilities all = capabilities(setup.hardware.device, setup.quota);
-    setup.hardware.backend.narrow(all);
+    abi::Capabilities all = capabilities(setup.device_context.device, setup.quota);
+    setup.device_context.backend.narrow(all);
     return all;
 }
 
@@ -28,7 +28,7 @@ GuestSetup within_offer(GuestSetup setup) {
 }  // namespace
 
 GuestDevice::GuestDevice(const GuestSetup& setup, Bus& bus)
-    : setup_{within_offer(setup)}, events_{bus, setup.hardware.device.counters} {}
+    : setup_{within_offer(setup)}, events_{bus, setup.device_context.device.counters} {}
 
 bool GuestDevice::is_slow(u64 offset) {
     return offset == raw(Register::shared_region_high) || offset == raw(Register::control) ||
@@ -76,7 +76,7 @@ void GuestDevice::reset() {
 
 Result<> GuestDevice::map_ram(GuestAddress start, u64 size, int fd, u64 offset) {
     PVROCE_LET(old, ram_.map(start, size, fd, offset));
-    setup_.hardware.cores.retire(std::move(old));
+    setup_.device_context.cores.retire(std::move(old));
     if (session_) session_->follow_ram();
     return {};
 }
@@ -92,7 +92,7 @@ void GuestDevice::unmap_ram(GuestAddress start) {
     }
     const auto old = ram_.unmap(*region);
     // Only the guest's own cores reach its RAM.
-    setup_.hardware.cores.synchronize_with(session_ ? session_->cores_used() : 0);
+    setup_.device_context.cores.synchronize_with(session_ ? session_->cores_used() : 0);
     if (session_) session_->follow_ram();
     region->mapping.detach();
 }
@@ -132,7 +132,7 @@ Result<> GuestDevice::control(abi::Control request) {
     case abi::Control::activate:
         if (!shared_region_)
             return fail(Cause::device_not_ready, "the device was activated before it had a shared region");
-        PVROCE_TRY(setup_.hardware.backend.admit(ram_));
+        PVROCE_TRY(setup_.device_context.backend.admit(ram_));
         if (!session_) session_ = std::make_unique<GuestSession>(setup_, ram_, events_);
         log::info("{}: the guest's driver is up", device().name);
         return {};

@@ -33,7 +33,7 @@ public:
 
     GuestEvents& events() { return events_; }
     [[nodiscard]] const mem::SharedRam& ram() const { return ram_; }
-    [[nodiscard]] rm::Device& device() const { return setup_.hardware.device; }
+    [[nodiscard]] rm::Device& device() const { return setup_.device_context.device; }
 
 private:
     Result<> load_shared_region(GuestAddress address);

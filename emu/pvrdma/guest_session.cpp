@@ -7,8 +7,8 @@ namespace limits = abi::limits;
 GuestSession::GuestSession(const GuestSetup& setup, const mem::SharedRam& ram, queue::EventSink& events)
     : setup_{setup},
       ram_{ram},
-      doorbells_{setup.hardware.cores.count()},
-      client_{setup.hardware, {setup.id, events, &doorbells_[0], {}, setup.quota}},
+      doorbells_{setup.device_context.cores.count()},
+      client_{setup.device_context, {setup.id, events, &doorbells_[0], {}, setup.quota}},
       verbs_{
           client_,
           {abi::guest_layout, false,
@@ -17,7 +17,7 @@ GuestSession::GuestSession(const GuestSetup& setup, const mem::SharedRam& ram, q
            [this](u32 handle, u8*) -> abi::SharedWord& { return cq_arms_[handle]; }, setup.mapped_doorbells}} {}
 
 GuestSession::~GuestSession() {
-    const rm::GidTable::Entries bound = setup_.hardware.device.gids.entries();
+    const rm::GidTable::Entries bound = setup_.device_context.device.gids.entries();
     set_gids({});
     for (const rm::GidEntry& entry : bound) {
         if (!entry.gid.is_empty()) release_gid(entry.gid);
@@ -33,7 +33,7 @@ Result<Awaited> GuestSession::execute(const abi::Request& request, abi::Response
 bool GuestSession::ring(u32 offset, u32 value) {
     const u32 handle = value & PVRDMA_UAR_HANDLE_MASK;
     const auto has = [value](int flag) { return (value & static_cast<u32>(flag)) != 0; };
-    rm::Backend& backend = setup_.hardware.backend;
+    rm::Backend& backend = setup_.device_context.backend;
     if (offset == PVRDMA_UAR_SRQ_OFFSET) {
         rm::Srq* const srq = client_.srqs.find(handle);
         if (srq != nullptr) backend.take_receives(*srq);
@@ -53,7 +53,7 @@ bool GuestSession::ring(u32 offset, u32 value) {
         const u32 core = status & abi::qp_status::core_mask;
         client_.ring(core, handle);
         // The guest's next step may be to invite a message, so a card must have the receive by then.
-        if (has(PVRDMA_UAR_QP_RECV) && backend.poller() != nullptr) setup_.hardware.cores.run_on(core, [] {});
+        if (has(PVRDMA_UAR_QP_RECV) && backend.poller() != nullptr) setup_.device_context.cores.run_on(core, [] {});
     }
     return true;
 }
@@ -79,7 +79,7 @@ Result<> GuestSession::describe(const abi::CreateMr& command, rm::Region& region
     PVROCE_LET(access, checked_mr_access(command.access));
     if (command.flags == abi::CreateMr::physical) {
         if ((access & abi::access::remote) != 0) return fail(Cause::unsupported, "the DMA MR is for local access only");
-        region.grant = {.valid = true, .access = access, .length = ~u64{0}};
+        region.mpt = {.valid = true, .access = access, .length = ~u64{0}};
         region.layout = mem::Layout{ram_};
         return {};
     }
@@ -101,21 +101,21 @@ Result<> GuestSession::describe(const abi::CreateMr& command, rm::Region& region
         return fail(Cause::bad_page_directory, "the MR spans {} pages, but lists {}", needed, command.pages);
     }
     PVROCE_LET(pages, mem::load_page_list(ram_, command.directory, command.pages));
-    region.grant = {
+    region.mpt = {
         .valid = true, .access = access, .start = command.start, .length = command.length, .position = offset};
     region.layout = {ram_, std::move(pages)};
     return {};
 }
 
 Result<> GuestSession::run(const abi::BindGid& command) {
-    const rm::Device& device = setup_.hardware.device;
+    const rm::Device& device = setup_.device_context.device;
     if (command.type != abi::BindGid::roce_v2) return fail(Cause::unsupported, "only RoCE v2 GIDs are supported");
     if (command.index >= limits::gids || device.gids.at(command.index) != nullptr || command.gid.is_empty() ||
         command.gid.is_multicast()) {
         return fail(Cause::bad_gid, "{} cannot be bound at GID index {}", command.gid.text(), command.index);
     }
     PVROCE_TRY(setup_.claims.claim(device, command.gid));
-    if (auto added = setup_.hardware.backend.add_gid(command.gid); !added) {
+    if (auto added = setup_.device_context.backend.add_gid(command.gid); !added) {
         setup_.claims.release(command.gid);
         return added;
     }
@@ -124,7 +124,7 @@ Result<> GuestSession::run(const abi::BindGid& command) {
 }
 
 Result<> GuestSession::run(const abi::UnbindGid& command) {
-    const rm::GidEntry* const entry = setup_.hardware.device.gids.at(command.index);
+    const rm::GidEntry* const entry = setup_.device_context.device.gids.at(command.index);
     if (entry == nullptr) return fail(Cause::bad_gid, "{}", explain({Cause::bad_gid, {command.index}}));
     // Its QPs stop using it before another VM can have it.
     const Gid gid = entry->gid;
@@ -134,22 +134,22 @@ Result<> GuestSession::run(const abi::UnbindGid& command) {
 }
 
 void GuestSession::release_gid(const Gid& gid) const {
-    setup_.hardware.backend.remove_gid(gid);
+    setup_.device_context.backend.remove_gid(gid);
     setup_.claims.release(gid);
 }
 
 void GuestSession::set_gid(u32 index, const rm::GidEntry& entry) const {
-    rm::GidTable::Entries entries = setup_.hardware.device.gids.entries();
+    rm::GidTable::Entries entries = setup_.device_context.device.gids.entries();
     entries.resize(std::max<std::size_t>(entries.size(), index + 1));
     entries[index] = entry;
     set_gids(std::move(entries));
 }
 
 void GuestSession::set_gids(rm::GidTable::Entries entries) const {
-    rm::Device& device = setup_.hardware.device;
+    rm::Device& device = setup_.device_context.device;
     auto old = device.gids.replace(std::move(entries));
     ++device.gid_changes;
-    setup_.hardware.cores.retire(std::move(old), cores_used());
+    setup_.device_context.cores.retire(std::move(old), cores_used());
 }
 
 }  // namespace pvroce::pvrdma

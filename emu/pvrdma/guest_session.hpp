@@ -7,7 +7,7 @@
 namespace pvroce::pvrdma {
 
 struct GuestSetup {
-    rm::Hardware hardware;
+    rm::DeviceContext device_context;
     rm::GidClaims& claims;
     // Names the guest in incidents.
     u64 id;
@@ -28,7 +28,7 @@ public:
     bool ring(u32 offset, u32 value);
     void lose(const mem::RamRegion& region) { client_.lose(region); }
     [[nodiscard]] rm::CoreSet cores_used() const { return client_.cores_used(); }
-    void follow_ram() { setup_.hardware.backend.follow_ram(client_); }
+    void follow_ram() { setup_.device_context.backend.follow_ram(client_); }
 
     // The commands that only guests have.
     Result<abi::HandleReply> run(const abi::CreateContext& command);
@@ -54,7 +54,7 @@ private:
     SparseArray<abi::SharedWord> qp_status_{abi::limits::qps};
     SparseArray<abi::SharedWord> cq_arms_{abi::limits::cqs};
     rm::Handles<Context> contexts_{"context", abi::limits::contexts};
-    rm::Client client_;
+    rm::Context client_;
     Verbs verbs_;
 };
 

@@ -20,8 +20,8 @@ Result<> check_depth(std::string_view what, u32 depth, u32 limit) {
 }
 
 // A ring in `count` pages from `first` on.
-Result<queue::SharedRing> lay_ring(const mem::RingMemory& memory, abi::IndexOffsets offsets, u64 first, u64 count,
-                                   u32 depth, u32 stride) {
+Result<queue::SharedRing> init_ring(const mem::RingMemory& memory, abi::IndexOffsets offsets, u64 first, u64 count,
+                                    u32 depth, u32 stride) {
     const u32 needed = abi::ring_pages(depth, stride);
     if (count < needed || !contains(0, memory.pages().size(), first, needed)) {
         return fail(Cause::bad_page_directory, "a ring of {} slots of {} bytes needs {} pages after its header", depth,
@@ -89,7 +89,7 @@ Result<abi::HandleReply> Verbs::run(const abi::CreatePd& /*command*/) {
 Result<std::unique_ptr<rm::Cq>> Verbs::lay_cq(const abi::CreateCq& command) const {
     PVROCE_TRY(check_depth("cqe", command.depth, limits::cq_depth));
     PVROCE_LET(memory, conventions_.find_memory(command.directory, command.pages));
-    PVROCE_LET(ring, lay_ring(memory, conventions_.layout.recv, 1, command.pages, command.depth, sizeof(abi::Cqe)));
+    PVROCE_LET(ring, init_ring(memory, conventions_.layout.recv, 1, command.pages, command.depth, sizeof(abi::Cqe)));
     auto cq = std::make_unique<rm::Cq>();
     cq->memory = std::move(memory);
     cq->ring = ring;
@@ -123,10 +123,10 @@ Result<abi::CreateQp::Reply> Verbs::run(const abi::CreateQp& command) {
         capacity.max_recv_wr = capacity.max_recv_sge = 0;
     }
     PVROCE_LET(memory, conventions_.find_memory(command.directory, command.pages));
-    PVROCE_LET(sq, lay_ring(memory, conventions_.layout.send, 1, command.send_pages, capacity.max_send_wr,
-                            abi::send_stride(capacity.max_send_sge, capacity.max_inline_data)));
-    PVROCE_LET(rq, lay_ring(memory, conventions_.layout.recv, 1 + u64{command.send_pages}, command.pages,
-                            capacity.max_recv_wr, abi::recv_stride(capacity.max_recv_sge)));
+    PVROCE_LET(sq, init_ring(memory, conventions_.layout.send, 1, command.send_pages, capacity.max_send_wr,
+                             abi::send_stride(capacity.max_send_sge, capacity.max_inline_data)));
+    PVROCE_LET(rq, init_ring(memory, conventions_.layout.recv, 1 + u64{command.send_pages}, command.pages,
+                             capacity.max_recv_wr, abi::recv_stride(capacity.max_recv_sge)));
     setup.type = command.type;
     setup.signal_all = command.signal_all != 0;
     setup.pd = pd;
@@ -146,8 +146,8 @@ Result<std::unique_ptr<rm::Srq>> Verbs::lay_srq(const abi::CreateSrq& command) c
     PVROCE_TRY(check_depth("max_wr", attributes.max_wr, limits::queue_depth));
     PVROCE_TRY(check_limit("max_sge", attributes.max_sge, limits::sges));
     PVROCE_LET(memory, conventions_.find_memory(command.directory, command.pages));
-    PVROCE_LET(ring, lay_ring(memory, conventions_.layout.recv, 1, command.pages, attributes.max_wr,
-                              abi::recv_stride(attributes.max_sge)));
+    PVROCE_LET(ring, init_ring(memory, conventions_.layout.recv, 1, command.pages, attributes.max_wr,
+                               abi::recv_stride(attributes.max_sge)));
     auto srq = std::make_unique<rm::Srq>();
     srq->memory = std::move(memory);
     srq->queue = {ring, attributes.max_sge};

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "emu/abi/commands.hpp"
-#include "emu/rm/client.hpp"
+#include "emu/rm/context.hpp"
 
 namespace pvroce::pvrdma {
 
@@ -45,12 +45,12 @@ Result<u32> checked_mr_access(u32 flags);
 inline abi::CreateMr::Reply keys_of(const rm::Region* region) {
     // A guest that guesses the key can already be fast-registering it on a poll core.
     const std::lock_guard lock{region->lock};
-    return {region->handle, region->grant.key, region->remote_key.value_or(region->grant.key)};
+    return {region->handle, region->mpt.key, region->remote_key.value_or(region->mpt.key)};
 }
 
 class Verbs {
 public:
-    Verbs(rm::Client& client, QueueConventions conventions) : client_{client}, conventions_{std::move(conventions)} {}
+    Verbs(rm::Context& client, QueueConventions conventions) : client_{client}, conventions_{std::move(conventions)} {}
 
     Result<Awaited> execute(const abi::Request& request, abi::Response& response);
 
@@ -80,7 +80,7 @@ private:
     [[nodiscard]] Result<std::unique_ptr<rm::Srq>> lay_srq(const abi::CreateSrq& command) const;
     [[nodiscard]] Result<std::unique_ptr<rm::Cq>> lay_cq(const abi::CreateCq& command) const;
 
-    rm::Client& client_;
+    rm::Context& client_;
     QueueConventions conventions_;
 };
 

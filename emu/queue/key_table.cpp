@@ -18,45 +18,44 @@ bool KeyTable::add(Region& region) {
     // The tag counts on each time that the slot's few generation bits wrap, so a key returns only after 8,192 others.
     u8& tag = tags_[*id % (1U << index_bits)];
     if (*id >> index_bits == 0) ++tag;
-    region.grant.key = Key{*id << tag_bits | tag};
+    region.mpt.key = Key{*id << tag_bits | tag};
     table_.publish(*id, &region);
     return true;
 }
 
 void KeyTable::replace(const Region& old, Region& fresh) {
-    fresh.grant.key = old.grant.key;
-    table_.publish(raw(old.grant.key) >> tag_bits, &fresh);
+    fresh.mpt.key = old.mpt.key;
+    table_.publish(raw(old.mpt.key) >> tag_bits, &fresh);
 }
 
 void KeyTable::withdraw(Region& region) {
     const std::lock_guard lock{region.lock};
-    table_.erase(raw(region.grant.key) >> tag_bits);
-    if (region.kind != RegionKind::fixed) revoke(region);
+    table_.erase(raw(region.mpt.key) >> tag_bits);
+    if (region.kind != RegionKind::normal) revoke(region);
 }
 
-Fault KeyTable::check_changeable(const Region& region, const Accessor& accessor, const Range& range, u32 access,
-                                 mem::Place& place) const {
-    const Grant grant = [&] {
+QpError KeyTable::check_changeable(const Region& region, const Accessor& accessor, const Range& range, u32 access,
+                                   mem::MrCursor& place) const {
+    const MptEntry mpt = [&] {
         const std::lock_guard lock{region.lock};
-        if (region.grant.valid && region.pd == accessor.pd) accessor.copier.hold(region.users);
-        return region.grant;
+        if (region.mpt.valid && region.pd == accessor.pd) accessor.copier.hold(region.users);
+        return region.mpt;
     }();
-    if (const Fault fault = check_grant(region, grant, accessor, range, access)) return fault;
-    const u64 position = grant.position + (range.address - grant.start);
+    if (const QpError error = check_mpt(region, mpt, accessor, range, access)) return error;
+    const u64 position = mpt.position + (range.address - mpt.start);
     if (!region.is_window()) {
         place = {&region.layout, position};
         return {};
     }
     if ((access & abi::access::remote) == 0) return {Cause::bad_key, {raw(range.key)}};
-    if (region.kind == RegionKind::window_type2 && grant.qpn != accessor.qpn)
-        return {Cause::wrong_pd, {raw(range.key)}};
-    const Region* const mr = find(grant.parent);
-    if (mr == nullptr || mr->kind != RegionKind::fixed) return {Cause::bad_key, {raw(range.key)}};
-    place = {&mr->layout, mr->grant.position + (position - mr->grant.start)};
-    return check_grant(*mr, mr->grant, accessor, {grant.parent, position, range.length}, abi::access::bind_window);
+    if (region.kind == RegionKind::window_type2 && mpt.qpn != accessor.qpn) return {Cause::wrong_pd, {raw(range.key)}};
+    const Region* const mr = find(mpt.parent);
+    if (mr == nullptr || mr->kind != RegionKind::normal) return {Cause::bad_key, {raw(range.key)}};
+    place = {&mr->layout, mr->mpt.position + (position - mr->mpt.start)};
+    return check_mpt(*mr, mr->mpt, accessor, {mpt.parent, position, range.length}, abi::access::bind_window);
 }
 
-Fault KeyTable::register_fast(const Accessor& accessor, const FastRegistration& request) const {
+QpError KeyTable::register_fast(const Accessor& accessor, const FastRegistration& request) const {
     Region* const region = find(request.key);
     if (region == nullptr || region->kind != RegionKind::fast) return {Cause::bad_key, {raw(request.key)}};
     if (region->pd != accessor.pd) return {Cause::wrong_pd, {raw(request.key)}};
@@ -71,49 +70,49 @@ Fault KeyTable::register_fast(const Accessor& accessor, const FastRegistration& 
     if (!region->layout.reload_pages(request.directory, request.pages)) {
         return {Cause::bad_page_directory, {raw(request.directory)}};
     }
-    region->grant = {.valid = true,
-                     .key = request.key,
-                     .access = request.access & (abi::access::local_write | abi::access::remote),
-                     .start = request.address,
-                     .length = request.length,
-                     .position = offset};
+    region->mpt = {.valid = true,
+                   .key = request.key,
+                   .access = request.access & (abi::access::local_write | abi::access::remote),
+                   .start = request.address,
+                   .length = request.length,
+                   .position = offset};
     return {};
 }
 
-Fault KeyTable::bind(const Accessor& accessor, const abi::WindowBinding& request) const {
-    const Fault refused{Cause::bad_binding, {raw(request.window)}};
+QpError KeyTable::bind(const Accessor& accessor, const abi::WindowBinding& request) const {
+    const QpError refused{Cause::bad_binding, {raw(request.window)}};
     Region* const window = find(request.window);
     const RegionKind kind = request.type == 1 ? RegionKind::window_type1 : RegionKind::window_type2;
     if (window == nullptr || window->kind != kind) return refused;
     if (window->pd != accessor.pd) return {Cause::wrong_pd, {raw(request.window)}};
     std::unique_lock lock{window->lock};
     const bool zero_based = (request.access & abi::access::zero_based) != 0;
-    if (kind == RegionKind::window_type2 ? window->grant.valid || request.length == 0 : zero_based) return refused;
+    if (kind == RegionKind::window_type2 ? window->mpt.valid || request.length == 0 : zero_based) return refused;
 
     Region* const mr = request.length != 0 ? find(request.mr) : nullptr;
     if (request.length != 0) {
-        if (mr == nullptr || mr->kind != RegionKind::fixed) return {Cause::bad_key, {raw(request.mr)}};
+        if (mr == nullptr || mr->kind != RegionKind::normal) return {Cause::bad_key, {raw(request.mr)}};
         const bool writes = (request.access & (abi::access::remote_write | abi::access::remote_atomic)) != 0;
         const u32 needed = abi::access::bind_window | (writes ? abi::access::local_write : 0);
         const Range range{request.mr, request.address, request.length};
-        if (const Fault fault = check_grant(*mr, mr->grant, accessor, range, needed)) return fault;
+        if (const QpError error = check_mpt(*mr, mr->mpt, accessor, range, needed)) return error;
     }
     revoke_and_wait(*window, accessor, lock);
     // A withdrawn window must not take hold of an MR again.
     if (find(request.window) != window) return refused;
     if (mr != nullptr) ++mr->bound_windows;
-    window->grant = {.valid = request.length != 0,
-                     .key = Key{(raw(request.window) & ~0xffU) | (raw(request.new_key) & 0xff)},
-                     .access = request.access & abi::access::remote,
-                     .parent = request.mr,
-                     .qpn = accessor.qpn,
-                     .start = zero_based ? 0 : request.address,
-                     .length = request.length,
-                     .position = request.address};
+    window->mpt = {.valid = request.length != 0,
+                   .key = Key{(raw(request.window) & ~0xffU) | (raw(request.new_key) & 0xff)},
+                   .access = request.access & abi::access::remote,
+                   .parent = request.mr,
+                   .qpn = accessor.qpn,
+                   .start = zero_based ? 0 : request.address,
+                   .length = request.length,
+                   .position = request.address};
     return {};
 }
 
-Fault KeyTable::invalidate(const Accessor& accessor, Key key) const {
+QpError KeyTable::invalidate(const Accessor& accessor, Key key) const {
     Region* const region = find(key);
     if (region == nullptr) return {Cause::bad_key, {raw(key)}};
     if (region->pd != accessor.pd) return {Cause::wrong_pd, {raw(key)}};
@@ -121,9 +120,9 @@ Fault KeyTable::invalidate(const Accessor& accessor, Key key) const {
         return {Cause::bad_binding, {raw(key)}};
     }
     std::unique_lock lock{region->lock};
-    const Grant& grant = region->grant;
-    if (grant.valid && grant.key != key) return {Cause::bad_key, {raw(key)}};
-    if (grant.valid && region->is_window() && grant.qpn != accessor.qpn) return {Cause::wrong_pd, {raw(key)}};
+    const MptEntry& mpt = region->mpt;
+    if (mpt.valid && mpt.key != key) return {Cause::bad_key, {raw(key)}};
+    if (mpt.valid && region->is_window() && mpt.qpn != accessor.qpn) return {Cause::wrong_pd, {raw(key)}};
     revoke_and_wait(*region, accessor, lock);
     return {};
 }
@@ -141,9 +140,9 @@ void KeyTable::revoke_and_wait(Region& region, const Accessor& accessor, std::un
 }
 
 void KeyTable::revoke(Region& region) const {
-    if (!std::exchange(region.grant.valid, false) || !region.is_window()) return;
-    Region* const mr = find(region.grant.parent);
-    if (mr != nullptr && mr->kind == RegionKind::fixed && mr->grant.key == region.grant.parent) --mr->bound_windows;
+    if (!std::exchange(region.mpt.valid, false) || !region.is_window()) return;
+    Region* const mr = find(region.mpt.parent);
+    if (mr != nullptr && mr->kind == RegionKind::normal && mr->mpt.key == region.mpt.parent) --mr->bound_windows;
 }
 
 }  // namespace pvroce::queue

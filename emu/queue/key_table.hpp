@@ -3,7 +3,7 @@
 
 #include "emu/abi/verbs.hpp"
 #include "emu/abi/work.hpp"
-#include "emu/base/fault.hpp"
+#include "emu/base/qp_error.hpp"
 #include "emu/base/table.hpp"
 #include "emu/mem/copier.hpp"
 #include "emu/queue/region.hpp"
@@ -44,12 +44,12 @@ public:
     void replace(const Region& old, Region& fresh);
     void withdraw(Region& region);
 
-    Fault check(const Accessor& accessor, const Range& range, u32 access, mem::Place& place) const {
+    QpError check(const Accessor& accessor, const Range& range, u32 access, mem::MrCursor& place) const {
         const Region* const region = find(range.key);
         if (region == nullptr) return {Cause::bad_key, {raw(range.key)}};
-        if (region->kind != RegionKind::fixed) return check_changeable(*region, accessor, range, access, place);
-        place = {&region->layout, region->grant.position + (range.address - region->grant.start)};
-        return check_grant(*region, region->grant, accessor, range, access);
+        if (region->kind != RegionKind::normal) return check_changeable(*region, accessor, range, access, place);
+        place = {&region->layout, region->mpt.position + (range.address - region->mpt.start)};
+        return check_mpt(*region, region->mpt, accessor, range, access);
     }
 
     // Memory that passed the checks for one accessor. Like a place, it is good until the poll core's turn ends.
@@ -66,46 +66,46 @@ public:
             return recent.data + (range.address - recent.range.address);
         }
         const Region* const region = find(range.key);
-        if (region == nullptr || region->kind != RegionKind::fixed ||
-            check_grant(*region, region->grant, accessor, range, access))
+        if (region == nullptr || region->kind != RegionKind::normal ||
+            check_mpt(*region, region->mpt, accessor, range, access))
             return nullptr;
         // The next small message is likely to follow this one.
-        const u64 offset = range.address - region->grant.start;
-        const u64 ahead = std::min(region->grant.length - offset, std::max(range.length, page_size));
-        const mem::Piece piece = region->layout.locate(region->grant.position + offset, ahead);
+        const u64 offset = range.address - region->mpt.start;
+        const u64 ahead = std::min(region->mpt.length - offset, std::max(range.length, page_size));
+        const mem::Extent piece = region->layout.locate(region->mpt.position + offset, ahead);
         if (piece.data == nullptr || piece.length < range.length) return nullptr;
         recent = {{range.key, range.address, piece.length}, access, piece.data};
         return piece.data;
     }
 
     // Work requests. They run on poll cores, and return only when no core is copying under the key that they revoke.
-    Fault register_fast(const Accessor& accessor, const FastRegistration& request) const;
-    Fault bind(const Accessor& accessor, const abi::WindowBinding& request) const;
-    Fault invalidate(const Accessor& accessor, Key key) const;
+    QpError register_fast(const Accessor& accessor, const FastRegistration& request) const;
+    QpError bind(const Accessor& accessor, const abi::WindowBinding& request) const;
+    QpError invalidate(const Accessor& accessor, Key key) const;
 
 private:
     static constexpr u32 tag_bits = 8;
 
     [[nodiscard]] Region* find(Key key) const { return table_.find(raw(key) >> tag_bits); }
 
-    static Fault check_grant(const Region& region, const Grant& grant, const Accessor& accessor, const Range& range,
+    static QpError check_mpt(const Region& region, const MptEntry& mpt, const Accessor& accessor, const Range& range,
                              u32 access) {
-        if (!grant.valid || grant.key != range.key) return {Cause::bad_key, {raw(range.key)}};
+        if (!mpt.valid || mpt.key != range.key) return {Cause::bad_key, {raw(range.key)}};
         if (region.pd != accessor.pd) return {Cause::wrong_pd, {raw(range.key)}};
-        if ((grant.access & access) != access) return {Cause::access_denied, {raw(range.key), access & ~grant.access}};
-        if (!contains(grant.start, grant.length, range.address, range.length)) {
-            const bool is_early = range.address < grant.start;
-            const u64 offset = range.address - grant.start;
+        if ((mpt.access & access) != access) return {Cause::access_denied, {raw(range.key), access & ~mpt.access}};
+        if (!contains(mpt.start, mpt.length, range.address, range.length)) {
+            const bool is_early = range.address < mpt.start;
+            const u64 offset = range.address - mpt.start;
             return {Cause::out_of_bounds,
                     {range.address, range.length, raw(range.key),
-                     is_early ? 0 - offset : offset + range.length - grant.length},
+                     is_early ? 0 - offset : offset + range.length - mpt.length},
                     is_early ? Hint::before_start : Hint::past_end};
         }
         return {};
     }
 
-    Fault check_changeable(const Region& region, const Accessor& accessor, const Range& range, u32 access,
-                           mem::Place& place) const;
+    QpError check_changeable(const Region& region, const Accessor& accessor, const Range& range, u32 access,
+                             mem::MrCursor& place) const;
     void revoke(Region& region) const;
     void revoke_and_wait(Region& region, const Accessor& accessor, std::unique_lock<SpinLock>& lock) const;
 

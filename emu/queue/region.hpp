@@ -11,10 +11,10 @@ struct Pd {
     u32 handle;
 };
 
-enum class RegionKind : u8 { fixed, fast, window_type1, window_type2 };
+enum class RegionKind : u8 { normal, fast, window_type1, window_type2 };
 
 // What a key allows.
-struct Grant {
+struct MptEntry {
     bool valid = false;
     Key key{};
     u32 access = 0;
@@ -28,13 +28,13 @@ struct Grant {
 };
 
 struct Region {
-    RegionKind kind = RegionKind::fixed;
+    RegionKind kind = RegionKind::normal;
     // Guards the grant of the kinds that work requests change.
     mutable SpinLock lock;
     // For those kinds, the poll cores that have passed the checks and may still be copying.
     mutable std::atomic<u32> users{0};
     Pd* pd = nullptr;
-    Grant grant;
+    MptEntry mpt;
     mem::Layout layout;
     std::atomic<u32> bound_windows{0};
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "emu/abi/ring.hpp"
-#include "emu/base/fault.hpp"
+#include "emu/base/qp_error.hpp"
 
 namespace pvroce::queue {
 
@@ -31,18 +31,18 @@ public:
         const u8* const start = slot(count);
         for (u32 at = 0; at < std::min(stride_, 3 * cache_line); at += cache_line) __builtin_prefetch(start + at);
     }
-    Fault refresh_tail() { return refresh(*producer_, tail, head + depth_); }
-    [[nodiscard]] bool has_news(bool if_impossible) const {
+    QpError refresh_tail() { return refresh(*producer_, tail, head + depth_); }
+    [[nodiscard]] bool has_pending(bool if_impossible) const {
         if (depth_ == 0) return false;
         const auto count =
             abi::count_from_index(producer_->load(std::memory_order_relaxed), tail, head + depth_, depth_);
         return count ? *count != tail : if_impossible;
     }
-    void publish_head() const { consumer_->store(abi::shown_index(head, depth_), std::memory_order_release); }
+    void publish_head() const { consumer_->store(abi::ring_index(head, depth_), std::memory_order_release); }
 
     // For rings that the device fills.
-    Fault refresh_head() { return refresh(*consumer_, head, tail); }
-    void publish_tail() const { producer_->store(abi::shown_index(tail, depth_), std::memory_order_release); }
+    QpError refresh_head() { return refresh(*consumer_, head, tail); }
+    void publish_tail() const { producer_->store(abi::ring_index(tail, depth_), std::memory_order_release); }
 
     // Copies the entries to the start of a ring with room for them and slots of the same size. That ring is empty, or
     // holds what an earlier call copied.
@@ -68,7 +68,7 @@ public:
     u32 tail = 0;
 
 private:
-    Fault refresh(const abi::SharedWord& shared, u32& count, u32 highest) const {
+    QpError refresh(const abi::SharedWord& shared, u32& count, u32 highest) const {
         if (depth_ == 0) return {};
         const u32 index = shared.load();
         const auto checked = abi::count_from_index(index, count, highest, depth_);

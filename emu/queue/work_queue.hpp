@@ -21,7 +21,7 @@ struct SendRequest {
 
     [[nodiscard]] bool has(u32 flag) const { return (wqe.send_flags & flag) != 0; }
 
-    Fault check(abi::QpType type, u32 mtu) const {
+    QpError check(abi::QpType type, u32 mtu) const {
         const u32 opcode = wqe.opcode;
         const bool is_atomic = opcode == PVRDMA_WR_ATOMIC_CMP_AND_SWP || opcode == PVRDMA_WR_ATOMIC_FETCH_AND_ADD;
         const bool receives_data = is_atomic || opcode == PVRDMA_WR_RDMA_READ;
@@ -59,7 +59,7 @@ struct WorkQueue : SharedRing {
 
     [[nodiscard]] u64 wr_id(u32 count) const { return load_once<u64>(slot(count)); }
 
-    Fault read(u32 count, SendRequest& request) const {
+    QpError read(u32 count, SendRequest& request) const {
         const u8* const from = slot(count);
         request.wqe = load_once<abi::SendWqe>(from);
         request.inline_data = nullptr;
@@ -74,7 +74,7 @@ struct WorkQueue : SharedRing {
         return {};
     }
 
-    Fault read(u32 count, RecvRequest& request) const {
+    QpError read(u32 count, RecvRequest& request) const {
         const u8* const from = slot(count);
         const auto wqe = load_once<abi::RecvWqe>(from);
         request.wr_id = wqe.wr_id;
@@ -87,7 +87,7 @@ struct WorkQueue : SharedRing {
     bool retired = false;
 
 private:
-    Fault read_sges(const u8* from, u32 count, SgeList& sges) const {
+    QpError read_sges(const u8* from, u32 count, SgeList& sges) const {
         sges.count = 0;
         sges.length = 0;
         if (count > max_sges) return {Cause::bad_sge_count, {count, max_sges}};

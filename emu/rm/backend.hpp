@@ -48,7 +48,7 @@ public:
     // Before a driver activates the device.
     virtual Result<> admit(const mem::SharedRam& /*ram*/) { return {}; }
     // After RAM has been mapped or unmapped.
-    virtual void follow_ram(Client& /*client*/) {}
+    virtual void follow_ram(Context& /*client*/) {}
     virtual Result<> add_gid(const Gid& /*gid*/) { return {}; }
     virtual void remove_gid(const Gid& /*gid*/) {}
     virtual Result<> add_pd(Pd& /*pd*/) { return {}; }

@@ -6,13 +6,13 @@
 #include <memory>
 
 #include "emu/abi/limits.hpp"
-#include "emu/base/fault.hpp"
+#include "emu/base/qp_error.hpp"
 #include "emu/base/types.hpp"
 #include "emu/diag/incident.hpp"
 
 namespace pvroce::rm {
 
-class Client;
+class Context;
 
 // A bit for each core.
 using CoreSet = u32;
@@ -41,16 +41,16 @@ public:
     }
 
     // For statistics. These two wait for no core.
-    virtual void add_client(const Client& /*client*/) {}
-    virtual void remove_client(const Client& /*client*/) {}
+    virtual void add_client(const Context& /*client*/) {}
+    virtual void remove_client(const Context& /*client*/) {}
     // A core answers the doorbells of the clients that it watches. Both calls wait for that core.
-    virtual void watch(Client& client, u32 core) = 0;
-    virtual void unwatch(Client& client, u32 core) = 0;
+    virtual void watch(Context& client, u32 core) = 0;
+    virtual void unwatch(Context& client, u32 core) = 0;
 
     // These never wait, and are safe on a poll core.
     virtual void wake(u32 core) = 0;
     // Also has the core look at a client that it has stopped polling.
-    virtual void wake_for(const Client& /*client*/, u32 core) { wake(core); }
+    virtual void wake_for(const Context& /*client*/, u32 core) { wake(core); }
     virtual void report(const diag::Incident& incident) = 0;
 
     // How many groups of QPs each core owns.

@@ -2,5 +2,5 @@ rm_data_path_sources = files(
   'ring_scan.cpp',
 )
 rm_sources = files(
-  'client.cpp', 'client_qps.cpp', 'gid_claims.cpp', 'qp_state.cpp',
+  'context.cpp', 'context_qps.cpp', 'gid_claims.cpp', 'qp_state.cpp',
 )

@@ -5,7 +5,7 @@
 
 namespace pvroce::rm {
 
-class Client;
+class Context;
 
 class Poller {
 public:
@@ -13,7 +13,7 @@ public:
     virtual ~Poller() = default;
 
     // Null when the client has gone.
-    virtual void serve(Client* client) = 0;
+    virtual void serve(Context* client) = 0;
     // Returns whether there was work.
     virtual bool poll(Time now) = 0;
     // Prepares for the core's sleep, unless it returns false.

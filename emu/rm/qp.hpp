@@ -8,7 +8,7 @@
 namespace pvroce::rm {
 
 struct QpSetup {
-    Client* client = nullptr;
+    Context* client = nullptr;
     u32 handle = 0;
     abi::QpType type = abi::QpType::rc;
     bool signal_all = false;
@@ -20,7 +20,7 @@ struct QpSetup {
     queue::WorkQueue sq;
     queue::WorkQueue rq;
     mem::RingMemory memory;
-    std::shared_ptr<Group> group;
+    std::shared_ptr<AffinityGroup> group;
     Budget::Charge charge;
 };
 
@@ -57,7 +57,7 @@ public:
     // The core forgets the QP, which is being destroyed or moved.
     virtual void leave() = 0;
     virtual void modify(const QpChange& change) = 0;
-    virtual void fail(const Fault& fault) = 0;
+    virtual void fail(const QpError& error) = 0;
     // In the error and SQE states, flushes a batch of requests, and returns whether more are left.
     virtual bool flush_batch() { return false; }
     // The attributes, with the PSNs as they now stand.
@@ -74,12 +74,12 @@ public:
     [[nodiscard]] bool is_datagram() const { return type == abi::QpType::ud || type == abi::QpType::gsi; }
 
     void set_core(u32 owner) {
-        show_status((shown_status_ & ~abi::qp_status::core_mask) | abi::qp_status::exists | owner);
+        store_status((status_ & ~abi::qp_status::core_mask) | abi::qp_status::exists | owner);
         core.store(owner, std::memory_order_release);
     }
 
-    [[nodiscard]] bool shows(u32 flag) const { return (shown_status_ & flag) != 0; }
-    void show(u32 flag, bool set) { show_status(set ? shown_status_ | flag : shown_status_ & ~flag); }
+    [[nodiscard]] bool has_status(u32 flag) const { return (status_ & flag) != 0; }
+    void set_status(u32 flag, bool set) { store_status(set ? status_ | flag : status_ & ~flag); }
 
     const Qpn number;
     std::atomic<u32> core{0};
@@ -91,9 +91,9 @@ public:
 
 private:
     // A full fence, so that the ring can be checked for a post that saw the old status.
-    void show_status(u32 value) { status->store(shown_status_ = value); }
+    void store_status(u32 value) { status->store(status_ = value); }
 
-    u32 shown_status_ = 0;
+    u32 status_ = 0;
 };
 
 }  // namespace pvroce::rm

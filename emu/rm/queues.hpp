@@ -7,23 +7,23 @@
 #include "emu/mem/ring_memory.hpp"
 #include "emu/queue/cq.hpp"
 #include "emu/queue/work_queue.hpp"
+#include "emu/rm/backend_data.hpp"
 #include "emu/rm/budget.hpp"
 #include "emu/rm/cores.hpp"
-#include "emu/rm/counterpart.hpp"
 
 namespace pvroce::rm {
 
-class Client;
+class Context;
 class Qp;
 struct Pd;
 struct SharedQueue;
 
 // QPs that share a CQ or an SRQ, directly or not.
-struct Group {
-    Group(Cores& cores, u32 owner) : core{owner}, count{cores.groups[owner]} { ++count; }
-    Group(const Group&) = delete;
-    Group& operator=(const Group&) = delete;
-    ~Group() { --count; }
+struct AffinityGroup {
+    AffinityGroup(Cores& cores, u32 owner) : core{owner}, count{cores.groups[owner]} { ++count; }
+    AffinityGroup(const AffinityGroup&) = delete;
+    AffinityGroup& operator=(const AffinityGroup&) = delete;
+    ~AffinityGroup() { --count; }
 
     const u32 core;
     std::atomic<u32>& count;
@@ -36,7 +36,7 @@ struct Group {
 struct SharedQueue {
     u32 users = 0;
     mem::RingMemory memory;
-    std::shared_ptr<Group> group;
+    std::shared_ptr<AffinityGroup> group;
     Budget::Charge charge;
 };
 
@@ -52,7 +52,7 @@ struct Cq : SharedQueue, queue::Cq {
         u32 head_when_announced = 0;
     };
     std::optional<Unread> unread;
-    std::unique_ptr<Counterpart> counterpart;
+    std::unique_ptr<BackendData> priv;
 };
 
 struct Srq : SharedQueue {
@@ -61,7 +61,7 @@ struct Srq : SharedQueue {
     Pd* pd = nullptr;
     // The level below which the next receive raises an event; 0 when unarmed.
     std::atomic<u32> limit{0};
-    std::unique_ptr<Counterpart> counterpart;
+    std::unique_ptr<BackendData> priv;
 };
 
 }  // namespace pvroce::rm

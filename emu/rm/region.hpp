@@ -2,14 +2,14 @@
 #pragma once
 
 #include "emu/queue/region.hpp"
+#include "emu/rm/backend_data.hpp"
 #include "emu/rm/budget.hpp"
-#include "emu/rm/counterpart.hpp"
 
 namespace pvroce::rm {
 
 struct Pd : queue::Pd {
     u32 users = 0;
-    std::unique_ptr<Counterpart> counterpart;
+    std::unique_ptr<BackendData> priv;
 };
 
 struct Region : queue::Region {
@@ -19,7 +19,7 @@ struct Region : queue::Region {
     Budget::Charge charge;
     // Set by a back end whose remote key can differ from the local one.
     std::optional<Key> remote_key;
-    std::unique_ptr<Counterpart> counterpart;
+    std::unique_ptr<BackendData> priv;
 };
 
 }  // namespace pvroce::rm

@@ -10,9 +10,10 @@ constexpr Duration most_patience = std::chrono::milliseconds{1};
 
 bool has_posts(const Qp& qp) {
     // An impossible index is news once, for the QP to fail.
-    if (!qp.shows(abi::qp_status::attended) && qp.sq.has_news(qp.state() != abi::QpState::error)) return true;
-    if (!qp.shows(abi::qp_status::takes_receives)) return false;
-    return qp.srq != nullptr && qp.srq->counterpart ? qp.srq->queue.has_news(false) : qp.rq.has_news(false);
+    if (!qp.has_status(abi::qp_status::sq_no_notify) && qp.sq.has_pending(qp.state() != abi::QpState::error))
+        return true;
+    if (!qp.has_status(abi::qp_status::rq_needs_doorbell)) return false;
+    return qp.srq != nullptr && qp.srq->priv ? qp.srq->queue.has_pending(false) : qp.rq.has_pending(false);
 }
 
 // An arm is overwritten by the next empty poll, so the device cannot know who sleeps. It notifies whenever entries

@@ -19,18 +19,18 @@ void QueuePair::on_cnp() {
     rate_control.cut(engine().now(), mtu());
 }
 
-void QueuePair::answer(Outbox& outbox) {
+void QueuePair::answer(TxBatch& batch) {
     if (std::exchange(owes_cnp_, false)) {
         wire::Headers headers = new_headers({});
         headers.opcode = wire::cnp_opcode;
-        outbox.add(*this, envelope, headers, 0);
+        batch.add(*this, header_template, headers, 0);
         traffic().cnps_sent += 1;
     }
-    responder.transmit(outbox, 0);
+    responder.transmit(batch, 0);
 }
 
-bool QueuePair::serve_at_rate(Outbox& outbox, u32 budget) {
-    if (state() == abi::QpState::error) return serve(outbox, budget);
+bool QueuePair::serve_at_rate(TxBatch& batch, u32 budget) {
+    if (state() == abi::QpState::error) return serve(batch, budget);
     const u32 allowance = rate_control.allowance(engine().now(), mtu());
     if (allowance == 0) {
         resume_at_ = rate_control.next_send();
@@ -39,9 +39,9 @@ bool QueuePair::serve_at_rate(Outbox& outbox, u32 budget) {
     }
     // With room for only one packet, responses would shut requests out.
     const u32 least = responder.has_output() && requester.has_unsent() ? 2 : 1;
-    const u32 mark = outbox.size();
-    const bool again = serve(outbox, std::min(budget, std::max(allowance, least)));
-    for (const Outbox::Frame& frame : outbox.frames().subspan(mark)) rate_control.charge(frame.draft.size);
+    const u32 mark = batch.size();
+    const bool again = serve(batch, std::min(budget, std::max(allowance, least)));
+    for (const TxBatch::Frame& frame : batch.frames().subspan(mark)) rate_control.charge(frame.descriptor.size);
     return again;
 }
 

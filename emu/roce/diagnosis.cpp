@@ -23,39 +23,39 @@ Hint hint_for_nak(Cause nak, Cause refusal) {
 
 }  // namespace
 
-[[gnu::noinline]] void QueuePair::report(const Fault& fault) {
+[[gnu::noinline]] void QueuePair::report(const QpError& error) {
     testimony.state = state();
     // The packets that follow a fatal one must not hide it.
-    if (fault.cause != Cause::qp_not_ready || state() != abi::QpState::error) testimony.refusal = fault.cause;
+    if (error.cause != Cause::qp_not_ready || state() != abi::QpState::error) testimony.refusal = error.cause;
     testimony.expected_psn = responder.expected().value();
-    client->report(number, fault);
+    client->report(number, error);
 }
 
-Fault QueuePair::with_peers_side(Fault fault, bool was_ever_answered) const {
-    const auto hinted = [&fault](Hint hint, u64 value) {
-        fault.hint = hint;
-        fault.values[3] = value;
-        return fault;
+QpError QueuePair::with_peers_side(QpError error, bool was_ever_answered) const {
+    const auto hinted = [&error](Hint hint, u64 value) {
+        error.hint = hint;
+        error.values[3] = value;
+        return error;
     };
-    const bool timed_out = fault.cause == Cause::retry_exceeded;
+    const bool timed_out = error.cause == Cause::retry_exceeded;
     const Adapter* const far = engine().find_adapter(attributes.address.dmac);
-    if (far == nullptr) return timed_out && !was_ever_answered ? hinted(Hint::peer_elsewhere, 0) : fault;
+    if (far == nullptr) return timed_out && !was_ever_answered ? hinted(Hint::peer_elsewhere, 0) : error;
     const QueuePair* const peer = far->find(Qpn{attributes.dest_qpn});
-    if (peer == nullptr) return timed_out ? hinted(Hint::peer_missing, 0) : fault;
+    if (peer == nullptr) return timed_out ? hinted(Hint::peer_missing, 0) : error;
     const Testimony& theirs = peer->testimony;
     const Cause refusal = theirs.refusal;
-    if (fault.cause == Cause::bad_response) return theirs.mtu_shift != mtu_shift_ ? hinted(Hint::peer_mtu, 0) : fault;
-    if (!timed_out) return hinted(hint_for_nak(fault.cause, refusal), fault.values[3]);
+    if (error.cause == Cause::bad_response) return theirs.mtu_shift != mtu_shift_ ? hinted(Hint::peer_mtu, 0) : error;
+    if (!timed_out) return hinted(hint_for_nak(error.cause, refusal), error.values[3]);
 
     if (peer->type != type) return hinted(Hint::peer_type, 0);
     const abi::QpState peers_state = theirs.state;
     if (peers_state == abi::QpState::error || (refusal == Cause::qp_not_ready && theirs.peer == 0))
         return hinted(Hint::peer_not_ready, raw(peers_state));
     // Settings that have worked once are not to blame.
-    if (was_ever_answered) return fault;
+    if (was_ever_answered) return error;
     if (theirs.peer != raw(number)) return hinted(Hint::peer_number, theirs.peer);
     if (refusal == Cause::wrong_address) return hinted(Hint::peer_address, 0);
-    return refusal == Cause::out_of_sequence ? hinted(Hint::peer_psn, theirs.expected_psn) : fault;
+    return refusal == Cause::out_of_sequence ? hinted(Hint::peer_psn, theirs.expected_psn) : error;
 }
 
 }  // namespace pvroce::roce

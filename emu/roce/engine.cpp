@@ -7,12 +7,12 @@ namespace {
 constexpr std::size_t most_spare_flights = 256;
 
 // Counts what a visit to a QP has added since `packets` and `bytes`. A QP whose GID has gone sends nothing.
-void finish_visit(QueuePair& sender, Outbox& outbox, u32 packets, u32 bytes) {
-    if (outbox.size() == packets) return;
-    if (!sender.has_its_gid()) return outbox.truncate(packets);
+void finish_visit(QueuePair& sender, TxBatch& batch, u32 packets, u32 bytes) {
+    if (batch.size() == packets) return;
+    if (!sender.has_its_gid()) return batch.truncate(packets);
     if (!diag::counting) return;
-    packets = outbox.size() - packets;
-    bytes = outbox.sealed_bytes() - bytes;
+    packets = batch.size() - packets;
+    bytes = batch.sealed_bytes() - bytes;
     diag::Traffic& traffic = sender.traffic();
     traffic.tx_packets += packets;
     traffic.tx_bytes += bytes;
@@ -37,11 +37,11 @@ void Engine::receive(QueuePair& qp, ConstBytes frame, const wire::KnownIcrc& kno
     if (!uses_fast_paths || !qp.responder.receive_single(*this, packet, run_.recent)) qp.receive(packet);
 }
 
-[[gnu::flatten]] void Engine::receive(QueuePair& qp, std::span<const Outbox::Frame> frames) {
+[[gnu::flatten]] void Engine::receive(QueuePair& qp, std::span<const TxBatch::Frame> frames) {
     while (!frames.empty()) {
-        const wire::IcrcBatch batch{frames, Outbox::covered};
-        if (batch.size() == 0) receive(qp, frames[0].draft.bytes());
-        for (u32 index = 0; index < batch.size(); ++index) receive(qp, frames[index].draft.bytes(), batch[index]);
+        const wire::IcrcBatch batch{frames, TxBatch::covered};
+        if (batch.size() == 0) receive(qp, frames[0].descriptor.bytes());
+        for (u32 index = 0; index < batch.size(); ++index) receive(qp, frames[index].descriptor.bytes(), batch[index]);
         frames = frames.subspan(std::max(batch.size(), 1U));
     }
 }
@@ -79,7 +79,7 @@ void Engine::end_turn() {
         qp.expire();
         arm(qp);
     }
-    publisher.publish();
+    completions.publish();
 }
 
 Time Engine::deadline() {
@@ -94,37 +94,37 @@ QueuePair& Engine::pop_timer() {
     return qp;
 }
 
-void Engine::transmit(Outbox& outbox) {
-    while (!answering_.empty() && outbox.room() > tunables::burst) {
+void Engine::transmit(TxBatch& batch) {
+    while (!answering_.empty() && batch.room() > tunables::burst) {
         QueuePair& qp = answering_.pop();
-        const u32 mark = outbox.size();
-        const u32 bytes = outbox.sealed_bytes();
-        qp.answer(outbox);
-        finish_visit(qp, outbox, mark, bytes);
+        const u32 mark = batch.size();
+        const u32 bytes = batch.sealed_bytes();
+        qp.answer(batch);
+        finish_visit(qp, batch, mark, bytes);
         if (qp.responder.has_output()) schedule(qp);
     }
     // QPs that have waited for an egress keep their order, and share the turn with the others.
     for (auto& [number, queue] : held_) {
-        if ((full_ & egress::bit(number)) == 0 && outbox.room() > tunables::quantum)
-            serve(queue, outbox, runnable_.empty() ? tunables::burst : tunables::quantum);
+        if ((full_ & egress::bit(number)) == 0 && batch.room() > tunables::quantum)
+            serve(queue, batch, runnable_.empty() ? tunables::burst : tunables::quantum);
     }
-    serve(runnable_, outbox, tunables::burst);
+    serve(runnable_, batch, tunables::burst);
 }
 
-void Engine::serve(FairQueue& queue, Outbox& outbox, u32 budget) {
+void Engine::serve(FairQueue& queue, TxBatch& batch, u32 budget) {
     // A QP that has filled its quantum goes round again while the burst has room. The count of visits bounds a
     // turn whose QPs send nothing.
-    const u32 limit = outbox.size() + std::min(outbox.room(), budget);
+    const u32 limit = batch.size() + std::min(batch.room(), budget);
     u32 owed = queue.size();
-    for (u32 visits = 0; owed != 0 && !queue.empty() && outbox.size() < limit && visits < Outbox::capacity; ++visits) {
+    for (u32 visits = 0; owed != 0 && !queue.empty() && batch.size() < limit && visits < TxBatch::capacity; ++visits) {
         QueuePair& qp = queue.pop();
-        const u32 mark = outbox.size();
-        const u32 bytes = outbox.sealed_bytes();
+        const u32 mark = batch.size();
+        const u32 bytes = batch.sealed_bytes();
         // A QP that is alone takes the whole burst, which halves the system calls for copied memory.
         const u32 share = queue.empty() ? tunables::burst : tunables::quantum;
-        if ((full_ == 0 || !hold(qp)) && qp.visit(outbox, std::min(limit - mark, share))) schedule(qp);
-        if (outbox.size() - mark < share) --owed;
-        finish_visit(qp, outbox, mark, bytes);
+        if ((full_ == 0 || !hold(qp)) && qp.visit(batch, std::min(limit - mark, share))) schedule(qp);
+        if (batch.size() - mark < share) --owed;
+        finish_visit(qp, batch, mark, bytes);
     }
 }
 

@@ -6,7 +6,7 @@
 #include <map>
 
 #include "emu/mem/copier.hpp"
-#include "emu/queue/publisher.hpp"
+#include "emu/queue/completion_writer.hpp"
 #include "emu/roce/fair_queue.hpp"
 
 namespace pvroce::roce {
@@ -21,9 +21,9 @@ public:
 
     // `qp` belongs to this core. The frame stays put until end_receiving().
     void receive(QueuePair& qp, ConstBytes frame, const wire::KnownIcrc& known = {});
-    void receive(QueuePair& qp, std::span<const Outbox::Frame> frames);
+    void receive(QueuePair& qp, std::span<const TxBatch::Frame> frames);
     void end_receiving();
-    void transmit(Outbox& outbox);
+    void transmit(TxBatch& batch);
     // Timers come last, so that an ACK that was waiting always counts. Then completions are published.
     void end_turn();
 
@@ -61,7 +61,7 @@ public:
     // The simulator clears this, to check that the general code alone gives the same results.
     bool uses_fast_paths = true;
     mem::Copier copier;
-    queue::Publisher publisher;
+    queue::CompletionWriter completions;
     // Set only while a fault spoils completions.
     diag::Injector* injector = nullptr;
 
@@ -75,7 +75,7 @@ private:
         queue::KeyTable::Recent recent;
     };
 
-    void serve(FairQueue& queue, Outbox& outbox, u32 budget);
+    void serve(FairQueue& queue, TxBatch& batch, u32 budget);
     // Returns whether the QP has to wait for its egress, and if so queues it there.
     bool hold(QueuePair& qp);
     [[nodiscard]] bool has_held(u64 egresses) const {

@@ -7,8 +7,8 @@ using abi::QpState;
 
 // Calls `move` for each checked piece of an SGE list. The list is long enough.
 template <class Move>
-Fault walk(const queue::KeyTable& keys, const queue::Accessor& accessor, const queue::SgeList& sges, u64 offset,
-           u64 size, u32 access, Move move) {
+QpError walk(const queue::KeyTable& keys, const queue::Accessor& accessor, const queue::SgeList& sges, u64 offset,
+             u64 size, u32 access, Move move) {
     for (u64 index = 0, done = 0; done < size; ++index) {
         if (index == sges.count) return {Cause::bad_length, {offset + size, sges.length}};
         const abi::Sge& sge = sges.entries[index];
@@ -17,9 +17,9 @@ Fault walk(const queue::KeyTable& keys, const queue::Accessor& accessor, const q
             continue;
         }
         const u64 length = std::min(sge.length - offset, size - done);
-        mem::Place place;
-        if (const Fault fault = keys.check(accessor, {Key{sge.lkey}, sge.addr + offset, length}, access, place))
-            return fault;
+        mem::MrCursor place;
+        if (const QpError error = keys.check(accessor, {Key{sge.lkey}, sge.addr + offset, length}, access, place))
+            return error;
         if (!move(place, done, length)) return {Cause::memory_fault};
         done += length;
         offset = 0;
@@ -35,7 +35,7 @@ QueuePair::QueuePair(Adapter& owner, rm::QpSetup setup, Qpn qpn) : Qp{std::move(
 }
 
 void QueuePair::wake() {
-    if (!shows(abi::qp_status::attended)) show(abi::qp_status::attended, true);
+    if (!has_status(abi::qp_status::sq_no_notify)) set_status(abi::qp_status::sq_no_notify, true);
     schedule();
     engine().arm(*this);
 }
@@ -80,7 +80,7 @@ void QueuePair::modify(const rm::QpChange& change) {
         resume_at_ = never;
         awaiting_last_wqe_ = owes_cnp_ = false;
         last_egress = egress::none;
-        return show(abi::qp_status::attended | abi::qp_status::takes_receives, false);
+        return set_status(abi::qp_status::sq_no_notify | abi::qp_status::rq_needs_doorbell, false);
     }
 
     if ((change.mask & bit::path_mtu) != 0)
@@ -92,10 +92,10 @@ void QueuePair::modify(const rm::QpChange& change) {
         testimony.mtu_shift = mtu_shift_;
         local_gid_ = change.source.gid;
         has_its_gid_ = true;
-        envelope = wire::Envelope{route(change.source, attributes.address, Qpn{attributes.dest_qpn})};
+        header_template = wire::HeaderTemplate{route(change.source, attributes.address, Qpn{attributes.dest_qpn})};
     }
     // Until a doorbell has rung, a new QP's ring is left alone.
-    if (to >= QpState::rts && (from != QpState::rtr || shows(abi::qp_status::attended))) wake();
+    if (to >= QpState::rts && (from != QpState::rtr || has_status(abi::qp_status::sq_no_notify))) wake();
 }
 
 // The QP only falls silent, so an address that comes straight back costs no connection.
@@ -121,8 +121,8 @@ wire::Route QueuePair::route(const rm::GidEntry& source, const abi::AddressAttri
             .flow_label = address.flow_label};
 }
 
-void QueuePair::fail(const Fault& fault) {
-    report(fault);
+void QueuePair::fail(const QpError& error) {
+    report(error);
     enter_error(abi::Event::qp_fatal);
 }
 
@@ -144,7 +144,7 @@ void QueuePair::enter_error_in_order(std::optional<abi::Event> event) {
     awaiting_first_packet_ = draining_ = false;
     awaiting_last_wqe_ = srq != nullptr;
     requester.abandon();
-    show(abi::qp_status::takes_receives, true);
+    set_status(abi::qp_status::rq_needs_doorbell, true);
     engine().schedule_flush(*this);
     if (event) raise(*event);
 }
@@ -168,7 +168,7 @@ void QueuePair::fail_copy(const Checkpoint& checkpoint) {
     checkpoint.target == Target::response ? requester.fail_copy() : responder.fail_copy(checkpoint.target);
 }
 
-Fault QueuePair::admit(const wire::Packet& packet) const {
+QpError QueuePair::admit(const wire::Packet& packet) const {
     const wire::Headers& headers = packet.headers;
     constexpr u16 membership_bit = 0x8000;
     if ((headers.pkey | membership_bit) != abi::default_pkey) return {Cause::bad_pkey, {headers.pkey}};
@@ -177,11 +177,11 @@ Fault QueuePair::admit(const wire::Packet& packet) const {
     if (state() < QpState::rtr || state() == QpState::error) return {Cause::qp_not_ready, {0, 0, 0, raw(state())}};
     const bool addressed_here = is_datagram() ? headers.dest_qp == Qpn::multicast || device().gids.holds(packet.dest())
                                               : packet.travels(attributes.address.dgid, local_gid_);
-    return addressed_here ? Fault{} : Fault{Cause::wrong_address};
+    return addressed_here ? QpError{} : QpError{Cause::wrong_address};
 }
 
 [[gnu::noinline]] void QueuePair::receive(const wire::Packet& packet) {
-    if (const Fault fault = admit(packet)) return report(fault);
+    if (const QpError error = admit(packet)) return report(error);
     if (is_datagram()) return responder.receive_datagram(packet);
     if (packet.headers.opcode == wire::cnp_opcode) return on_cnp();
     if (wire::ecn_of(packet.ip) == wire::ecn::congested && packet.headers.info().carries_payload())
@@ -194,44 +194,44 @@ Fault QueuePair::admit(const wire::Packet& packet) const {
 abi::WcStatus QueuePair::injected_status(std::optional<wire::Kind> kind) const {
     diag::Injector* const injector = engine().injector;
     return injector == nullptr || number == Qpn::gsi ? PVRDMA_WC_SUCCESS
-                                                     : injector->spoils(client->party(number), kind);
+                                                     : injector->injects_error(client->endpoint(number), kind);
 }
 
-bool QueuePair::serve(Outbox& outbox, u32 budget) {
+bool QueuePair::serve(TxBatch& batch, u32 budget) {
     // Responses go first, but leave room for requests.
-    const u32 mark = outbox.size();
+    const u32 mark = batch.size();
     const bool sends_too = requester.in_flight() || requester.has_unstarted();
-    const bool answered = responder.has_output() && responder.transmit(outbox, sends_too ? (budget + 1) / 2 : budget);
-    const u32 used = outbox.size() - mark;
+    const bool answered = responder.has_output() && responder.transmit(batch, sends_too ? (budget + 1) / 2 : budget);
+    const u32 used = batch.size() - mark;
     if (used >= budget) return true;
-    return serve_send_queue(outbox, budget - used) || answered || responder.has_output();
+    return serve_send_queue(batch, budget - used) || answered || responder.has_output();
 }
 
-bool QueuePair::serve_send_queue(Outbox& outbox, u32 budget) {
+bool QueuePair::serve_send_queue(TxBatch& batch, u32 budget) {
     if (state() == QpState::error || state() == QpState::sqe) {
         // From here on, each post rings a doorbell.
-        if (shows(abi::qp_status::attended)) show(abi::qp_status::attended, false);
+        if (has_status(abi::qp_status::sq_no_notify)) set_status(abi::qp_status::sq_no_notify, false);
         return flush_some(budget);
     }
-    if (shows(abi::qp_status::attended) && !look_for_posts()) return true;
-    if (state() >= QpState::rts && requester.transmit(outbox, budget)) return true;
+    if (has_status(abi::qp_status::sq_no_notify) && !look_for_posts()) return true;
+    if (state() >= QpState::rts && requester.transmit(batch, budget)) return true;
     if (draining_ && !requester.in_flight()) {
         draining_ = false;
-        engine().publisher.publish();
+        engine().completions.publish();
         if (attributes.notify_drained != 0) raise(abi::Event::sq_drained);
     }
     // A QP that is held up with work waiting stays attended: an ACK, a timer or a change of state brings it back.
-    if (requester.has_unstarted() || !shows(abi::qp_status::attended)) return false;
-    show(abi::qp_status::attended, false);
+    if (requester.has_unstarted() || !has_status(abi::qp_status::sq_no_notify)) return false;
+    set_status(abi::qp_status::sq_no_notify, false);
     if (look_for_posts() && !requester.has_unstarted()) return false;
-    show(abi::qp_status::attended, true);
+    set_status(abi::qp_status::sq_no_notify, true);
     return true;
 }
 
 bool QueuePair::look_for_posts() {
-    const Fault fault = sq.refresh_tail();
-    if (fault) fail(fault);
-    return !fault;
+    const QpError error = sq.refresh_tail();
+    if (error) fail(error);
+    return !error;
 }
 
 bool QueuePair::flush_some(u32 budget) {
@@ -241,7 +241,7 @@ bool QueuePair::flush_some(u32 budget) {
     if (has_sends || state() != QpState::error) return has_sends;
     if (responder.flush_receives(budget)) return true;
     if (std::exchange(awaiting_last_wqe_, false)) {
-        engine().publisher.publish();
+        engine().completions.publish();
         raise(abi::Event::last_wqe_reached);
     }
     return false;
@@ -253,7 +253,7 @@ bool QueuePair::flush(queue::WorkQueue& queue, rm::Cq& cq, u32 opcode, u32& budg
     for (; queue.head != queue.tail && budget != 0; --budget) {
         abi::Cqe entry = new_completion(queue.wr_id(queue.head), opcode);
         entry.status = PVRDMA_WC_WR_FLUSH_ERR;
-        engine().publisher.retire(queue);
+        engine().completions.retire(queue);
         complete(cq, entry, false);
     }
     return queue.head != queue.tail;
@@ -261,8 +261,8 @@ bool QueuePair::flush(queue::WorkQueue& queue, rm::Cq& cq, u32 opcode, u32& budg
 
 void QueuePair::complete(rm::Cq& cq, const abi::Cqe& entry, bool solicited) {
     const bool had_failed = cq.failed;
-    if (const Fault fault = engine().publisher.complete(cq, entry, solicited)) {
-        if (!had_failed) report(fault);
+    if (const QpError error = engine().completions.complete(cq, entry, solicited)) {
+        if (!had_failed) report(error);
         return enter_error(abi::Event::qp_fatal);
     }
     traffic().completions += 1;
@@ -271,22 +271,22 @@ void QueuePair::complete(rm::Cq& cq, const abi::Cqe& entry, bool solicited) {
     ++totals.error_completions;
 }
 
-bool QueuePair::read(mem::Place from, wire::Draft& draft, u64 offset, u64 size) const {
+bool QueuePair::read(mem::MrCursor from, wire::TxDescriptor& descriptor, u64 offset, u64 size) const {
     return engine().copier.read(
-        from, draft.payload().subspan(offset, size),
-        [&draft](u8* to, const u8* client, u64 count) { draft.fill(to, client, static_cast<u32>(count)); });
+        from, descriptor.payload().subspan(offset, size),
+        [&descriptor](u8* to, const u8* client, u64 count) { descriptor.fill(to, client, static_cast<u32>(count)); });
 }
 
-Fault QueuePair::gather(const queue::SgeList& sges, u64 offset, wire::Draft& draft) const {
-    return walk(adapter.keys, accessor(), sges, offset, draft.payload_size, 0,
-                [&](mem::Place place, u64 done, u64 length) { return read(place, draft, done, length); });
+QpError QueuePair::gather(const queue::SgeList& sges, u64 offset, wire::TxDescriptor& descriptor) const {
+    return walk(adapter.keys, accessor(), sges, offset, descriptor.payload_size, 0,
+                [&](mem::MrCursor place, u64 done, u64 length) { return read(place, descriptor, done, length); });
 }
 
-Fault QueuePair::scatter(const rm::Pd* domain, const queue::SgeList& sges, u64 offset, ConstBytes from) const {
+QpError QueuePair::scatter(const rm::Pd* domain, const queue::SgeList& sges, u64 offset, ConstBytes from) const {
     mem::Copier& copier = engine().copier;
     return walk(
         adapter.keys, {domain, number, copier}, sges, offset, from.size(), abi::access::local_write,
-        [&](mem::Place place, u64 done, u64 length) { return copier.write(place, from.subspan(done, length)); });
+        [&](mem::MrCursor place, u64 done, u64 length) { return copier.write(place, from.subspan(done, length)); });
 }
 
 }  // namespace pvroce::roce

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "emu/base/intrusive_queue.hpp"
-#include "emu/rm/client.hpp"
+#include "emu/rm/context.hpp"
 #include "emu/roce/adapter.hpp"
 #include "emu/roce/checkpoint.hpp"
 #include "emu/roce/rate_control.hpp"
@@ -35,18 +35,18 @@ public:
     void wake() override;
     void leave() override;
     void modify(const rm::QpChange& change) override;
-    void fail(const Fault& fault) override;
+    void fail(const QpError& error) override;
     bool flush_batch() override { return flush_some(flush_batch_size); }
     [[nodiscard]] abi::QpAttributes query() const override;
     [[nodiscard]] std::optional<u32> peers_core() const override;
 
     void receive(const wire::Packet& packet);
     // Does what is due, and returns whether the QP should be visited again.
-    bool visit(Outbox& outbox, u32 budget) {
-        return rate_control.is_limited() ? serve_at_rate(outbox, budget) : serve(outbox, budget);
+    bool visit(TxBatch& batch, u32 budget) {
+        return rate_control.is_limited() ? serve_at_rate(batch, budget) : serve(batch, budget);
     }
     // Sends the CNP and the ACK that are due.
-    void answer(Outbox& outbox);
+    void answer(TxBatch& batch);
     [[nodiscard]] Time deadline() const { return std::min(requester.deadline(), resume_at_); }
     void expire();
     // Whether the peer's core found answers for this QP still waiting to be sent.
@@ -90,8 +90,8 @@ public:
     }
 
     // Fills part of a payload. Returns false if the memory has gone.
-    [[nodiscard]] bool read(mem::Place from, wire::Draft& draft, u64 offset, u64 size) const;
-    Fault gather(const queue::SgeList& sges, u64 offset, wire::Draft& draft) const;
+    [[nodiscard]] bool read(mem::MrCursor from, wire::TxDescriptor& descriptor, u64 offset, u64 size) const;
+    QpError gather(const queue::SgeList& sges, u64 offset, wire::TxDescriptor& descriptor) const;
     // Whether an RC packet is the peer's, and calls for nothing but to be carried out.
     [[nodiscard]] bool is_routine(const wire::Packet& packet) const {
         return type == abi::QpType::rc && !awaiting_first_packet_ &&
@@ -99,13 +99,13 @@ public:
                packet.headers.pkey == abi::default_pkey && packet.travels(attributes.address.dgid, local_gid_) &&
                wire::ecn_of(packet.ip) != wire::ecn::congested;
     }
-    Fault scatter(const rm::Pd* domain, const queue::SgeList& sges, u64 offset, ConstBytes from) const;
+    QpError scatter(const rm::Pd* domain, const queue::SgeList& sges, u64 offset, ConstBytes from) const;
     void complete(rm::Cq& cq, const abi::Cqe& entry, bool solicited);
     // Takes what it flushes from `budget`, and returns whether any are left.
     bool flush(queue::WorkQueue& queue, rm::Cq& cq, u32 opcode, u32& budget);
     // These two are in diagnosis.cpp. The second adds what a peer in this daemon knows.
-    void report(const Fault& fault);
-    Fault with_peers_side(Fault fault, bool was_ever_answered) const;
+    void report(const QpError& error);
+    QpError with_peers_side(QpError error, bool was_ever_answered) const;
     // The status that a fault has in store for a request of this kind, or for a receive.
     [[nodiscard]] abi::WcStatus injected_status(std::optional<wire::Kind> kind) const;
     void schedule();
@@ -117,7 +117,7 @@ public:
     void enter_error_in_order(std::optional<abi::Event> event);
 
     Adapter& adapter;
-    wire::Envelope envelope;
+    wire::HeaderTemplate header_template;
     Requester requester{*this};
     Responder responder{*this};
     RateControl rate_control;
@@ -147,9 +147,9 @@ public:
     Timers::iterator timer;
 
 private:
-    [[nodiscard]] Fault admit(const wire::Packet& packet) const;
-    bool serve(Outbox& outbox, u32 budget);
-    bool serve_send_queue(Outbox& outbox, u32 budget);
+    [[nodiscard]] QpError admit(const wire::Packet& packet) const;
+    bool serve(TxBatch& batch, u32 budget);
+    bool serve_send_queue(TxBatch& batch, u32 budget);
     bool look_for_posts();
     // Returns whether any are left.
     bool flush_some(u32 budget);
@@ -159,7 +159,7 @@ private:
     // Congestion, in congestion.cpp.
     void on_congestion_mark(bool on_response);
     void on_cnp();
-    bool serve_at_rate(Outbox& outbox, u32 budget);
+    bool serve_at_rate(TxBatch& batch, u32 budget);
 
     Gid local_gid_;
     u32 gid_changes_ = 0;

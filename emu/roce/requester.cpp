@@ -56,11 +56,11 @@ void Requester::start_at(Psn psn) {
     timeout_at_ = probe_at_ = rnr_until_ = rnr_since_ = timed_since_ = never;
 }
 
-Fault Requester::load(Flight::Copy& copy, u32 index) const {
+QpError Requester::load(Flight::Copy& copy, u32 index) const {
     if (copy.index == index) return {};
     // Copying every request in flight would cost too much, so it is read and checked again.
     copy.index.reset();
-    if (const Fault fault = qp_.sq.read(index, copy.request)) return fault;
+    if (const QpError error = qp_.sq.read(index, copy.request)) return error;
     const StartedRequest& started = record(index);
     if (copy.request.wqe.opcode != started.opcode || copy.request.sges.length != started.length) {
         return {Cause::request_changed, {started.wr_id}};
@@ -98,7 +98,7 @@ void Requester::retire_finished() {
         const StartedRequest& done = record(sq.head);
         if (done.awaits_response()) --awaiting_response_;
         if (done.is_long_read()) --long_reads_;
-        qp_.engine().publisher.retire(sq);
+        qp_.engine().completions.retire(sq);
         if (!done.signaled) continue;
         abi::Cqe entry = qp_.new_completion(done.wr_id, completion_opcode(done.opcode));
         entry.byte_len = done.awaits_response() && done.opcode != PVRDMA_WR_RDMA_READ ? sizeof(u64) : done.length;
@@ -107,23 +107,23 @@ void Requester::retire_finished() {
     if (flight_ && sq.head == started_) qp_.engine().give_back(std::move(flight_));
 }
 
-void Requester::fail_oldest(abi::WcStatus status, const Fault& fault) {
+void Requester::fail_oldest(abi::WcStatus status, const QpError& error) {
     // An earlier copy that has failed comes first, and is dealt with when the burst ends.
     if (!qp_.engine().copier.drain()) return;
     queue::WorkQueue& sq = qp_.sq;
     const u32 opcode = sq.head != started_ ? completion_opcode(record(sq.head).opcode) : u32{PVRDMA_WC_SEND};
     abi::Cqe entry = qp_.new_completion(sq.wr_id(sq.head), opcode);
     entry.status = status;
-    entry.vendor_err = raw(fault.cause);
-    Fault told = fault.during(work_of(load_once<u32>(sq.slot(sq.head) + offsetof(abi::SendWqe, opcode))));
-    if (queue::SendRequest request; fault.cause == Cause::remote_access_error && !sq.read(sq.head, request)) {
+    entry.vendor_err = raw(error.cause);
+    QpError told = error.during(work_of(load_once<u32>(sq.slot(sq.head) + offsetof(abi::SendWqe, opcode))));
+    if (queue::SendRequest request; error.cause == Cause::remote_access_error && !sq.read(sq.head, request)) {
         const auto& wr = request.wqe.wr;
-        told.values = {fault.values[0], request.sges.length, wr.rdma.remote_addr,
+        told.values = {error.values[0], request.sges.length, wr.rdma.remote_addr,
                        told.work == Work::atomic ? wr.atomic.rkey : wr.rdma.rkey};
     }
-    const bool concerns_peer = fault.cause >= Cause::bad_response && fault.cause <= Cause::remote_operation_error &&
-                               fault.cause != Cause::rnr_retry_exceeded;
-    qp_.engine().publisher.retire(sq);
+    const bool concerns_peer = error.cause >= Cause::bad_response && error.cause <= Cause::remote_operation_error &&
+                               error.cause != Cause::rnr_retry_exceeded;
+    qp_.engine().completions.retire(sq);
     qp_.report(concerns_peer ? qp_.with_peers_side(told, was_answered_) : told);
     qp_.stop_sending();
     qp_.complete(*qp_.send_cq, entry, false);

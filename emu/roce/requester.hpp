@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "emu/queue/work_queue.hpp"
-#include "emu/roce/outbox.hpp"
+#include "emu/roce/tx_batch.hpp"
 #include "emu/wire/packet.hpp"
 
 namespace pvroce::roce {
@@ -51,7 +51,7 @@ public:
     void start_afresh(Psn psn);
 
     // Sends up to `budget` packets, and returns whether it got anywhere.
-    bool transmit(Outbox& outbox, u32 budget);
+    bool transmit(TxBatch& batch, u32 budget);
     void receive(const wire::Packet& packet);
     // Both return whether it has spent a retry.
     bool expire();
@@ -68,23 +68,23 @@ public:
 
 private:
     // Sending, in requester_send.cpp.
-    bool send_probe(Outbox& outbox);
-    bool send_burst(Outbox& outbox, u32 budget);
-    bool send_packets(Outbox& outbox, u32 budget, bool one_by_one);
+    bool send_probe(TxBatch& batch);
+    bool send_burst(TxBatch& batch, u32 budget);
+    bool send_packets(TxBatch& batch, u32 budget, bool one_by_one);
     bool start_next();
     [[nodiscard]] bool has_most_reads_out() const;
     [[nodiscard]] Psn end_of_packet(const StartedRequest& started) const;
     [[nodiscard]] bool wants_ack() const;
     [[nodiscard]] bool window_is_open() const;
-    Fault run_locally(const queue::SendRequest& request) const;
-    Fault send_packet(Outbox& outbox, const StartedRequest& started, const queue::SendRequest& request);
-    Fault send_datagram(Outbox& outbox, wire::Headers& headers, const queue::SendRequest& request);
-    Fault add_payload(Outbox& outbox, const wire::Envelope& envelope, const wire::Headers& headers,
-                      const queue::SendRequest& request, u32 offset, u32 size);
-    void refuse(u32 index, const Fault& fault, u32 opcode);
+    QpError run_locally(const queue::SendRequest& request) const;
+    QpError send_packet(TxBatch& batch, const StartedRequest& started, const queue::SendRequest& request);
+    QpError send_datagram(TxBatch& batch, wire::Headers& headers, const queue::SendRequest& request);
+    QpError add_payload(TxBatch& batch, const wire::HeaderTemplate& header_template, const wire::Headers& headers,
+                        const queue::SendRequest& request, u32 offset, u32 size);
+    void refuse(u32 index, const QpError& error, u32 opcode);
 
     // In short_path.cpp.
-    void send_singles(Outbox& outbox, u32 budget);
+    void send_singles(TxBatch& batch, u32 budget);
 
     // Responses, in requester_receive.cpp.
     void on_acknowledge(const wire::Headers& headers);
@@ -97,10 +97,10 @@ private:
         return flight_->requests[(index - flight_->base) % tunables::requests_in_flight];
     }
     void start_at(Psn psn);
-    Fault load(Flight::Copy& copy, u32 index) const;
+    QpError load(Flight::Copy& copy, u32 index) const;
     void advance_to(Psn psn);
     void retire_finished();
-    void fail_oldest(abi::WcStatus status, const Fault& fault);
+    void fail_oldest(abi::WcStatus status, const QpError& error);
     void seek(Psn psn);
     void go_back(bool one_packet_first);
     void grow_window(u32 arrived);

@@ -101,12 +101,12 @@ void Requester::on_response(const wire::Packet& packet) {
     if (!matches)
         return fail_oldest(PVRDMA_WC_BAD_RESP_ERR, {Cause::bad_response, {headers.opcode, packet.payload.size()}});
 
-    if (const Fault fault = load(flight_->reading, index)) return fail_oldest(PVRDMA_WC_LOC_QP_OP_ERR, fault);
+    if (const QpError error = load(flight_->reading, index)) return fail_oldest(PVRDMA_WC_LOC_QP_OP_ERR, error);
     // The copy may be deferred, so the value needs a home that lasts for the burst.
     const ConstBytes data = is_read ? packet.payload : qp_.engine().keep_for_burst(headers.operand);
     qp_.engine().note_checkpoint(qp_, Target::response);
-    if (const Fault fault = qp_.scatter(qp_.pd, flight_->reading.request.sges, offset, data)) {
-        return fail_oldest(PVRDMA_WC_LOC_PROT_ERR, fault);
+    if (const QpError error = qp_.scatter(qp_.pd, flight_->reading.request.sges, offset, data)) {
+        return fail_oldest(PVRDMA_WC_LOC_PROT_ERR, error);
     }
     advance_to(headers.psn + 1);
 }

@@ -33,47 +33,47 @@ wire::Kind kind_of(u32 opcode) {
 
 }  // namespace
 
-bool Requester::transmit(Outbox& outbox, u32 budget) {
+bool Requester::transmit(TxBatch& batch, u32 budget) {
     if (rnr_until_ != never) return false;
-    return probe_packets_due_ != 0 ? send_probe(outbox) : send_burst(outbox, budget);
+    return probe_packets_due_ != 0 ? send_probe(batch) : send_burst(batch, budget);
 }
 
 // A probe is the oldest packet and the newest. If any between them are missing, the newest draws a NAK. If the path
 // is only slow, nothing else is sent twice.
-bool Requester::send_probe(Outbox& outbox) {
+bool Requester::send_probe(TxBatch& batch) {
     const Psn resume = next_;
     seek(probe_packets_due_ == 2 ? unacked_ : resume.previous());
-    send_burst(outbox, 1);
+    send_burst(batch, 1);
     if (!flight_) return true;
     --probe_packets_due_;
     seek(resume);
     return true;
 }
 
-bool Requester::send_burst(Outbox& outbox, u32 budget) {
-    const u32 mark = outbox.size();
+bool Requester::send_burst(TxBatch& batch, u32 budget) {
+    const u32 mark = batch.size();
     const Psn start = next_;
     const u32 oldest = qp_.sq.head;
-    if (qp_.engine().uses_fast_paths) send_singles(outbox, budget);
-    const u32 singles = outbox.size() - mark;
-    bool progress = (singles != budget && send_packets(outbox, budget - singles, false)) || singles != 0;
+    if (qp_.engine().uses_fast_paths) send_singles(batch, budget);
+    const u32 singles = batch.size() - mark;
+    bool progress = (singles != budget && send_packets(batch, budget - singles, false)) || singles != 0;
     if (!qp_.engine().copier.finish()) {
         // Some payload could not be read. Go again one packet at a time, to learn whose it was.
-        outbox.truncate(mark);
+        batch.truncate(mark);
         if (!flight_) return true;
         seek(start);
-        progress = send_packets(outbox, budget, true);
+        progress = send_packets(batch, budget, true);
     }
-    outbox.seal();
+    batch.append_icrc();
     if (!flight_) return progress;
-    if (outbox.size() != mark) note_sent();
+    if (batch.size() != mark) note_sent();
     if (qp_.type != QpType::rc) advance_to(next_);
     retire_finished();
     // A bad request may have been waiting to be the oldest.
     return progress || qp_.sq.head != oldest;
 }
 
-bool Requester::send_packets(Outbox& outbox, u32 budget, bool one_by_one) {
+bool Requester::send_packets(TxBatch& batch, u32 budget, bool one_by_one) {
     mem::Copier& copier = qp_.engine().copier;
     bool progress = false;
     for (; budget != 0 && window_is_open(); --budget, progress = true) {
@@ -81,13 +81,13 @@ bool Requester::send_packets(Outbox& outbox, u32 budget, bool one_by_one) {
         const StartedRequest& started = record(cursor_);
         if (long_reads_ != 0 && started.awaits_response() && has_most_reads_out()) break;
         if (started.packets != 0) {
-            const u32 mark = outbox.size();
-            Fault fault = load(flight_->sending, cursor_);
-            if (!fault) fault = send_packet(outbox, started, flight_->sending.request);
-            if (one_by_one && !copier.finish() && !fault) fault = {Cause::memory_fault};
-            if (fault) {
-                outbox.truncate(mark);
-                refuse(cursor_, fault, started.opcode);
+            const u32 mark = batch.size();
+            QpError error = load(flight_->sending, cursor_);
+            if (!error) error = send_packet(batch, started, flight_->sending.request);
+            if (one_by_one && !copier.finish() && !error) error = {Cause::memory_fault};
+            if (error) {
+                batch.truncate(mark);
+                refuse(cursor_, error, started.opcode);
                 break;
             }
             if (next_ < sent_) {
@@ -144,8 +144,8 @@ bool Requester::start_next() {
     sq.prefetch(started_ + tunables::prefetched_requests);
     flight_->sending.index.reset();
     queue::SendRequest& request = flight_->sending.request;
-    Fault fault = sq.read(started_, request);
-    if (!fault) fault = request.check(qp_.type, qp_.device().mtu);
+    QpError error = sq.read(started_, request);
+    if (!error) error = request.check(qp_.type, qp_.device().mtu);
     const u32 opcode = request.wqe.opcode;
     const auto length = static_cast<u32>(request.sges.length);
     // In place, as a copy would stall on these small stores. It counts only once started_ has passed it.
@@ -156,7 +156,7 @@ bool Requester::start_next() {
     started.length = length;
     started.opcode = static_cast<u8>(opcode);
     started.signaled = qp_.signal_all || request.has(abi::send_flag::signaled);
-    if (!fault) {
+    if (!error) {
         const bool reads_full = awaiting_response_ >= std::max<u8>(qp_.attributes.max_rd_atomic, 1);
         if ((started.awaits_response() && reads_full) ||
             (request.has(abi::send_flag::fence) && awaiting_response_ != 0)) {
@@ -166,13 +166,13 @@ bool Requester::start_next() {
         if (opcode == PVRDMA_WR_LOCAL_INV && sq.head != started_) return false;
         if (injected_ == PVRDMA_WC_SUCCESS) injected_ = qp_.injected_status(kind_of(opcode));
         if (injected_ != PVRDMA_WC_SUCCESS) {
-            fault = {Cause::injected};
+            error = {Cause::injected};
         } else if (is_local(opcode)) {
-            fault = run_locally(request);
+            error = run_locally(request);
         }
     }
-    if (fault) {
-        refuse(started_, fault, opcode);
+    if (error) {
+        refuse(started_, error, opcode);
         return false;
     }
 
@@ -185,7 +185,7 @@ bool Requester::start_next() {
     return true;
 }
 
-Fault Requester::run_locally(const queue::SendRequest& request) const {
+QpError Requester::run_locally(const queue::SendRequest& request) const {
     const abi::SendWqe& wqe = request.wqe;
     const queue::KeyTable& keys = qp_.adapter.keys;
     if (wqe.opcode == PVRDMA_WR_LOCAL_INV) return keys.invalidate(qp_.accessor(), Key{wqe.ex.invalidate_rkey});
@@ -197,7 +197,7 @@ Fault Requester::run_locally(const queue::SendRequest& request) const {
                                                GuestAddress{fast.pl_pdir_dma}, fast.page_list_len, fast.page_shift});
 }
 
-Fault Requester::send_packet(Outbox& outbox, const StartedRequest& started, const queue::SendRequest& request) {
+QpError Requester::send_packet(TxBatch& batch, const StartedRequest& started, const queue::SendRequest& request) {
     const abi::SendWqe& wqe = request.wqe;
     const u32 offset = static_cast<u32>(next_ - started.first) * qp_.mtu();
     wire::Headers headers = qp_.new_headers(next_);
@@ -217,7 +217,7 @@ Fault Requester::send_packet(Outbox& outbox, const StartedRequest& started, cons
         }
         headers.opcode = wire::opcode(wire::Service::rc, operation);
         headers.ack_request = answer_asked_ = true;
-        outbox.add(qp_, qp_.envelope, headers, 0);
+        batch.add(qp_, qp_.header_template, headers, 0);
         return {};
     }
 
@@ -226,12 +226,12 @@ Fault Requester::send_packet(Outbox& outbox, const StartedRequest& started, cons
     headers.immediate =
         started.opcode == PVRDMA_WR_SEND_WITH_INV ? wqe.ex.invalidate_rkey : swap_bytes(wqe.ex.imm_data);
     headers.solicited = last && started.opcode != PVRDMA_WR_RDMA_WRITE && request.has(abi::send_flag::solicited);
-    if (qp_.is_datagram()) return send_datagram(outbox, headers, request);
+    if (qp_.is_datagram()) return send_datagram(batch, headers, request);
     headers.ack_request = answer_asked_ = qp_.type == QpType::rc && (last || wants_ack());
-    return add_payload(outbox, qp_.envelope, headers, request, offset, std::min(headers.length, qp_.mtu()));
+    return add_payload(batch, qp_.header_template, headers, request, offset, std::min(headers.length, qp_.mtu()));
 }
 
-Fault Requester::send_datagram(Outbox& outbox, wire::Headers& headers, const queue::SendRequest& request) {
+QpError Requester::send_datagram(TxBatch& batch, wire::Headers& headers, const queue::SendRequest& request) {
     const auto& datagram = request.wqe.wr.ud;
     const abi::AddressVector& vector = datagram.av;
     const abi::AddressAttributes address = abi::attributes_of(vector);
@@ -243,22 +243,22 @@ Fault Requester::send_datagram(Outbox& outbox, wire::Headers& headers, const que
     headers.dest_qp = Qpn{datagram.remote_qpn & mask_24_bits};
     headers.source_qp = qp_.number;
     headers.qkey = (datagram.remote_qkey & use_own_qkey) != 0 ? qp_.attributes.qkey : datagram.remote_qkey;
-    const wire::Envelope envelope{qp_.route(*source, address, headers.dest_qp)};
-    return add_payload(outbox, envelope, headers, request, 0, headers.length);
+    const wire::HeaderTemplate header_template{qp_.route(*source, address, headers.dest_qp)};
+    return add_payload(batch, header_template, headers, request, 0, headers.length);
 }
 
-Fault Requester::add_payload(Outbox& outbox, const wire::Envelope& envelope, const wire::Headers& headers,
-                             const queue::SendRequest& request, u32 offset, u32 size) {
-    wire::Draft& draft = outbox.add(qp_, envelope, headers, size);
-    if (request.inline_data == nullptr) return qp_.gather(request.sges, offset, draft);
-    draft.fill(draft.payload().data(), request.inline_data + offset, size);
+QpError Requester::add_payload(TxBatch& batch, const wire::HeaderTemplate& header_template,
+                               const wire::Headers& headers, const queue::SendRequest& request, u32 offset, u32 size) {
+    wire::TxDescriptor& descriptor = batch.add(qp_, header_template, headers, size);
+    if (request.inline_data == nullptr) return qp_.gather(request.sges, offset, descriptor);
+    descriptor.fill(descriptor.payload().data(), request.inline_data + offset, size);
     return {};
 }
 
 // Completions keep their order, so a bad request waits, and is found bad again when it is the oldest.
-void Requester::refuse(u32 index, const Fault& fault, u32 opcode) {
+void Requester::refuse(u32 index, const QpError& error, u32 opcode) {
     if (index == qp_.sq.head)
-        fail_oldest(fault.cause == Cause::injected ? injected_ : queue::local_status(fault.cause, opcode), fault);
+        fail_oldest(error.cause == Cause::injected ? injected_ : queue::local_status(error.cause, opcode), error);
 }
 
 }  // namespace pvroce::roce

@@ -8,7 +8,7 @@
 #include "emu/mem/layout.hpp"
 #include "emu/queue/work_queue.hpp"
 #include "emu/roce/checkpoint.hpp"
-#include "emu/roce/outbox.hpp"
+#include "emu/roce/tx_batch.hpp"
 #include "emu/wire/packet.hpp"
 
 namespace pvroce::roce {
@@ -50,7 +50,7 @@ public:
     // No more of the QP's memory is read for the peer.
     void drop_replies();
     // Sends up to `budget` responses, then any ACK that may follow them. Returns whether it sent anything.
-    bool transmit(Outbox& outbox, u32 budget);
+    bool transmit(TxBatch& batch, u32 budget);
     // Returns whether any are left.
     bool flush_receives(u32 budget);
 
@@ -60,9 +60,9 @@ public:
 private:
     // What to do about a request that cannot be carried out.
     struct Rejection {
-        Fault fault;
+        QpError error;
         u8 syndrome = 0;
-        explicit operator bool() const { return static_cast<bool>(fault); }
+        explicit operator bool() const { return static_cast<bool>(error); }
     };
 
     // Requests, in responder_receive.cpp.
@@ -70,19 +70,19 @@ private:
     Rejection carry_out(const wire::Packet& packet);
     Rejection on_send(const wire::Packet& packet);
     Rejection on_write(const wire::Packet& packet);
-    Rejection admit_write(const wire::Packet& packet, mem::Place& place);
-    [[nodiscard]] bool place_write(mem::Place place, ConstBytes payload);
+    Rejection admit_write(const wire::Packet& packet, mem::MrCursor& place);
+    [[nodiscard]] bool place_write(mem::MrCursor place, ConstBytes payload);
     Rejection on_read(const wire::Headers& headers);
     Rejection on_atomic(const wire::Headers& headers);
-    Rejection check_access(const wire::Headers& headers, u32 length, u32 access, mem::Place& place) const;
+    Rejection check_access(const wire::Headers& headers, u32 length, u32 access, mem::MrCursor& place) const;
     void reject(const Rejection& rejection);
 
     // The receive queue, in responder_queue.cpp.
-    Fault take_receive();
-    Fault fill_receive(u32 offset, ConstBytes data) const;
+    QpError take_receive();
+    QpError fill_receive(u32 offset, ConstBytes data) const;
     void complete_receive(abi::Cqe entry, const wire::Headers& headers);
     void fail_receive(abi::WcStatus status, Cause cause);
-    Fault deliver_datagram(const wire::Packet& packet);
+    QpError deliver_datagram(const wire::Packet& packet);
 
     // Answers, in responder_reply.cpp.
     void answer(u8 syndrome);
@@ -90,12 +90,12 @@ private:
     Rejection make_room_for_reply();
     void add_reply(const Reply& reply);
     void repeat_reply(const wire::Headers& headers);
-    void send_replies(Outbox& outbox, u32 budget);
+    void send_replies(TxBatch& batch, u32 budget);
     // Returns false, with nothing changed, if a copy has failed that it cannot blame on one packet.
-    bool try_replies(Outbox& outbox, u32 budget, bool one_by_one);
+    bool try_replies(TxBatch& batch, u32 budget, bool one_by_one);
     // With `at_once`, the payload's copy is not deferred.
-    Fault send_reply(Outbox& outbox, Reply& reply, bool at_once);
-    void fail_reply(Reply& reply, const Fault& fault);
+    QpError send_reply(TxBatch& batch, Reply& reply, bool at_once);
+    void fail_reply(Reply& reply, const QpError& error);
     [[nodiscard]] bool has_replies() const { return unsent_ != reply_count_; }
     Reply& reply_at(u32 count) { return replies_[count & (replies_.size() - 1)]; }
 

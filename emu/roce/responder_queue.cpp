@@ -4,36 +4,36 @@
 namespace pvroce::roce {
 
 // A receive that a dropped message took is kept for the next one.
-Fault Responder::take_receive() {
+QpError Responder::take_receive() {
     if (has_receive_) return {};
     rm::Srq* const srq = qp_.srq;
     queue::WorkQueue& queue = qp_.receive_queue();
     if (queue.head == queue.tail || (srq != nullptr && queue.tail - queue.head <= srq->limit)) {
-        if (const Fault fault = queue.refresh_tail()) {
+        if (const QpError error = queue.refresh_tail()) {
             if (srq != nullptr) qp_.client->events().raise(abi::Event::srq_error, srq->handle);
             qp_.enter_error(abi::Event::qp_fatal);
-            return fault;
+            return error;
         }
         if (queue.head == queue.tail) return {Cause::no_receive};
     }
-    const Fault fault = queue.read(queue.head, receive_);
+    const QpError error = queue.read(queue.head, receive_);
     has_receive_ = true;
     // Messages on an SRQ can finish in any order, so its slots are freed as they are taken.
     if (srq != nullptr) {
-        qp_.engine().publisher.retire(queue);
+        qp_.engine().completions.retire(queue);
         if (queue.tail - queue.head < srq->limit) {
             srq->limit = 0;
             qp_.client->events().raise(abi::Event::srq_limit_reached, srq->handle);
         }
     }
-    const abi::WcStatus status = fault ? PVRDMA_WC_LOC_QP_OP_ERR : qp_.injected_status(std::nullopt);
+    const abi::WcStatus status = error ? PVRDMA_WC_LOC_QP_OP_ERR : qp_.injected_status(std::nullopt);
     if (status == PVRDMA_WC_SUCCESS) return {};
-    const Fault reason = fault ? fault : Fault{Cause::injected};
+    const QpError reason = error ? error : QpError{Cause::injected};
     fail_receive(status, reason.cause);
     return reason;
 }
 
-Fault Responder::fill_receive(u32 offset, ConstBytes data) const {
+QpError Responder::fill_receive(u32 offset, ConstBytes data) const {
     return qp_.scatter(qp_.srq != nullptr ? qp_.srq->pd : qp_.pd, receive_.sges, offset, data);
 }
 
@@ -48,7 +48,7 @@ void Responder::complete_receive(abi::Cqe entry, const wire::Headers& headers) {
         entry.imm_data = headers.immediate;
     }
     has_receive_ = false;
-    if (qp_.srq == nullptr) qp_.engine().publisher.retire(qp_.rq);
+    if (qp_.srq == nullptr) qp_.engine().completions.retire(qp_.rq);
     qp_.complete(*qp_.recv_cq, entry, headers.solicited);
 }
 
@@ -70,19 +70,19 @@ bool Responder::flush_receives(u32 budget) {
 }
 
 void Responder::receive_datagram(const wire::Packet& packet) {
-    const Fault fault = deliver_datagram(packet);
-    if (fault) qp_.report(fault);
+    const QpError error = deliver_datagram(packet);
+    if (error) qp_.report(error);
     // A member of a group that only sends still hears itself.
-    if (fault.cause == Cause::no_receive && packet.headers.dest_qp != Qpn::multicast)
+    if (error.cause == Cause::no_receive && packet.headers.dest_qp != Qpn::multicast)
         qp_.client->explain(qp_.number, {Cause::lost_datagram});
 }
 
-Fault Responder::deliver_datagram(const wire::Packet& packet) {
+QpError Responder::deliver_datagram(const wire::Packet& packet) {
     const wire::Headers& headers = packet.headers;
     const bool is_gsi = qp_.type == abi::QpType::gsi;
     const u32 qkey = is_gsi ? abi::gsi_qkey : qp_.attributes.qkey;
     if (headers.qkey != qkey) return {Cause::bad_qkey, {headers.qkey, qkey}};
-    if (const Fault fault = take_receive()) return fault;
+    if (const QpError error = take_receive()) return error;
     // Anyone can send a datagram, so one that is too long must not fail the QP.
     received_ = abi::grh_size + static_cast<u32>(packet.payload.size());
     if (received_ > receive_.sges.length)
@@ -92,12 +92,12 @@ Fault Responder::deliver_datagram(const wire::Packet& packet) {
     static constexpr std::array<u8, abi::grh_size - wire::ipv4_size> zeros{};
     const u32 gap = packet.ipv4 ? zeros.size() : 0;
     qp_.engine().note_checkpoint(qp_, Target::receive);
-    Fault fault = fill_receive(0, {zeros.data(), gap});
-    if (!fault) fault = fill_receive(gap, {packet.ip, abi::grh_size - gap});
-    if (!fault) fault = fill_receive(abi::grh_size, packet.payload);
-    if (fault) {
-        fail_receive(PVRDMA_WC_LOC_PROT_ERR, fault.cause);
-        return fault;
+    QpError error = fill_receive(0, {zeros.data(), gap});
+    if (!error) error = fill_receive(gap, {packet.ip, abi::grh_size - gap});
+    if (!error) error = fill_receive(abi::grh_size, packet.payload);
+    if (error) {
+        fail_receive(PVRDMA_WC_LOC_PROT_ERR, error.cause);
+        return error;
     }
 
     abi::Cqe entry = qp_.new_completion(receive_.wr_id, PVRDMA_WC_RECV);

@@ -35,10 +35,10 @@ void Responder::restore(const Checkpoint& checkpoint) {
 }
 
 void Responder::fail_copy(Target target) {
-    const Fault fault{Cause::memory_fault};
-    if (target == Target::receive) fail_receive(PVRDMA_WC_LOC_PROT_ERR, fault.cause);
-    if (qp_.is_datagram()) return qp_.report(fault);
-    reject({fault.during(target == Target::receive ? Work::receive : Work::peers_write), syndrome::operational_error});
+    const QpError error{Cause::memory_fault};
+    if (target == Target::receive) fail_receive(PVRDMA_WC_LOC_PROT_ERR, error.cause);
+    if (qp_.is_datagram()) return qp_.report(error);
+    reject({error.during(target == Target::receive ? Work::receive : Work::peers_write), syndrome::operational_error});
 }
 
 void Responder::receive(const wire::Packet& packet) {
@@ -49,7 +49,7 @@ void Responder::receive(const wire::Packet& packet) {
                           : kind == Kind::write ? Work::peers_write
                           : kind == Kind::read  ? Work::peers_read
                                                 : Work::peers_atomic;
-        return reject({rejection.fault.cause == Cause::no_receive ? rejection.fault : rejection.fault.during(work),
+        return reject({rejection.error.cause == Cause::no_receive ? rejection.error : rejection.error.during(work),
                        rejection.syndrome});
     }
 
@@ -65,7 +65,7 @@ void Responder::receive(const wire::Packet& packet) {
 
 bool Responder::is_in_sequence(const wire::Packet& packet) {
     const wire::Headers& headers = packet.headers;
-    const auto out_of_sequence = [&]() -> Fault {
+    const auto out_of_sequence = [&]() -> QpError {
         return {Cause::out_of_sequence, {headers.psn.value(), 0, 0, expected_.value()}};
     };
     if (qp_.type == abi::QpType::uc) {
@@ -112,16 +112,16 @@ Responder::Rejection Responder::carry_out(const wire::Packet& packet) {
 
 Responder::Rejection Responder::on_send(const wire::Packet& packet) {
     const wire::Headers& headers = packet.headers;
-    if (const Fault fault = take_receive()) return {fault, syndrome::operational_error};
+    if (const QpError error = take_receive()) return {error, syndrome::operational_error};
     const u64 length = received_ + packet.payload.size();
     if (length > std::min<u64>(receive_.sges.length, abi::limits::message_bytes)) {
         fail_receive(PVRDMA_WC_LOC_LEN_ERR, Cause::receive_too_short);
         return {{Cause::receive_too_short, {length, receive_.sges.length}}, syndrome::invalid_request};
     }
     qp_.engine().note_checkpoint(qp_, Target::receive);
-    if (const Fault fault = fill_receive(received_, packet.payload)) {
-        fail_receive(PVRDMA_WC_LOC_PROT_ERR, fault.cause);
-        return {fault, syndrome::operational_error};
+    if (const QpError error = fill_receive(received_, packet.payload)) {
+        fail_receive(PVRDMA_WC_LOC_PROT_ERR, error.cause);
+        return {error, syndrome::operational_error};
     }
     received_ = static_cast<u32>(length);
     if (!headers.info().has(trait::last)) return {};
@@ -129,9 +129,9 @@ Responder::Rejection Responder::on_send(const wire::Packet& packet) {
     if (headers.info().has(trait::invalidate)) {
         // An invalidation cannot be taken back.
         if (!qp_.engine().copier.drain()) return {{Cause::memory_fault}, syndrome::operational_error};
-        if (const Fault fault = qp_.adapter.keys.invalidate(qp_.accessor(), Key{headers.immediate})) {
-            fail_receive(PVRDMA_WC_LOC_ACCESS_ERR, fault.cause);
-            return {fault, syndrome::access_error};
+        if (const QpError error = qp_.adapter.keys.invalidate(qp_.accessor(), Key{headers.immediate})) {
+            fail_receive(PVRDMA_WC_LOC_ACCESS_ERR, error.cause);
+            return {error, syndrome::access_error};
         }
     }
     complete_receive(qp_.new_completion(receive_.wr_id, PVRDMA_WC_RECV), headers);
@@ -141,17 +141,17 @@ Responder::Rejection Responder::on_send(const wire::Packet& packet) {
 Responder::Rejection Responder::on_write(const wire::Packet& packet) {
     const wire::Headers& headers = packet.headers;
     const bool has_immediate = headers.info().has(trait::immediate);
-    mem::Place place;
+    mem::MrCursor place;
     if (const Rejection rejection = admit_write(packet, place)) {
         const bool lacks_access =
-            rejection.syndrome == syndrome::access_error || rejection.fault.cause == Cause::operation_not_enabled;
+            rejection.syndrome == syndrome::access_error || rejection.error.cause == Cause::operation_not_enabled;
         // The receive that the WRITE would have used says why it was refused. On UC it is kept for the next message.
         if (has_immediate && lacks_access && qp_.type == abi::QpType::rc && !take_receive())
-            fail_receive(PVRDMA_WC_LOC_ACCESS_ERR, rejection.fault.cause);
+            fail_receive(PVRDMA_WC_LOC_ACCESS_ERR, rejection.error.cause);
         return rejection;
     }
     if (has_immediate) {
-        if (const Fault fault = take_receive()) return {fault, syndrome::operational_error};
+        if (const QpError error = take_receive()) return {error, syndrome::operational_error};
     }
     qp_.engine().note_checkpoint(qp_, Target::write);
     // A UC QP outlives a failed copy and keeps its receive, whose SGEs no checkpoint holds.
@@ -164,7 +164,7 @@ Responder::Rejection Responder::on_write(const wire::Packet& packet) {
 }
 
 // `place` is where the bytes that are still to be stored begin.
-Responder::Rejection Responder::admit_write(const wire::Packet& packet, mem::Place& place) {
+Responder::Rejection Responder::admit_write(const wire::Packet& packet, mem::MrCursor& place) {
     const wire::Headers& headers = packet.headers;
     const wire::OpcodeInfo info = headers.info();
     const auto size = static_cast<u32>(packet.payload.size());
@@ -187,7 +187,7 @@ Responder::Rejection Responder::admit_write(const wire::Packet& packet, mem::Pla
     return {qp_.adapter.keys.check(qp_.accessor(), range, abi::access::remote_write, place), syndrome::access_error};
 }
 
-bool Responder::place_write(mem::Place place, ConstBytes payload) {
+bool Responder::place_write(mem::MrCursor place, ConstBytes payload) {
     mem::Copier& copier = qp_.engine().copier;
     if (early_tail_size_ != 0) {
         std::ranges::copy(payload, &tail_[early_tail_size_]);
@@ -205,7 +205,7 @@ bool Responder::place_write(mem::Place place, ConstBytes payload) {
 }
 
 Responder::Rejection Responder::on_read(const wire::Headers& headers) {
-    mem::Place place;
+    mem::MrCursor place;
     if (const Rejection rejection = check_access(headers, headers.length, abi::access::remote_read, place))
         return rejection;
     if (const Rejection rejection = make_room_for_reply()) return rejection;
@@ -218,7 +218,7 @@ Responder::Rejection Responder::on_read(const wire::Headers& headers) {
 Responder::Rejection Responder::on_atomic(const wire::Headers& headers) {
     const Rejection misaligned{{Cause::misaligned_atomic, {headers.address}}, syndrome::invalid_request};
     if (headers.address % sizeof(u64) != 0) return misaligned;
-    mem::Place place;
+    mem::MrCursor place;
     if (const Rejection rejection = check_access(headers, sizeof(u64), abi::access::remote_atomic, place))
         return rejection;
     if (place.position % sizeof(u64) != 0) return misaligned;
@@ -233,7 +233,7 @@ Responder::Rejection Responder::on_atomic(const wire::Headers& headers) {
 }
 
 Responder::Rejection Responder::check_access(const wire::Headers& headers, u32 length, u32 access,
-                                             mem::Place& place) const {
+                                             mem::MrCursor& place) const {
     if ((qp_.attributes.access & access) == 0)
         return {{Cause::operation_not_enabled, {0, access}}, syndrome::invalid_request};
     if (length > abi::limits::message_bytes) {
@@ -248,8 +248,8 @@ Responder::Rejection Responder::check_access(const wire::Headers& headers, u32 l
 void Responder::reject(const Rejection& rejection) {
     // An earlier copy that has failed comes first, and is dealt with when the run ends.
     if (!qp_.engine().copier.drain()) return;
-    const Cause cause = rejection.fault.cause;
-    qp_.report(rejection.fault);
+    const Cause cause = rejection.error.cause;
+    qp_.report(rejection.error);
     if (qp_.type == abi::QpType::uc) {
         // The QP outlives a bad message, unless that has already failed a receive.
         message_ = Kind::invalid;

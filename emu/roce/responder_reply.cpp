@@ -65,19 +65,19 @@ void Responder::drop_replies() {
     oldest_ = unsent_ = reply_count_;
 }
 
-void Responder::send_replies(Outbox& outbox, u32 budget) {
+void Responder::send_replies(TxBatch& batch, u32 budget) {
     // If some payload could not be read, go again one packet at a time, to learn whose it was.
-    if (!try_replies(outbox, budget, false)) try_replies(outbox, budget, true);
+    if (!try_replies(batch, budget, false)) try_replies(batch, budget, true);
 }
 
-bool Responder::try_replies(Outbox& outbox, u32 budget, bool one_by_one) {
+bool Responder::try_replies(TxBatch& batch, u32 budget, bool one_by_one) {
     struct Saved {
         Reply* place;
         Reply reply;
     };
     std::array<Saved, tunables::burst> saved;
     u32 saved_count = 0;
-    const u32 mark = outbox.size();
+    const u32 mark = batch.size();
     const u32 first_unsent = unsent_;
     mem::Copier& copier = qp_.engine().copier;
     while (has_replies()) {
@@ -86,26 +86,26 @@ bool Responder::try_replies(Outbox& outbox, u32 budget, bool one_by_one) {
             ++unsent_;
             continue;
         }
-        if (outbox.size() - mark == budget) break;
+        if (batch.size() - mark == budget) break;
         if (saved_count == 0 || saved[saved_count - 1].place != &reply) {
             if (saved_count == saved.size()) break;
             saved[saved_count++] = {&reply, reply};
         }
-        const u32 frames = outbox.size();
-        const Fault fault = send_reply(outbox, reply, one_by_one);
-        if (!fault) continue;
+        const u32 frames = batch.size();
+        const QpError error = send_reply(batch, reply, one_by_one);
+        if (!error) continue;
         if (!copier.drain()) break;
-        outbox.truncate(frames);
-        fail_reply(reply, fault);
+        batch.truncate(frames);
+        fail_reply(reply, error);
     }
     if (copier.finish()) return true;
-    outbox.truncate(mark);
+    batch.truncate(mark);
     unsent_ = first_unsent;
     for (const Saved& each : std::span{saved}.first(saved_count)) *each.place = each.reply;
     return false;
 }
 
-void Responder::fail_reply(Reply& reply, const Fault& fault) {
+void Responder::fail_reply(Reply& reply, const QpError& error) {
     // A late copy of a READ can come after the READ has completed and its memory has gone. If the requester did lose
     // the responses, it will time out.
     if (reply.answered) {
@@ -115,24 +115,24 @@ void Responder::fail_reply(Reply& reply, const Fault& fault) {
     oldest_ = unsent_ = reply_count_;
     expected_ = reply.next;
     reject(
-        {fault, fault.cause == Cause::memory_fault ? wire::syndrome::operational_error : wire::syndrome::access_error});
+        {error, error.cause == Cause::memory_fault ? wire::syndrome::operational_error : wire::syndrome::access_error});
 }
 
-bool Responder::transmit(Outbox& outbox, u32 budget) {
-    const u32 mark = outbox.size();
-    if (has_replies()) send_replies(outbox, budget);
-    if (syndrome_ && !has_replies() && outbox.room() != 0) {
+bool Responder::transmit(TxBatch& batch, u32 budget) {
+    const u32 mark = batch.size();
+    if (has_replies()) send_replies(batch, budget);
+    if (syndrome_ && !has_replies() && batch.room() != 0) {
         wire::Headers headers = qp_.new_headers(*syndrome_ == wire::syndrome::ack ? expected_.previous() : expected_);
         headers.opcode = wire::opcode(wire::Service::rc, Operation::acknowledge);
         headers.syndrome = *std::exchange(syndrome_, std::nullopt);
         headers.msn = msn_;
-        outbox.add(qp_, qp_.envelope, headers, 0);
+        batch.add(qp_, qp_.header_template, headers, 0);
     }
-    outbox.seal();
-    return outbox.size() != mark;
+    batch.append_icrc();
+    return batch.size() != mark;
 }
 
-Fault Responder::send_reply(Outbox& outbox, Reply& reply, bool at_once) {
+QpError Responder::send_reply(TxBatch& batch, Reply& reply, bool at_once) {
     wire::Headers headers = qp_.new_headers(reply.next);
     headers.syndrome = wire::syndrome::ack;
     headers.msn = reply.msn;
@@ -140,20 +140,20 @@ Fault Responder::send_reply(Outbox& outbox, Reply& reply, bool at_once) {
     if (reply.is_atomic) {
         headers.opcode = wire::opcode(wire::Service::rc, Operation::atomic_acknowledge);
         headers.operand = reply.value;
-        outbox.add(qp_, qp_.envelope, headers, 0);
+        batch.add(qp_, qp_.header_template, headers, 0);
     } else {
         const Operation opening = last ? Operation::read_response_only : Operation::read_response_first;
         const Operation continuing = last ? Operation::read_response_last : Operation::read_response_middle;
         headers.opcode = wire::opcode(wire::Service::rc, reply.begun ? continuing : opening);
         const u32 size = std::min(reply.remaining, qp_.mtu());
-        mem::Place place;
+        mem::MrCursor place;
         // The MR may have gone since the request came.
         if (size != 0) {
             const queue::Range range{reply.rkey, reply.value, size};
-            if (const Fault fault = qp_.adapter.keys.check(qp_.accessor(), range, abi::access::remote_read, place))
-                return fault;
+            if (const QpError error = qp_.adapter.keys.check(qp_.accessor(), range, abi::access::remote_read, place))
+                return error;
         }
-        const bool is_there = qp_.read(place, outbox.add(qp_, qp_.envelope, headers, size), 0, size);
+        const bool is_there = qp_.read(place, batch.add(qp_, qp_.header_template, headers, size), 0, size);
         if ((at_once && !qp_.engine().copier.finish()) || !is_there) return {Cause::memory_fault};
         reply.value += size;
         reply.remaining -= size;

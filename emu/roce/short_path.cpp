@@ -10,7 +10,7 @@ constexpr u8 single_send = wire::opcode(wire::Service::rc, wire::Operation::send
 
 }  // namespace
 
-[[gnu::flatten]] void Requester::send_singles(Outbox& outbox, u32 budget) {
+[[gnu::flatten]] void Requester::send_singles(TxBatch& batch, u32 budget) {
     queue::WorkQueue& sq = qp_.sq;
     Engine& engine = qp_.engine();
     const auto in_flight = static_cast<u32>(next_ - unacked_);
@@ -68,8 +68,8 @@ constexpr u8 single_send = wire::opcode(wire::Service::rc, wire::Operation::send
             headers.address = load_once<u64>(slot + offsetof(abi::SendWqe, wr.rdma.remote_addr));
             headers.rkey = load_once<Key>(slot + offsetof(abi::SendWqe, wr.rdma.rkey));
             headers.length = length;
-            wire::Draft& draft = outbox.add(qp_, qp_.envelope, headers, length);
-            draft.fill(draft.payload().data(), data, length);
+            wire::TxDescriptor& descriptor = batch.add(qp_, qp_.header_template, headers, length);
+            descriptor.fill(descriptor.payload().data(), data, length);
         };
         if (opcode == PVRDMA_WR_RDMA_WRITE) {
             send(single_write, false);
@@ -113,7 +113,7 @@ constexpr u8 single_send = wire::opcode(wire::Service::rc, wire::Operation::send
         abi::Cqe entry = qp_.new_completion(wqe.wr_id, PVRDMA_WC_RECV);
         entry.byte_len = size;
         entry.src_qp = qp_.attributes.dest_qpn;
-        engine.publisher.retire(rq);
+        engine.completions.retire(rq);
         qp_.complete(*qp_.recv_cq, entry, headers.solicited);
     }
     expected_ += 1;

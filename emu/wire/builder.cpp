@@ -13,7 +13,7 @@ u16 source_port_for(u32 flow_label, Qpn local, Qpn remote) {
     return static_cast<u16>(0xc000 | ((flow_label & 0x3fff) ^ (flow_label >> 14)));
 }
 
-Envelope::Envelope(const Route& route) : ip_offset_{ethernet_size}, ipv4_{route.dest.is_ipv4()} {
+HeaderTemplate::HeaderTemplate(const Route& route) : ip_offset_{ethernet_size}, ipv4_{route.dest.is_ipv4()} {
     store(bytes_.data(), route.dest_mac);
     store(&bytes_[6], route.source_mac);
     if (route.vlan != no_vlan) {

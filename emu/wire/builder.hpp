@@ -27,7 +27,7 @@ struct Route {
 u16 source_port_for(u32 flow_label, Qpn local, Qpn remote);
 
 // A frame with its headers written. Fill the payload, then seal it.
-struct Draft {
+struct TxDescriptor {
     u8* frame;
     u16 ip_offset;
     u16 payload_offset;
@@ -51,24 +51,24 @@ struct Draft {
         summed += count;
     }
 
-    void seal() const {
+    void append_icrc() const {
         const auto whole = static_cast<u32>(covered().size());
         const bool is_summed = summed == payload_size;
-        seal_with(crc_path.finish(frame + ip_offset, whole, is_summed ? payload_offset - ip_offset : whole,
-                                  is_summed ? share : 0));
+        store_icrc(crc_path.finish(frame + ip_offset, whole, is_summed ? payload_offset - ip_offset : whole,
+                                   is_summed ? share : 0));
     }
-    void seal_with(u32 icrc) const { store(frame + size - icrc_size, icrc); }
+    void store_icrc(u32 icrc) const { store(frame + size - icrc_size, icrc); }
 };
 
 // The Ethernet, IP and UDP headers of a route, ready to copy.
-class Envelope {
+class HeaderTemplate {
 public:
-    Envelope() = default;
-    explicit Envelope(const Route& route);
+    HeaderTemplate() = default;
+    explicit HeaderTemplate(const Route& route);
 
     // `buffer` has room for buffer_size bytes. The frame starts where that puts its payload on a cache line.
     // The draft is filled in place, as a copy of it would stall on the small stores that made it.
-    void begin(Draft& draft, u8* buffer, const Headers& headers, u32 payload_size) const {
+    void begin(TxDescriptor& descriptor, u8* buffer, const Headers& headers, u32 payload_size) const {
         const u32 padding = (0 - payload_size) & 3;
         const u32 payload_offset = size_ + u32{headers.info().header_size};
         u8* const frame = buffer + (0 - reinterpret_cast<std::uintptr_t>(buffer) - payload_offset) % cache_line;
@@ -86,12 +86,12 @@ public:
         // Zeros for the padding. What else they cover is written later.
         store<u32>(frame + size - icrc_size - 4, 0);
         write_headers(frame + size_, headers, padding);
-        draft.frame = frame;
-        draft.ip_offset = ip_offset_;
-        draft.payload_offset = static_cast<u16>(payload_offset);
-        draft.payload_size = static_cast<u16>(payload_size);
-        draft.size = static_cast<u16>(size);
-        draft.share = draft.summed = 0;
+        descriptor.frame = frame;
+        descriptor.ip_offset = ip_offset_;
+        descriptor.payload_offset = static_cast<u16>(payload_offset);
+        descriptor.payload_size = static_cast<u16>(payload_size);
+        descriptor.size = static_cast<u16>(size);
+        descriptor.share = descriptor.summed = 0;
     }
 
 private:

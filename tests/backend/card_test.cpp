@@ -155,8 +155,8 @@ TEST_F(OnCard, ALongFlushLetsOtherQpsGoFirst) {
     }
     harness::enqueue(other.sq, request(PVRDMA_WR_SEND, depth), {});
     // Between two turns, so that the next one finds both.
-    const rm::Hardware hardware = a.served->hardware();
-    hardware.cores.run_on(hardware.backend.poller()->core, [&] {
+    const rm::DeviceContext device_context = a.served->device_context();
+    device_context.cores.run_on(device_context.backend.poller()->core, [&] {
         a.driver.ring_send(flooder.qp);
         a.driver.ring_send(other);
     });

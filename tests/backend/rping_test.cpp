@@ -90,7 +90,7 @@ public:
 
 private:
     static constexpr u32 inbox = 150'000;
-    static constexpr u32 outbox = 160'000;
+    static constexpr u32 batch = 160'000;
 
     Mad await(CmMessage wanted) {
         for (;;) {
@@ -118,8 +118,8 @@ private:
     void expect_advert() { end_.expect(0, {end_.buffer.sge(inbox, sizeof(Advert))}); }
 
     void send_advert(const Advert& advert) {
-        store(&end_.buffer.bytes[outbox], advert);
-        end_.send(request(PVRDMA_WR_SEND, 0, 0), {end_.buffer.sge(outbox, sizeof advert)});
+        store(&end_.buffer.bytes[batch], advert);
+        end_.send(request(PVRDMA_WR_SEND, 0, 0), {end_.buffer.sge(batch, sizeof advert)});
     }
 
     Advert take_advert() {

@@ -45,7 +45,7 @@ std::string card_name() {
 Station::Station(u8 number, const StationOptions& options)
     : address{gid(fmt::format("192.0.2.{}", 10 + number))},
       served{open_device(number, options)},
-      driver{{served->hardware(), claims(), number, wire::no_vlan, {}, options.mapped_doorbells}, ram} {
+      driver{{served->device_context(), claims(), number, wire::no_vlan, {}, options.mapped_doorbells}, ram} {
     driver.boot();
     driver.bind(0, address);
 }

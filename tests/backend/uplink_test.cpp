@@ -14,10 +14,10 @@ TEST(Uplink, ARestartWaitsForACoreThatMayBeInTheDriver) {
     std::string folder = std::filesystem::temp_directory_path() / "pvroce-XXXXXX";
     ASSERT_NE(mkdtemp(folder.data()), nullptr);
     const std::string path = folder + "/link";
-    apps::or_throw(pmd::start_eal({"--no-huge", "--no-shconf", "--no-telemetry", "--vdev",
-                                   "net_memif,role=client,socket-abstract=no,socket=" + path}));
-    const auto plane = apps::or_throw(pmd::DataPlane::start({std::nullopt}, pmd::Idle::sleep));
-    UnixListener server = apps::or_throw(UnixListener::open(path, SOCK_SEQPACKET));
+    harness::or_throw(pmd::start_eal({"--no-huge", "--no-shconf", "--no-telemetry", "--vdev",
+                                      "net_memif,role=client,socket-abstract=no,socket=" + path}));
+    const auto plane = harness::or_throw(pmd::DataPlane::start({std::nullopt}, pmd::Idle::sleep));
+    UnixListener server = harness::or_throw(UnixListener::open(path, SOCK_SEQPACKET));
     Fd call;
     const auto is_called = [&] {
         if (!call) call = server.accept();

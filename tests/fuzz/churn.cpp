@@ -53,7 +53,7 @@ public:
     RestlessGuest(pmd::DataPlane& plane, u64 seed)
         : random_{seed},
           device_{plane, "restless", {{2, 0, 0, 0, 1, 1}}, wire::largest_path_mtu},
-          driver_{{device_.hardware(), claims_, 0, wire::no_vlan, quota, seed % 2 == 0}, ram} {
+          driver_{{device_.device_context(), claims_, 0, wire::no_vlan, quota, seed % 2 == 0}, ram} {
         driver_.boot();
         driver_.bind(0, address_);
         for (u32 count = 0; count < 4; ++count) cqs_.push_back(driver_.make_cq(1024));

@@ -142,9 +142,9 @@ Script Guests::record_frames() {
     Script script;
     do {
         begin_turn();
-        for (const auto& [draft, sender] : transmit()) {
-            script.push_back({raw(GuestAction::frame), 0, {draft.frame, draft.frame + draft.size}});
-            receive({draft.frame, draft.size});
+        for (const auto& [descriptor, sender] : transmit()) {
+            script.push_back({raw(GuestAction::frame), 0, {descriptor.frame, descriptor.frame + descriptor.size}});
+            receive({descriptor.frame, descriptor.size});
         }
         engine.end_receiving();
         engine.end_turn();

@@ -19,9 +19,9 @@ struct HostSide : harness::VirtualNetwork {
     InlineLoop events;
     rm::Device device{"host", {{2, 0, 0, 0, 0, 1}}, wire::largest_path_mtu};
     roce::Adapter adapter{device, *this, engines};
-    rm::Hardware hardware{device, adapter, *this};
+    rm::DeviceContext device_context{device, adapter, *this};
     std::unique_ptr<host::Addresses> addresses =
-        host::Addresses::follow(*events.loop, hardware, claims, {"none"}).value();
+        host::Addresses::follow(*events.loop, device_context, claims, {"none"}).value();
     cm::MadOwners owners;
     std::deque<std::pair<cm::Path, wire::Mad>> sent;
     cm::ConnectionManager cm{*events.loop,

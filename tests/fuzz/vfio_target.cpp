@@ -21,7 +21,7 @@ void run_vfio(const Script& script) {
     vfio::Server server{*events.loop,
                         events,
                         UnixListener::open(path, SOCK_STREAM).value(),
-                        {.hardware = {device, adapter, core},
+                        {.device_context = {device, adapter, core},
                          .claims = core.claims,
                          .id = 1,
                          .mapped_doorbells = script.size() % 2 == 0}};

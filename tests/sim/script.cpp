@@ -137,17 +137,17 @@ void Script::post_with_lease(Revocation revocation) {
     test::Program& owner = receiver_.program;
     Lease lease{static_cast<RegionKind>(random_() % names.size())};
     ++record_.counts[names.at(raw(lease.kind))];
-    if (lease.kind == RegionKind::fixed) {
+    if (lease.kind == RegionKind::normal) {
         lease.region = owner.register_mr(bytes, static_cast<test::Reach>(random_() % 4));
         lease.key = lease.region.key;
         return use_lease(lease, request, revocation);
     }
     lease.region = owner.make_region(lease.kind);
     lease.key = with_next_tag(lease.region.key);
-    const RequestPointer grant = plain(lease.kind == RegionKind::fast ? owner.fast_registration(lease.key, bytes)
-                                                                      : binding(lease, receiver_.any_mr().key, bytes));
-    grant->then = [=, this] { use_lease(lease, request, revocation); };
-    back_.post(grant);
+    const RequestPointer mpt = plain(lease.kind == RegionKind::fast ? owner.fast_registration(lease.key, bytes)
+                                                                    : binding(lease, receiver_.any_mr().key, bytes));
+    mpt->then = [=, this] { use_lease(lease, request, revocation); };
+    back_.post(mpt);
 }
 
 void Script::use_lease(const Lease& lease, const RequestPointer& request, Revocation revocation) {
@@ -189,7 +189,7 @@ void Script::use_lease(const Lease& lease, const RequestPointer& request, Revoca
 }
 
 void Script::revoke(const Lease& lease, const std::function<void()>& then) {
-    if (lease.kind == RegionKind::fixed) {
+    if (lease.kind == RegionKind::normal) {
         // A turn first, so that under traffic it comes part of the way through.
         receiver_.program.adapter.cores().run_on(random_() % receiver_.program.adapter.cores().count(), [] {});
         harness::or_throw(receiver_.program.client.destroy_mr(lease.region.handle));

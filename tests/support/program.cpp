@@ -90,11 +90,11 @@ std::vector<GuestAddress> Program::pages_of(Bytes bytes) const {
 Mr Program::register_mr(Bytes bytes, Reach reach) {
     const u64 start = address_of(bytes.data());
     auto region = std::make_unique<rm::Region>();
-    region->grant = {.valid = true,
-                     .access = harness::all_access | abi::access::bind_window,
-                     .start = start,
-                     .length = bytes.size(),
-                     .position = reach == Reach::page_list ? start % page_size : start};
+    region->mpt = {.valid = true,
+                   .access = harness::all_access | abi::access::bind_window,
+                   .start = start,
+                   .length = bytes.size(),
+                   .position = reach == Reach::page_list ? start % page_size : start};
     if (reach == Reach::page_list) {
         const std::vector<GuestAddress> pages = pages_of(bytes);
         region->layout = {memory.arena->ram, mem::PageList(pages.begin(), pages.end())};
@@ -102,7 +102,7 @@ Mr Program::register_mr(Bytes bytes, Reach reach) {
         region->layout = {*memory.process, mapped_parts(bytes, reach)};
     }
     const rm::Region* const added = or_throw(client.add_region(pd_, std::move(region)));
-    return {added->grant.key, added->handle};
+    return {added->mpt.key, added->handle};
 }
 
 Mr Program::make_region(queue::RegionKind kind) {
@@ -111,7 +111,7 @@ Mr Program::make_region(queue::RegionKind kind) {
     if (kind == queue::RegionKind::fast)
         region->layout = {memory.arena->ram, mem::PageList(abi::limits::fast_registration_pages)};
     const rm::Region* const added = or_throw(client.add_region(pd_, std::move(region)));
-    return {added->grant.key, added->handle};
+    return {added->mpt.key, added->handle};
 }
 
 abi::SendWqe Program::fast_registration(Key key, Bytes bytes) {

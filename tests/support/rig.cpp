@@ -116,8 +116,8 @@ void Rig::deliver(ConstBytes frame) {
 bool Rig::turn() {
     begin_turn();
     if (waiting_.empty()) {
-        for (const auto& [draft, sender] : transmit()) {
-            waiting_.emplace_back(ConstBytes{draft.frame, draft.size}).sent = now;
+        for (const auto& [descriptor, sender] : transmit()) {
+            waiting_.emplace_back(ConstBytes{descriptor.frame, descriptor.size}).sent = now;
             (&sender->adapter == &a.adapter ? a : b).sent.push_back(waiting_.back());
         }
     }
@@ -143,12 +143,13 @@ void Rig::pass(Duration duration) {
 Data Rig::forge(const End& from, const End& to, wire::Headers headers, ConstBytes payload) {
     headers.dest_qp = to.qp.number;
     Data buffer(wire::buffer_size);
-    const wire::Envelope envelope{{from.node.device.mac, to.node.device.mac, from.node.address(0), to.node.address(0)}};
-    wire::Draft draft{};
-    envelope.begin(draft, buffer.data(), headers, static_cast<u32>(payload.size()));
-    std::ranges::copy(payload, draft.payload().begin());
-    draft.seal();
-    return copy_of({draft.frame, draft.size});
+    const wire::HeaderTemplate header_template{
+        {from.node.device.mac, to.node.device.mac, from.node.address(0), to.node.address(0)}};
+    wire::TxDescriptor descriptor{};
+    header_template.begin(descriptor, buffer.data(), headers, static_cast<u32>(payload.size()));
+    std::ranges::copy(payload, descriptor.payload().begin());
+    descriptor.append_icrc();
+    return copy_of({descriptor.frame, descriptor.size});
 }
 
 void Rig::inject(const End& from, const End& to, Operation operation, wire::Headers headers, ConstBytes payload) {

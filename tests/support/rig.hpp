@@ -91,12 +91,12 @@ public:
     static Data forge(const End& from, const End& to, wire::Headers headers, ConstBytes payload = {});
     void inject(const End& from, const End& to, Operation operation, wire::Headers headers, ConstBytes payload = {});
 
-    void report(const diag::Incident& incident) override { explanations.push_back(explain(incident.fault)); }
+    void report(const diag::Incident& incident) override { explanations.push_back(explain(incident.error)); }
 
     // Returns whether a frame gets through.
     std::function<bool(const Frame&)> link = [](const Frame&) { return true; };
     // The most frames that the link takes in one turn.
-    u32 link_burst = roce::Outbox::capacity;
+    u32 link_burst = roce::TxBatch::capacity;
     std::vector<std::string> explanations;
 
 private:

@@ -31,7 +31,7 @@ void SteppedCores::run_on(u32 core, const std::function<void()>& work) {
     // As a real call does, it follows a turn.
     if (stalled != core) cores_[core]->turn(now);
     work();
-    engines_[core]->publisher.publish();
+    engines_[core]->completions.publish();
 }
 
 void SteppedCores::pass(Duration duration) {

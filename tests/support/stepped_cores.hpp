@@ -20,10 +20,10 @@ public:
     [[nodiscard]] bool is_stalled(u32 core) const override { return stalled == core; }
     // Every core is between two turns.
     bool synchronize_with(rm::CoreSet /*needed*/) override { return true; }
-    void watch(rm::Client& client, u32 core) override { cores_[core]->watch(client); }
-    void unwatch(rm::Client& client, u32 core) override { cores_[core]->unwatch(client); }
+    void watch(rm::Context& client, u32 core) override { cores_[core]->watch(client); }
+    void unwatch(rm::Context& client, u32 core) override { cores_[core]->unwatch(client); }
     void wake(u32 /*core*/) override {}
-    void wake_for(const rm::Client& client, u32 core) override { cores_[core]->wake_for(client); }
+    void wake_for(const rm::Context& client, u32 core) override { cores_[core]->wake_for(client); }
     void report(const diag::Incident& /*incident*/) override {}
 
     // Throws if the cores never let time go on.

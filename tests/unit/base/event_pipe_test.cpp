@@ -11,7 +11,7 @@
 
 namespace pvroce::test {
 
-class EventPipe : public testing::Test {
+class EventPipeTest : public testing::Test {
 public:
     // Several times what a pipe holds.
     static constexpr u64 many = 30'000;
@@ -39,7 +39,7 @@ public:
     std::shared_ptr<EventPipe> pipe = EventPipe::create(*loop, client, [this] { ++lost; }).value();
 };
 
-TEST_F(EventPipe, WithdrawingKeepsTheRestInOrderAndSparesALaterEventOfTheSameValue) {
+TEST_F(EventPipeTest, WithdrawingKeepsTheRestInOrderAndSparesALaterEventOfTheSameValue) {
     std::vector<u64> expected;
     for (u64 count = 0; count < many; ++count) {
         pipe->push(count % 100);
@@ -51,7 +51,7 @@ TEST_F(EventPipe, WithdrawingKeepsTheRestInOrderAndSparesALaterEventOfTheSameVal
     EXPECT_FALSE(is_readable());
 }
 
-TEST_F(EventPipe, AWithdrawalCostsAFewSystemCallsAndLeavesItReadableOnlyWhileAnEventIsLeft) {
+TEST_F(EventPipeTest, AWithdrawalCostsAFewSystemCallsAndLeavesItReadableOnlyWhileAnEventIsLeft) {
     for (u64 event = 0; event < many; ++event) pipe->push(event);
     const u64 before = reads_and_writes();
     for (u64 first = 0; first < many; first += 100) {
@@ -64,7 +64,7 @@ TEST_F(EventPipe, AWithdrawalCostsAFewSystemCallsAndLeavesItReadableOnlyWhileAnE
     EXPECT_FALSE(is_readable());
 }
 
-TEST_F(EventPipe, OnlyEventsBeyondTheBacklogAreLostAndEachIsCounted) {
+TEST_F(EventPipeTest, OnlyEventsBeyondTheBacklogAreLostAndEachIsCounted) {
     const u64 room = abi::limits::event_backlog + static_cast<u64>(fcntl(client.get(), F_GETPIPE_SZ)) / sizeof(u64);
     for (u64 event = 0; event < room + 5; ++event) pipe->push(event);
     EXPECT_EQ(lost, 5);

@@ -87,7 +87,7 @@ public:
     };
 
     void start(u16 port_space = RDMA_PS_TCP) {
-        const sockaddr_in6 address = host::SocketAddress{gid("127.0.0.1"), 7471}.to_sockaddr();
+        const sockaddr_in6 address = SocketAddress{gid("127.0.0.1"), 7471}.to_sockaddr();
         passive.create(port_space);
         passive.run(RDMA_USER_CM_CMD_BIND_IP, rdma_ucm_bind_ip{0, address, passive.id});
         passive.run(RDMA_USER_CM_CMD_LISTEN, rdma_ucm_listen{passive.id, 4});
@@ -194,7 +194,7 @@ TEST_F(CmTimeouts, FollowThoseOfAPeerWithAnotherAckDelay) {
 struct CmIds : LossyCm {};
 
 TEST_F(CmIds, DestroyingOneWithAnUnreadEventCostsAFewSystemCalls) {
-    const sockaddr_in6 address = host::SocketAddress{gid("127.0.0.1"), 7471}.to_sockaddr();
+    const sockaddr_in6 address = SocketAddress{gid("127.0.0.1"), 7471}.to_sockaddr();
     std::vector<u32> ids(500);
     for (u32& id : ids) {
         active.create(RDMA_PS_TCP);

@@ -119,12 +119,12 @@ TEST_F(Cores, IdleClientsAreNotPolledAndTheirNextPostIsStillSeen) {
     cores.used = 1;
 
     std::vector<abi::Doorbells> doorbells(200);
-    std::deque<rm::Client> idle;
+    std::deque<rm::Context> idle;
     harness::DriverCq cq = near.program.make_cq(4);
     auto [one, other] = connect(cq, far.program.make_cq(4));
     for (abi::Doorbells& own : doorbells) {
-        rm::Client& client = idle.emplace_back(rm::Hardware{near.program.device, near.program.adapter, cores},
-                                               rm::ClientSetup{0, near.program.client.events(), &own});
+        rm::Context& client = idle.emplace_back(rm::DeviceContext{near.program.device, near.program.adapter, cores},
+                                                rm::ContextSetup{0, near.program.client.events(), &own});
         cores.watch(client, 0);
     }
     for (int round = 0; round < 2; ++round) {
@@ -135,7 +135,7 @@ TEST_F(Cores, IdleClientsAreNotPolledAndTheirNextPostIsStillSeen) {
         cores.pass(10us);
         EXPECT_EQ(statuses(cq), successes(1));
     }
-    for (rm::Client& client : idle) cores.unwatch(client, 0);
+    for (rm::Context& client : idle) cores.unwatch(client, 0);
 }
 
 }  // namespace pvroce::test

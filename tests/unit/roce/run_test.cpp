@@ -19,7 +19,7 @@ struct ShortRun : Connected {
     }
 
     // As the switch does for a peer on the same core.
-    void pass_run(const std::function<void(std::span<const roce::Outbox::Frame>)>& tamper = {}) {
+    void pass_run(const std::function<void(std::span<const roce::TxBatch::Frame>)>& tamper = {}) {
         begin_turn();
         const auto frames = transmit();
         if (tamper) tamper(frames);
@@ -49,7 +49,7 @@ TEST_F(ShortRun, MessagesOfMixedSizesAllArriveAndAreCounted) {
     }
     u64 bytes = a.sent.at(0).bytes.size();
     pass_run([&](auto frames) {
-        for (const auto& frame : frames) bytes += frame.draft.size;
+        for (const auto& frame : frames) bytes += frame.descriptor.size;
     });
     settle();
     EXPECT_EQ(client.statuses(), Statuses(12, success));
@@ -63,7 +63,7 @@ TEST_F(ShortRun, MessagesOfMixedSizesAllArriveAndAreCounted) {
 TEST_F(ShortRun, ADamagedPacketInTheMiddleWritesNothing) {
     for (u64 i = 0; i < 3; ++i) post_write(server.buffer.address(i * size), server.buffer.key);
     const Data before = server.read(size, 2 * u64{size});
-    pass_run([](auto frames) { frames[1].draft.payload().back() ^= 1; });
+    pass_run([](auto frames) { frames[1].descriptor.payload().back() ^= 1; });
     EXPECT_EQ(b.errors(Cause::bad_icrc), 1U);
     EXPECT_EQ(server.read(0, size), message);
     EXPECT_EQ(server.read(size, 2 * u64{size}), before);

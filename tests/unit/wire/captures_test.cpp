@@ -62,12 +62,12 @@ TEST(Captures, EveryPacketIsAcceptedAndRebuiltByteForByte) {
             ASSERT_EQ(wire::parse(frame, packet), Cause::none) << file;
             ASSERT_TRUE(wire::is_roce(frame)) << file;
             Data rebuilt(wire::buffer_size, 0xee);
-            wire::Draft draft{};
-            wire::Envelope{route_of(packet)}.begin(draft, rebuilt.data(), packet.headers,
-                                                   static_cast<u32>(packet.payload.size()));
-            draft.fill(draft.payload().data(), packet.payload.data(), draft.payload_size);
-            draft.seal();
-            ASSERT_EQ(Data(draft.frame, draft.frame + draft.size), frame) << file;
+            wire::TxDescriptor descriptor{};
+            wire::HeaderTemplate{route_of(packet)}.begin(descriptor, rebuilt.data(), packet.headers,
+                                                         static_cast<u32>(packet.payload.size()));
+            descriptor.fill(descriptor.payload().data(), packet.payload.data(), descriptor.payload_size);
+            descriptor.append_icrc();
+            ASSERT_EQ(Data(descriptor.frame, descriptor.frame + descriptor.size), frame) << file;
             ++count;
         }
     }

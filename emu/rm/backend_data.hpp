@@ -5,14 +5,14 @@
 
 namespace pvroce::rm {
 
-struct Counterpart {
-    virtual ~Counterpart() = default;
+struct BackendData {
+    virtual ~BackendData() = default;
 };
 
 // The caller knows which back end the object is on.
 template <class Kind, class Object>
-Kind& counterpart_of(const Object& object) {
-    return static_cast<Kind&>(*object.counterpart);
+Kind& priv_of(const Object& object) {
+    return static_cast<Kind&>(*object.priv);
 }
 
 }  // namespace pvroce::rm

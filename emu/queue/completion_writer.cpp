@@ -1,18 +1,18 @@
-#include "emu/queue/publisher.hpp"
+#include "emu/queue/completion_writer.hpp"
 
 namespace pvroce::queue {
 
-Fault Publisher::make_room(Cq& cq) {
-    const Fault overrun{Cause::cq_overrun, {cq.ring.depth()}};
+QpError CompletionWriter::make_room(Cq& cq) {
+    const QpError overrun{Cause::cq_overrun, {cq.ring.depth()}};
     if (cq.failed) return overrun;
-    const Fault bad_index = cq.ring.refresh_head();
+    const QpError bad_index = cq.ring.refresh_head();
     if (!bad_index && cq.ring.tail - cq.ring.head < cq.ring.depth()) return {};
     cq.failed = true;
     cq.events->raise(abi::Event::cq_error, cq.handle);
     return bad_index ? bad_index : overrun;
 }
 
-void Publisher::publish_staged() {
+void CompletionWriter::publish_staged() {
     // Slots first: a program that sees a completion may post into its slot at once.
     for (WorkQueue* const queue : queues_) {
         queue->publish_head();

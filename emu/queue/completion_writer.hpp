@@ -7,9 +7,9 @@
 
 namespace pvroce::queue {
 
-class Publisher {
+class CompletionWriter {
 public:
-    Publisher() {
+    CompletionWriter() {
         queues_.reserve(usual_most);
         cqs_.reserve(usual_most);
     }
@@ -20,10 +20,10 @@ public:
         if (!std::exchange(queue.retired, true)) queues_.push_back(&queue);
     }
 
-    Fault complete(Cq& cq, const abi::Cqe& entry, bool solicited) {
+    QpError complete(Cq& cq, const abi::Cqe& entry, bool solicited) {
         SharedRing& ring = cq.ring;
         if (cq.failed || ring.tail - ring.head == ring.depth()) {
-            if (const Fault fault = make_room(cq)) return fault;
+            if (const QpError error = make_room(cq)) return error;
         }
         store(ring.slot(ring.tail++), entry);
         // The client last had the next slots in its cache.
@@ -40,7 +40,7 @@ public:
 private:
     static constexpr std::size_t usual_most = 1024;
 
-    static Fault make_room(Cq& cq);
+    static QpError make_room(Cq& cq);
     void publish_staged();
 
     std::vector<WorkQueue*> queues_;

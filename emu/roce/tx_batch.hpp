@@ -9,16 +9,16 @@ namespace pvroce::roce {
 
 class QueuePair;
 
-class Outbox {
+class TxBatch {
 public:
     // A burst of data, and an ACK for each packet of a received burst.
     static constexpr u32 capacity = 3 * tunables::burst;
 
     struct Frame {
-        wire::Draft draft;
+        wire::TxDescriptor descriptor;
         QueuePair* sender;
     };
-    static constexpr auto covered = [](const Frame& frame) { return frame.draft.covered(); };
+    static constexpr auto covered = [](const Frame& frame) { return frame.descriptor.covered(); };
 
     // Each buffer has room for wire::buffer_size bytes. They are used in order.
     void reset(std::span<u8* const> buffers) {
@@ -31,13 +31,13 @@ public:
     [[nodiscard]] u32 room() const { return static_cast<u32>(buffers_.size()) - size_; }
     [[nodiscard]] std::span<const Frame> frames() const { return {frames_.data(), size_}; }
 
-    wire::Draft& add(QueuePair& sender, const wire::Envelope& envelope, const wire::Headers& headers,
-                     u32 payload_size) {
+    wire::TxDescriptor& add(QueuePair& sender, const wire::HeaderTemplate& header_template,
+                            const wire::Headers& headers, u32 payload_size) {
         u8* const buffer = buffers_[size_];
         Frame& frame = frames_[size_++];
         frame.sender = &sender;
-        envelope.begin(frame.draft, buffer, headers, payload_size);
-        return frame.draft;
+        header_template.begin(frame.descriptor, buffer, headers, payload_size);
+        return frame.descriptor;
     }
 
     // Takes back the frames from `size` on.
@@ -47,20 +47,20 @@ public:
     }
 
     // Adds the ICRCs, once every payload is in place.
-    void seal() {
+    void append_icrc() {
         u32 bytes = 0;
         while (sealed_ != size_) {
             const auto rest = frames().subspan(sealed_);
-            const wire::IcrcBatch batch{rest, covered};
-            if (batch.size() == 0) {
-                bytes += rest[0].draft.size;
-                rest[0].draft.seal();
+            const wire::IcrcBatch icrcs{rest, covered};
+            if (icrcs.size() == 0) {
+                bytes += rest[0].descriptor.size;
+                rest[0].descriptor.append_icrc();
             }
-            for (u32 index = 0; index < batch.size(); ++index) {
-                bytes += rest[index].draft.size;
-                rest[index].draft.seal_with(batch[index].value);
+            for (u32 index = 0; index < icrcs.size(); ++index) {
+                bytes += rest[index].descriptor.size;
+                rest[index].descriptor.store_icrc(icrcs[index].value);
             }
-            sealed_ += std::max(batch.size(), 1U);
+            sealed_ += std::max(icrcs.size(), 1U);
         }
         if (diag::counting) sealed_bytes_ += bytes;
     }

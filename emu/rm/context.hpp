@@ -13,13 +13,13 @@
 namespace pvroce::rm {
 
 // A device with all that serves it.
-struct Hardware {
+struct DeviceContext {
     Device& device;
     Backend& backend;
     Cores& cores;
 };
 
-struct ClientSetup {
+struct ContextSetup {
     // Names the client in incidents.
     u64 id;
     queue::EventSink& events;
@@ -37,15 +37,15 @@ struct ClientSetup {
 using SignalWord = std::function<abi::SharedWord&(u32 handle, u8* header)>;
 
 // One thread at a time makes and destroys objects. A destroy returns only when no core can touch the object.
-class Client {
+class Context {
 public:
-    Client(Hardware hardware, ClientSetup setup);
-    Client(const Client&) = delete;
-    Client& operator=(const Client&) = delete;
-    ~Client();
+    Context(DeviceContext device_context, ContextSetup setup);
+    Context(const Context&) = delete;
+    Context& operator=(const Context&) = delete;
+    ~Context();
 
-    [[nodiscard]] Device& device() const { return hardware_.device; }
-    [[nodiscard]] Backend& backend() const { return hardware_.backend; }
+    [[nodiscard]] Device& device() const { return device_context_.device; }
+    [[nodiscard]] Backend& backend() const { return device_context_.backend; }
     [[nodiscard]] queue::EventSink& events() const { return setup_.events; }
     [[nodiscard]] abi::Doorbells& doorbells(u32 core) const { return setup_.doorbells[core]; }
     [[nodiscard]] const std::vector<int>& wake_fds() const { return setup_.wake_fds; }
@@ -61,19 +61,19 @@ public:
 
     // Rings a QP's doorbell from any of the daemon's threads.
     void ring(u32 core, u32 handle) const {
-        if (doorbells(core).ring(handle)) hardware_.cores.wake_for(*this, core);
+        if (doorbells(core).ring(handle)) device_context_.cores.wake_for(*this, core);
     }
 
     // For poll cores.
     void answer_doorbells(u32 core) const;
     [[nodiscard]] RingScan& scan(u32 core) { return scans_[core]; }
-    void report(Qpn qpn, const Fault& fault) const;
+    void report(Qpn qpn, const QpError& error) const;
     // As report(), but it counts nothing.
-    void explain(Qpn qpn, const Fault& fault) const { hardware_.cores.report({fault, setup_.id, qpn}); }
-    [[nodiscard]] diag::Party party(Qpn qpn) const { return {device().name, qpn, setup_.runs}; }
-    [[nodiscard]] diag::Party party(Qpn qpn, ConstBytes frame, bool outgoing) const {
-        return setup_.runs_of_frame ? diag::Party{device().name, qpn, setup_.runs_of_frame(frame, outgoing)}
-                                    : party(qpn);
+    void explain(Qpn qpn, const QpError& error) const { device_context_.cores.report({error, setup_.id, qpn}); }
+    [[nodiscard]] diag::Endpoint endpoint(Qpn qpn) const { return {device().name, qpn, setup_.runs}; }
+    [[nodiscard]] diag::Endpoint endpoint(Qpn qpn, ConstBytes frame, bool outgoing) const {
+        return setup_.runs_of_frame ? diag::Endpoint{device().name, qpn, setup_.runs_of_frame(frame, outgoing)}
+                                    : endpoint(qpn);
     }
 
     Result<u32> create_pd();
@@ -109,8 +109,8 @@ public:
 
 private:
     // Before the objects, which hold charges on the budget.
-    Hardware hardware_;
-    ClientSetup setup_;
+    DeviceContext device_context_;
+    ContextSetup setup_;
     Budget budget_;
     u32 serial_;
     CoreSet cores_used_ = 0;
@@ -129,10 +129,10 @@ private:
     Result<> adopt(u32 pd_handle, Region& region);
     Result<> destroy_region(Handles<Region>& regions, u32 handle);
     void use_core(u32 core);
-    std::shared_ptr<Group> new_group(u32 core);
+    std::shared_ptr<AffinityGroup> new_group(u32 core);
     void flush(Qp& qp) const;
-    std::shared_ptr<Group> common_group(const QpSetup& setup);
-    void merge(Group& from, const std::shared_ptr<Group>& into);
+    std::shared_ptr<AffinityGroup> common_group(const QpSetup& setup);
+    void merge(AffinityGroup& from, const std::shared_ptr<AffinityGroup>& into);
     void join_peer(Qp& qp);
     std::unique_ptr<Qp> withdraw(Qp& qp);
 };

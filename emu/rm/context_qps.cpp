@@ -1,6 +1,6 @@
 // A client's QPs, and the groups that decide which core owns them.
 #include "emu/base/log.hpp"
-#include "emu/rm/client.hpp"
+#include "emu/rm/context.hpp"
 #include "emu/rm/qp_state.hpp"
 
 namespace pvroce::rm {
@@ -26,44 +26,44 @@ u32 emptiest_core(const Cores& cores) {
 
 }  // namespace
 
-std::shared_ptr<Group> Client::new_group(u32 core) {
-    auto group = std::make_shared<Group>(hardware_.cores, core);
+std::shared_ptr<AffinityGroup> Context::new_group(u32 core) {
+    auto group = std::make_shared<AffinityGroup>(device_context_.cores, core);
     use_core(core);
     return group;
 }
 
-std::shared_ptr<Group> Client::common_group(const QpSetup& setup) {
+std::shared_ptr<AffinityGroup> Context::common_group(const QpSetup& setup) {
     const std::vector<SharedQueue*> queues = shared_queues(setup);
-    std::shared_ptr<Group> largest;
+    std::shared_ptr<AffinityGroup> largest;
     for (const SharedQueue* const queue : queues) {
         if (queue->group && (!largest || queue->group->qps.size() > largest->qps.size())) largest = queue->group;
     }
     if (!largest) {
-        const Poller* const poller = hardware_.backend.poller();
-        largest = new_group(poller != nullptr ? poller->core : emptiest_core(hardware_.cores));
+        const Poller* const poller = device_context_.backend.poller();
+        largest = new_group(poller != nullptr ? poller->core : emptiest_core(device_context_.cores));
     }
     for (SharedQueue* const queue : queues) {
-        if (const std::shared_ptr<Group> old = queue->group; old && old != largest) merge(*old, largest);
+        if (const std::shared_ptr<AffinityGroup> old = queue->group; old && old != largest) merge(*old, largest);
         queue->group = largest;
         largest->queues.insert(queue);
     }
     return largest;
 }
 
-void Client::merge(Group& from, const std::shared_ptr<Group>& into) {
+void Context::merge(AffinityGroup& from, const std::shared_ptr<AffinityGroup>& into) {
     if (from.core != into->core && !from.qps.empty()) {
         // All leave before any arrives, or two cores would share a CQ for a moment.
-        hardware_.cores.run_on(from.core, [&] {
+        device_context_.cores.run_on(from.core, [&] {
             for (Qp* const qp : from.qps) qp->leave();
             for (Qp* const qp : from.qps) scan(from.core).remove(*qp);
             for (Qp* const qp : from.qps) qp->set_core(into->core);
         });
-        hardware_.cores.run_on(into->core, [&] {
+        device_context_.cores.run_on(into->core, [&] {
             for (Qp* const qp : from.qps) scan(into->core).add(*qp);
             for (Qp* const qp : from.qps) qp->wake();
         });
         // The core has to poll a client whose rings it scans.
-        hardware_.cores.wake_for(*this, into->core);
+        device_context_.cores.wake_for(*this, into->core);
     }
     for (Qp* const qp : from.qps) qp->group = into;
     for (SharedQueue* const queue : from.queues) queue->group = into;
@@ -73,9 +73,9 @@ void Client::merge(Group& from, const std::shared_ptr<Group>& into) {
 }
 
 // Of two peers, the one on the fuller core moves, so the cores stay about even.
-void Client::join_peer(Qp& qp) {
-    Cores& cores = hardware_.cores;
-    const std::shared_ptr<Group> group = qp.group;
+void Context::join_peer(Qp& qp) {
+    Cores& cores = device_context_.cores;
+    const std::shared_ptr<AffinityGroup> group = qp.group;
     if (std::exchange(group->has_peers, true) || cores.count() == 1 || !cores.keeps_peers_together) return;
     std::optional<u32> theirs;
     cores.run_on(qp.core, [&] { theirs = qp.peers_core(); });
@@ -83,7 +83,7 @@ void Client::join_peer(Qp& qp) {
         merge(*group, new_group(*theirs));
 }
 
-Result<const Qp*> Client::add_qp(QpSetup setup, const SignalWord& status_word) {
+Result<const Qp*> Context::add_qp(QpSetup setup, const SignalWord& status_word) {
     PVROCE_TRY(permit(diag::Call::create_qp, setup.type == abi::QpType::gsi ? Qpn::gsi : Qpn{}));
     PVROCE_LET(charge, budget_.charge(qp_footprint + setup.memory.pages().size_bytes()));
     PVROCE_LET(qp, qps.add([&](u32 handle) {
@@ -92,11 +92,11 @@ Result<const Qp*> Client::add_qp(QpSetup setup, const SignalWord& status_word) {
         setup.status = &status_word(handle, setup.memory.header());
         setup.group = common_group(setup);
         setup.charge = std::move(charge);
-        return hardware_.backend.create_qp(std::move(setup));
+        return device_context_.backend.create_qp(std::move(setup));
     }));
     if (RingScan::covers(*qp)) {
-        hardware_.cores.run_on(qp->core, [&] { scan(qp->core).add(*qp); });
-        hardware_.cores.wake_for(*this, qp->core);
+        device_context_.cores.run_on(qp->core, [&] { scan(qp->core).add(*qp); });
+        device_context_.cores.wake_for(*this, qp->core);
     }
     qp->group->qps.insert(qp);
     for (SharedQueue* const queue : shared_queues(*qp)) ++queue->users;
@@ -106,13 +106,13 @@ Result<const Qp*> Client::add_qp(QpSetup setup, const SignalWord& status_word) {
 }
 
 // A batch for each turn, so that the core's other QPs go on. The bound is for a client that keeps posting.
-void Client::flush(Qp& qp) const {
+void Context::flush(Qp& qp) const {
     bool more = true;
     for (u32 batches = 0; more && batches <= 2 * abi::limits::queue_depth / Qp::flush_batch_size; ++batches)
-        hardware_.cores.run_on(qp.core, [&] { more = qp.flush_batch(); });
+        device_context_.cores.run_on(qp.core, [&] { more = qp.flush_batch(); });
 }
 
-Result<> Client::modify_qp(u32 handle, u32 mask, const abi::QpAttributes& wanted) {
+Result<> Context::modify_qp(u32 handle, u32 mask, const abi::QpAttributes& wanted) {
     PVROCE_LET(qp, qps.get(handle));
     PVROCE_TRY(permit(diag::Call::modify_qp, qp->number));
     Refusal refusal;
@@ -131,10 +131,10 @@ Result<> Client::modify_qp(u32 handle, u32 mask, const abi::QpAttributes& wanted
         qp->modify(change);
         if (qp->state() == abi::QpState::error) must_flush = qp->flush_batch();
     };
-    hardware_.cores.run_on(qp->core, [&] { apply(true); });
+    device_context_.cores.run_on(qp->core, [&] { apply(true); });
     if (must_flush) {
         flush(*qp);
-        if (change.attributes.state == abi::QpState::rts) hardware_.cores.run_on(qp->core, [&] { apply(false); });
+        if (change.attributes.state == abi::QpState::rts) device_context_.cores.run_on(qp->core, [&] { apply(false); });
     }
     if (refusal) return refusal.failure();
     if ((mask & abi::qp_mask::address) != 0) join_peer(*qp);
@@ -144,58 +144,58 @@ Result<> Client::modify_qp(u32 handle, u32 mask, const abi::QpAttributes& wanted
     return {};
 }
 
-Result<abi::QpAttributes> Client::query_qp(u32 handle) const {
+Result<abi::QpAttributes> Context::query_qp(u32 handle) const {
     PVROCE_LET(qp, qps.get(handle));
     abi::QpAttributes attributes{};
-    hardware_.cores.run_on(qp->core, [&] { attributes = qp->query(); });
+    device_context_.cores.run_on(qp->core, [&] { attributes = qp->query(); });
     qp->finish_query(attributes);
     attributes.current_state = attributes.state;
     attributes.capacity = {qp->sq.depth(), qp->rq.depth(), qp->sq.max_sges, qp->rq.max_sges, qp->sq.max_inline};
     return attributes;
 }
 
-std::unique_ptr<Qp> Client::withdraw(Qp& qp) {
-    for (const Gid& group : qp.multicast_groups) (void)hardware_.backend.detach(qp, group);
-    hardware_.backend.withdraw_qp(qp);
+std::unique_ptr<Qp> Context::withdraw(Qp& qp) {
+    for (const Gid& group : qp.multicast_groups) (void)device_context_.backend.detach(qp, group);
+    device_context_.backend.withdraw_qp(qp);
     --device().counters.qps;
     return qps.remove(qp.handle);
 }
 
-Result<> Client::destroy_qp(u32 handle) {
+Result<> Context::destroy_qp(u32 handle) {
     PVROCE_LET(found, qps.get(handle));
     if (!found->multicast_groups.empty()) return fail(Cause::object_in_use, "the QP is still in a multicast group");
     // Programs such as mckey destroy a QP straight after posting, as a card has sent by then. Give the core a turn.
-    hardware_.cores.run_on(found->core, [] {});
+    device_context_.cores.run_on(found->core, [] {});
     std::unique_ptr<Qp> qp = withdraw(*found);
-    hardware_.cores.run_on(qp->core, [&] {
+    device_context_.cores.run_on(qp->core, [&] {
         qp->leave();
         scan(qp->core).remove(*qp);
     });
-    const bool all_passed = hardware_.cores.synchronize_with(cores_used_);
-    qp->show(abi::qp_status::exists, false);
+    const bool all_passed = device_context_.cores.synchronize_with(cores_used_);
+    qp->set_status(abi::qp_status::exists, false);
     qp->group->qps.erase(qp.get());
     for (SharedQueue* const queue : shared_queues(*qp)) --queue->users;
     --qp->pd->users;
-    if (!all_passed) hardware_.backend.outlast_stall(qp);
+    if (!all_passed) device_context_.backend.outlast_stall(qp);
     return {};
 }
 
-Result<> Client::attach(u32 handle, const Gid& group) {
+Result<> Context::attach(u32 handle, const Gid& group) {
     PVROCE_LET(qp, qps.get(handle));
     if (qp->type != abi::QpType::ud) return fail(Cause::bad_argument, "only a UD QP can join a multicast group");
     if (!group.is_multicast()) return fail(Cause::bad_argument, "{} is not a multicast address", group.text());
     if (std::ranges::count(qp->multicast_groups, group) != 0) return {};
-    PVROCE_TRY(hardware_.backend.attach(*qp, group));
+    PVROCE_TRY(device_context_.backend.attach(*qp, group));
     qp->multicast_groups.push_back(group);
     return {};
 }
 
-Result<> Client::detach(u32 handle, const Gid& group) {
+Result<> Context::detach(u32 handle, const Gid& group) {
     PVROCE_LET(qp, qps.get(handle));
     if (std::erase(qp->multicast_groups, group) == 0) {
         return fail(Cause::bad_argument, "the QP is not in the group {}", group.text());
     }
-    return hardware_.backend.detach(*qp, group);
+    return device_context_.backend.detach(*qp, group);
 }
 
 }  // namespace pvroce::rm

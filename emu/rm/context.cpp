@@ -1,5 +1,5 @@
 // A client's life, and its objects other than QPs.
-#include "emu/rm/client.hpp"
+#include "emu/rm/context.hpp"
 
 #include "emu/base/log.hpp"
 #include "emu/rm/poller.hpp"
@@ -9,7 +9,7 @@ namespace {
 
 template <class Queue>
 Result<> charge_queue(Budget& budget, Queue& queue) {
-    PVROCE_LET(charge, budget.charge(sizeof(Queue) + sizeof(Group) + queue.memory.pages().size_bytes()));
+    PVROCE_LET(charge, budget.charge(sizeof(Queue) + sizeof(AffinityGroup) + queue.memory.pages().size_bytes()));
     queue.charge = std::move(charge);
     return {};
 }
@@ -36,42 +36,42 @@ u32 next_serial() {
 
 }  // namespace
 
-Client::Client(Hardware hardware, ClientSetup setup)
-    : hardware_{hardware},
+Context::Context(DeviceContext device_context, ContextSetup setup)
+    : device_context_{device_context},
       setup_{std::move(setup)},
       budget_{setup_.quota.memory},
       serial_{next_serial()},
-      scans_(hardware.cores.count()) {
-    hardware_.cores.add_client(*this);
-    if (const Poller* const poller = hardware_.backend.poller()) use_core(poller->core);
+      scans_(device_context.cores.count()) {
+    device_context_.cores.add_client(*this);
+    if (const Poller* const poller = device_context_.backend.poller()) use_core(poller->core);
     ++device().counters.clients;
 }
 
-Client::~Client() {
-    hardware_.cores.remove_client(*this);
+Context::~Context() {
+    device_context_.cores.remove_client(*this);
     const auto each_core = [this](const auto& visit) {
         for (CoreSet rest = cores_used_; rest != 0; rest &= rest - 1) visit(static_cast<u32>(std::countr_zero(rest)));
     };
-    each_core([this](u32 core) { hardware_.cores.unwatch(*this, core); });
+    each_core([this](u32 core) { device_context_.cores.unwatch(*this, core); });
     std::vector<std::unique_ptr<Qp>> withdrawn;
     for (Qp* const qp : qps.all()) withdrawn.push_back(withdraw(*qp));
     each_core([&](u32 core) {
-        hardware_.cores.run_on(core, [&withdrawn, core] {
+        device_context_.cores.run_on(core, [&withdrawn, core] {
             for (const auto& qp : withdrawn) {
                 if (qp->core == core) qp->leave();
             }
         });
     });
     // Only now, so that a peer meets silence rather than an access error.
-    for (Region* const window : windows.all()) hardware_.backend.withdraw_region(*window);
+    for (Region* const window : windows.all()) device_context_.backend.withdraw_region(*window);
     const std::vector<Region*> regions = mrs.all();
-    for (Region* const mr : regions) hardware_.backend.withdraw_region(*mr);
-    if (!hardware_.cores.synchronize_with(cores_used_)) {
-        for (auto& qp : withdrawn) hardware_.backend.outlast_stall(qp);
+    for (Region* const mr : regions) device_context_.backend.withdraw_region(*mr);
+    if (!device_context_.cores.synchronize_with(cores_used_)) {
+        for (auto& qp : withdrawn) device_context_.backend.outlast_stall(qp);
         for (Handles<Region>* const kind : {&windows, &mrs}) {
             for (const Region* const found : kind->all()) {
                 std::unique_ptr<Region> region = kind->remove(found->handle);
-                hardware_.backend.outlast_stall(region);
+                device_context_.backend.outlast_stall(region);
             }
         }
     }
@@ -81,13 +81,13 @@ Client::~Client() {
     --counters.clients;
 }
 
-void Client::use_core(u32 core) {
+void Context::use_core(u32 core) {
     if ((cores_used_ >> core & 1) != 0) return;
     cores_used_ |= 1U << core;
-    hardware_.cores.watch(*this, core);
+    device_context_.cores.watch(*this, core);
 }
 
-void Client::answer_doorbells(u32 core) const {
+void Context::answer_doorbells(u32 core) const {
     doorbells(core).drain([this, core](u32 handle) {
         Qp* const qp = qps.find(handle);
         // A doorbell can outlive its QP.
@@ -101,37 +101,37 @@ void Client::answer_doorbells(u32 core) const {
     });
 }
 
-void Client::report(Qpn qpn, const Fault& fault) const {
-    device().counters.count(fault.cause);
-    if (diag::counting && !info(fault.cause).explanation.empty() &&
-        (!is_routine(fault.cause) || log::enabled(log::Level::debug)))
-        explain(qpn, fault);
+void Context::report(Qpn qpn, const QpError& error) const {
+    device().counters.count(error.cause);
+    if (diag::counting && !info(error.cause).explanation.empty() &&
+        (!is_routine(error.cause) || log::enabled(log::Level::debug)))
+        explain(qpn, error);
 }
 
-Result<> Client::permit(diag::Call call, Qpn qpn) const {
+Result<> Context::permit(diag::Call call, Qpn qpn) const {
     diag::Injector* const injector = device().injector;
-    if (injector == nullptr || qpn == Qpn::gsi || !injector->refuses(party(qpn), call)) return {};
+    if (injector == nullptr || qpn == Qpn::gsi || !injector->refuses(endpoint(qpn), call)) return {};
     return fail(Cause::injected, "a call was refused on purpose, as --fault or `pvroce fault` asked");
 }
 
-Result<u32> Client::create_pd() {
+Result<u32> Context::create_pd() {
     PVROCE_TRY(permit(diag::Call::alloc_pd));
     PVROCE_LET(pd, pds.add([this](u32 handle) -> Result<std::unique_ptr<Pd>> {
         auto made = std::make_unique<Pd>(Pd{{handle}});
-        PVROCE_TRY(hardware_.backend.add_pd(*made));
+        PVROCE_TRY(device_context_.backend.add_pd(*made));
         return made;
     }));
     return pd->handle;
 }
 
-Result<> Client::destroy_pd(u32 handle) {
+Result<> Context::destroy_pd(u32 handle) {
     PVROCE_LET(pd, pds.get(handle));
     if (pd->users != 0) return fail(Cause::object_in_use, "the PD still has {} MRs, windows, QPs or SRQs", pd->users);
     pds.remove(handle);
     return {};
 }
 
-Result<> Client::adopt(u32 pd_handle, Region& region) {
+Result<> Context::adopt(u32 pd_handle, Region& region) {
     PVROCE_TRY(permit(region.is_window() ? diag::Call::alloc_mw : diag::Call::reg_mr));
     PVROCE_LET(pd, pds.get(pd_handle));
     PVROCE_LET(charge, budget_.charge(sizeof(Region) + region.layout.footprint()));
@@ -140,12 +140,12 @@ Result<> Client::adopt(u32 pd_handle, Region& region) {
     return {};
 }
 
-Result<const Region*> Client::add_region(u32 pd_handle, std::unique_ptr<Region> region) {
+Result<const Region*> Context::add_region(u32 pd_handle, std::unique_ptr<Region> region) {
     PVROCE_TRY(adopt(pd_handle, *region));
     const bool is_window = region->is_window();
     PVROCE_LET(added, (is_window ? windows : mrs).add([&](u32 handle) -> Result<std::unique_ptr<Region>> {
         region->handle = handle;
-        PVROCE_TRY(hardware_.backend.add_region(*region));
+        PVROCE_TRY(device_context_.backend.add_region(*region));
         return std::move(region);
     }));
     ++added->domain().users;
@@ -153,29 +153,30 @@ Result<const Region*> Client::add_region(u32 pd_handle, std::unique_ptr<Region> 
     return added;
 }
 
-Result<const Region*> Client::replace_mr(u32 handle, u32 pd_handle, std::unique_ptr<Region> region) {
+Result<const Region*> Context::replace_mr(u32 handle, u32 pd_handle, std::unique_ptr<Region> region) {
     PVROCE_LET(old, unbound_region(mrs, handle));
     PVROCE_TRY(adopt(pd_handle, *region));
     region->handle = handle;
-    PVROCE_TRY(hardware_.backend.replace_region(*old, *region));
+    PVROCE_TRY(device_context_.backend.replace_region(*old, *region));
     --old->domain().users;
     ++region->domain().users;
     std::unique_ptr<Region> replaced = mrs.replace(handle, std::move(region));
-    if (!hardware_.cores.synchronize_with(cores_used_)) hardware_.backend.outlast_stall(replaced);
+    if (!device_context_.cores.synchronize_with(cores_used_)) device_context_.backend.outlast_stall(replaced);
     return mrs.find(handle);
 }
 
-Result<> Client::destroy_region(Handles<Region>& regions, u32 handle) {
+Result<> Context::destroy_region(Handles<Region>& regions, u32 handle) {
     PVROCE_LET(region, unbound_region(regions, handle));
-    hardware_.backend.withdraw_region(*region);
-    const bool all_passed = hardware_.cores.synchronize_with(cores_used_);
+    device_context_.backend.withdraw_region(*region);
+    const bool all_passed = device_context_.cores.synchronize_with(cores_used_);
     --region->domain().users;
     if (!region->is_window()) --device().counters.mrs;
-    if (std::unique_ptr<Region> removed = regions.remove(handle); !all_passed) hardware_.backend.outlast_stall(removed);
+    if (std::unique_ptr<Region> removed = regions.remove(handle); !all_passed)
+        device_context_.backend.outlast_stall(removed);
     return {};
 }
 
-Result<u32> Client::add_cq(std::unique_ptr<Cq> cq, const SignalWord& arm_word) {
+Result<u32> Context::add_cq(std::unique_ptr<Cq> cq, const SignalWord& arm_word) {
     PVROCE_TRY(permit(diag::Call::create_cq));
     PVROCE_TRY(charge_queue(budget_, *cq));
     PVROCE_LET(added, cqs.add([&](u32 handle) -> Result<std::unique_ptr<Cq>> {
@@ -183,14 +184,14 @@ Result<u32> Client::add_cq(std::unique_ptr<Cq> cq, const SignalWord& arm_word) {
         cq->events = &events();
         cq->arm = &arm_word(handle, cq->memory.header());
         cq->arm->store(0);
-        PVROCE_TRY(hardware_.backend.add_cq(*cq));
+        PVROCE_TRY(device_context_.backend.add_cq(*cq));
         return std::move(cq);
     }));
     ++device().counters.cqs;
     return added->handle;
 }
 
-Result<> Client::resize_cq(u32 handle, Cq& replacement, u32 entries) {
+Result<> Context::resize_cq(u32 handle, Cq& replacement, u32 entries) {
     PVROCE_LET(cq, cqs.get(handle));
     PVROCE_TRY(charge_queue(budget_, replacement));
     // Programs expect work that they posted just before to have completed, which locally takes two turns.
@@ -222,27 +223,27 @@ Result<> Client::resize_cq(u32 handle, Cq& replacement, u32 entries) {
     return {};
 }
 
-Result<> Client::destroy_cq(u32 handle) {
+Result<> Context::destroy_cq(u32 handle) {
     PVROCE_TRY(remove_queue(cqs, handle));
     --device().counters.cqs;
     return {};
 }
 
-Result<u32> Client::add_srq(u32 pd_handle, std::unique_ptr<Srq> srq) {
+Result<u32> Context::add_srq(u32 pd_handle, std::unique_ptr<Srq> srq) {
     PVROCE_LET(pd, pds.get(pd_handle));
     PVROCE_TRY(permit(diag::Call::create_srq));
     PVROCE_TRY(charge_queue(budget_, *srq));
     PVROCE_LET(added, srqs.add([&](u32 handle) -> Result<std::unique_ptr<Srq>> {
         srq->handle = handle;
         srq->pd = pd;
-        PVROCE_TRY(hardware_.backend.add_srq(*srq));
+        PVROCE_TRY(device_context_.backend.add_srq(*srq));
         return std::move(srq);
     }));
     ++pd->users;
     return added->handle;
 }
 
-Result<> Client::resize_srq(u32 handle, Srq& replacement) {
+Result<> Context::resize_srq(u32 handle, Srq& replacement) {
     PVROCE_LET(srq, srqs.get(handle));
     PVROCE_TRY(charge_queue(budget_, replacement));
     const queue::WorkQueue& fresh = replacement.queue;
@@ -259,18 +260,18 @@ Result<> Client::resize_srq(u32 handle, Srq& replacement) {
     return {};
 }
 
-Result<> Client::destroy_srq(u32 handle) {
+Result<> Context::destroy_srq(u32 handle) {
     PVROCE_LET(srq, remove_queue(srqs, handle));
     --srq->pd->users;
     return {};
 }
 
-void Client::with_queue(const SharedQueue& queue, const std::function<void()>& work) const {
+void Context::with_queue(const SharedQueue& queue, const std::function<void()>& work) const {
     if (queue.users == 0) return work();
-    hardware_.cores.run_on(queue.group->core, work);
+    device_context_.cores.run_on(queue.group->core, work);
 }
 
-void Client::lose(const mem::RamRegion& region) {
+void Context::lose(const mem::RamRegion& region) {
     const auto lost = [&region](const SharedQueue* queue) { return queue != nullptr && queue->memory.lies_in(region); };
     for (Cq* const cq : cqs.all()) {
         if (!lost(cq)) continue;
@@ -279,7 +280,7 @@ void Client::lose(const mem::RamRegion& region) {
     }
     for (Qp* const qp : qps.all()) {
         if (!qp->memory.lies_in(region) && !lost(qp->send_cq) && !lost(qp->recv_cq) && !lost(qp->srq)) continue;
-        hardware_.cores.run_on(qp->core, [qp] { qp->fail({Cause::ring_unmapped}); });
+        device_context_.cores.run_on(qp->core, [qp] { qp->fail({Cause::ring_unmapped}); });
     }
 }
 

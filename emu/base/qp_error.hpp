@@ -40,14 +40,14 @@ enum class Hint : std::uint8_t {
 // The request that failed.
 enum class Work : std::uint8_t { none, send, write, read, atomic, receive, peers_write, peers_read, peers_atomic };
 
-struct [[nodiscard]] Fault {
+struct [[nodiscard]] QpError {
     Cause cause = Cause::none;
     std::array<std::uint64_t, 4> values{};
     Hint hint = Hint::none;
     Work work = Work::none;
 
     explicit operator bool() const { return cause != Cause::none; }
-    Fault during(Work failed) const { return {cause, values, hint, failed}; }
+    QpError during(Work failed) const { return {cause, values, hint, failed}; }
 };
 
 }  // namespace pvroce
