@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "client/descriptor.hpp"
-#include "emu/abi/host.hpp"
+#include "emu/abi/host/protocol.hpp"
 #include "emu/base/unix_socket.hpp"
 
 namespace pvroce::client {

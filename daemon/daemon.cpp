@@ -9,7 +9,7 @@
 #include "daemon/admin/telemetry.hpp"
 #include "daemon/bridge/tap.hpp"
 #include "daemon/workers.hpp"
-#include "emu/abi/host.hpp"
+#include "emu/abi/host/protocol.hpp"
 #include "emu/base/log.hpp"
 #include "emu/base/stop_signals.hpp"
 #include "emu/net/interface.hpp"

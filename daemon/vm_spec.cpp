@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-#include "emu/abi/host.hpp"
+#include "emu/abi/host/protocol.hpp"
 #include "emu/base/fail.hpp"
 #include "emu/base/text.hpp"
 

@@ -3,7 +3,7 @@
 
 #include <mutex>
 
-#include "emu/abi/capture.hpp"
+#include "emu/abi/host/capture.hpp"
 #include "emu/base/mapping.hpp"
 #include "emu/base/published.hpp"
 #include "emu/diag/fault_rule.hpp"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "apps/pvroce/pcapng.hpp"
-#include "emu/abi/capture.hpp"
+#include "emu/abi/host/capture.hpp"
 #include "emu/base/mapping.hpp"
 
 namespace pvroce::apps {

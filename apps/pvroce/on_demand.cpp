@@ -8,7 +8,7 @@
 #include <fstream>
 #include <thread>
 
-#include "emu/abi/host.hpp"
+#include "emu/abi/host/protocol.hpp"
 #include "emu/base/fail.hpp"
 #include "emu/base/unix_socket.hpp"
 

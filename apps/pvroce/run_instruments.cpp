@@ -4,7 +4,7 @@
 
 #include <csignal>
 
-#include "emu/abi/runs.hpp"
+#include "emu/abi/host/runs.hpp"
 #include "emu/base/fail.hpp"
 
 namespace pvroce::apps {

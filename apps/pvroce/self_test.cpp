@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "apps/pvroce/commands.hpp"
-#include "emu/abi/host.hpp"
+#include "emu/abi/host/protocol.hpp"
 #include "emu/base/fail.hpp"
 
 namespace pvroce::apps {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "client/memory/page_calls.hpp"
-#include "emu/abi/host.hpp"
+#include "emu/abi/host/protocol.hpp"
 
 namespace pvroce::client {
 

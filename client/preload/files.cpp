@@ -12,7 +12,7 @@
 #include "client/entry.hpp"
 #include "client/preload/kernel.hpp"
 #include "client/preload/rdma_cm.hpp"
-#include "emu/abi/host.hpp"
+#include "emu/abi/host/protocol.hpp"
 #include "emu/base/runtime_dir.hpp"
 
 namespace pvroce::client {

@@ -11,7 +11,7 @@
 #include "client/link.hpp"
 #include "client/verbs/guard_mapping.hpp"
 #include "client/verbs/unmapped_pages.hpp"
-#include "emu/abi/work.hpp"
+#include "emu/abi/pvrdma/work.hpp"
 #include "emu/base/mapping.hpp"
 
 // verbs.h hides these functions behind macros.

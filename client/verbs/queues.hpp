@@ -5,7 +5,7 @@
 
 #include "client/verbs/context.hpp"
 #include "emu/abi/driver_ring.hpp"
-#include "emu/abi/work.hpp"
+#include "emu/abi/pvrdma/work.hpp"
 
 namespace pvroce::client {
 

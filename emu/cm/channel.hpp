@@ -7,8 +7,8 @@
 #include <map>
 #include <set>
 
+#include "emu/abi/host/runs.hpp"
 #include "emu/abi/limits.hpp"
-#include "emu/abi/runs.hpp"
 #include "emu/base/event_pipe.hpp"
 
 namespace pvroce::cm {

@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "emu/abi/runs.hpp"
+#include "emu/abi/host/runs.hpp"
 #include "emu/base/spin_lock.hpp"
 #include "emu/wire/mad.hpp"
 #include "emu/wire/packet.hpp"

@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "emu/abi/capture.hpp"
+#include "emu/abi/host/capture.hpp"
 #include "emu/diag/fault_rule.hpp"
 
 namespace pvroce::diag {

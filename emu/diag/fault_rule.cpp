@@ -1,6 +1,6 @@
 #include "emu/diag/fault_rule.hpp"
 
-#include "emu/abi/capture.hpp"
+#include "emu/abi/host/capture.hpp"
 #include "emu/wire/packet.hpp"
 
 namespace pvroce::diag {

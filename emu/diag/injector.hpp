@@ -3,8 +3,8 @@
 
 #include <string_view>
 
-#include "emu/abi/runs.hpp"
-#include "emu/abi/work.hpp"
+#include "emu/abi/host/runs.hpp"
+#include "emu/abi/pvrdma/work.hpp"
 #include "emu/wire/opcode.hpp"
 
 namespace pvroce::diag {

@@ -1,7 +1,7 @@
 // The shared memory that holds one host client's doorbells and rings.
 #pragma once
 
-#include "emu/abi/host.hpp"
+#include "emu/abi/host/protocol.hpp"
 #include "emu/pvrdma/verbs.hpp"
 
 namespace pvroce::host {

@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "emu/abi/host.hpp"
+#include "emu/abi/host/protocol.hpp"
 #include "emu/base/fd.hpp"
 
 namespace pvroce::host {

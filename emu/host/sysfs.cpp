@@ -4,7 +4,7 @@
 
 #include <fstream>
 
-#include "emu/abi/device.hpp"
+#include "emu/abi/pvrdma/device.hpp"
 
 namespace pvroce::host {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <infiniband/verbs.h>
 
-#include "emu/abi/device.hpp"
-#include "emu/abi/verbs.hpp"
+#include "emu/abi/pvrdma/device.hpp"
+#include "emu/abi/pvrdma/verbs.hpp"
 #include "emu/base/fail.hpp"
 #include "emu/offload/holdings.hpp"
 

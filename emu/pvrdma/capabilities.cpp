@@ -2,7 +2,7 @@
 
 #include <infiniband/verbs.h>
 
-#include "emu/abi/commands.hpp"
+#include "emu/abi/pvrdma/commands.hpp"
 
 namespace pvroce::pvrdma {
 

@@ -1,8 +1,8 @@
 // What a device tells its drivers about itself.
 #pragma once
 
-#include "emu/abi/device.hpp"
-#include "emu/abi/verbs.hpp"
+#include "emu/abi/pvrdma/device.hpp"
+#include "emu/abi/pvrdma/verbs.hpp"
 #include "emu/rm/device.hpp"
 #include "emu/rm/quota.hpp"
 

@@ -1,7 +1,7 @@
 // Each command by the verb that programs know it as.
 #pragma once
 
-#include "emu/abi/host.hpp"
+#include "emu/abi/host/protocol.hpp"
 
 namespace pvroce::pvrdma {
 

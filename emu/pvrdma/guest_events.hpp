@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "emu/abi/device.hpp"
+#include "emu/abi/pvrdma/device.hpp"
 #include "emu/base/combining_mutex.hpp"
 #include "emu/diag/counters.hpp"
 #include "emu/rm/queues.hpp"

@@ -1,7 +1,7 @@
 // The commands that both doors share.
 #pragma once
 
-#include "emu/abi/commands.hpp"
+#include "emu/abi/pvrdma/commands.hpp"
 #include "emu/rm/context.hpp"
 
 namespace pvroce::pvrdma {

@@ -1,7 +1,7 @@
 // Shows one core's progress to clients, touching each shared index once a turn.
 #pragma once
 
-#include "emu/abi/doorbell.hpp"
+#include "emu/abi/host/doorbell.hpp"
 #include "emu/queue/cq.hpp"
 #include "emu/queue/work_queue.hpp"
 

@@ -1,7 +1,7 @@
 // A completion queue as the data path sees it, and the events that lead from it to its client.
 #pragma once
 
-#include "emu/abi/verbs.hpp"
+#include "emu/abi/pvrdma/verbs.hpp"
 #include "emu/queue/shared_ring.hpp"
 
 namespace pvroce::queue {

@@ -1,8 +1,8 @@
 // A device's keys, and the checks that every access to client memory passes.
 #pragma once
 
-#include "emu/abi/verbs.hpp"
-#include "emu/abi/work.hpp"
+#include "emu/abi/pvrdma/verbs.hpp"
+#include "emu/abi/pvrdma/work.hpp"
 #include "emu/base/qp_error.hpp"
 #include "emu/base/table.hpp"
 #include "emu/mem/copier.hpp"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "emu/abi/limits.hpp"
-#include "emu/abi/work.hpp"
+#include "emu/abi/pvrdma/work.hpp"
 #include "emu/queue/shared_ring.hpp"
 
 namespace pvroce::queue {

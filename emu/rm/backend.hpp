@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "emu/abi/device.hpp"
+#include "emu/abi/pvrdma/device.hpp"
 #include "emu/base/address.hpp"
 #include "emu/base/fail.hpp"
 #include "emu/mem/shared_ram.hpp"

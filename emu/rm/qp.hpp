@@ -1,7 +1,7 @@
 // The part of a queue pair that every back end has.
 #pragma once
 
-#include "emu/abi/doorbell.hpp"
+#include "emu/abi/host/doorbell.hpp"
 #include "emu/rm/gid_table.hpp"
 #include "emu/rm/queues.hpp"
 

@@ -3,7 +3,7 @@
 
 #include <unordered_set>
 
-#include "emu/abi/verbs.hpp"
+#include "emu/abi/pvrdma/verbs.hpp"
 #include "emu/mem/ring_memory.hpp"
 #include "emu/queue/cq.hpp"
 #include "emu/queue/work_queue.hpp"

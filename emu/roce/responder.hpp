@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "emu/abi/verbs.hpp"
+#include "emu/abi/pvrdma/verbs.hpp"
 #include "emu/mem/copier.hpp"
 #include "emu/mem/layout.hpp"
 #include "emu/queue/work_queue.hpp"

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "emu/abi/doorbell.hpp"
+#include "emu/abi/host/doorbell.hpp"
 #include "emu/base/mapping.hpp"
 
 namespace pvroce::test {

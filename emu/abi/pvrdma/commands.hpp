@@ -1,7 +1,7 @@
 // PVRDMA commands. Each body follows a Request header, and its Reply follows a Response header.
 #pragma once
 
-#include "emu/abi/verbs.hpp"
+#include "emu/abi/pvrdma/verbs.hpp"
 
 namespace pvroce::abi {
 

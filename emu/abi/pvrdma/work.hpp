@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "emu/abi/verbs.hpp"
+#include "emu/abi/pvrdma/verbs.hpp"
 
 namespace pvroce::abi {
 

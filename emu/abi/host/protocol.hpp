@@ -5,10 +5,10 @@
 #include <linux/futex.h>
 #include <pthread.h>
 
-#include "emu/abi/commands.hpp"
-#include "emu/abi/device.hpp"
-#include "emu/abi/doorbell.hpp"
-#include "emu/abi/runs.hpp"
+#include "emu/abi/host/doorbell.hpp"
+#include "emu/abi/host/runs.hpp"
+#include "emu/abi/pvrdma/commands.hpp"
+#include "emu/abi/pvrdma/device.hpp"
 
 namespace pvroce::abi::host {
 
