@@ -12,7 +12,8 @@ constexpr std::array hints{
 
 std::string access_names(std::uint64_t flags) {
     std::string text;
-    for (const char* const name : {"LOCAL_WRITE", "REMOTE_WRITE", "REMOTE_READ", "REMOTE_ATOMIC", "MW_BIND"}) {
+    for (const char* const name : {"LOCAL_WRITE", "REMOTE_WRITE", "REMOTE_READ", "REMOTE_ATOMIC", "MW_BIND",
+                                   "ZERO_BASED", "ON_DEMAND", "HUGETLB", "FLUSH_GLOBAL", "FLUSH_PERSISTENT"}) {
         if ((flags & 1) != 0) text += fmt::format("{}IBV_ACCESS_{}", text.empty() ? "" : " and ", name);
         flags >>= 1;
     }
@@ -27,8 +28,19 @@ std::string_view qp_state_name(std::uint64_t state) {
 }
 
 std::string explain(const QpError& error) {
-    constexpr std::array works{"",          "a SEND",           "a WRITE",         "a READ",           "an atomic",
-                               "a receive", "the peer's WRITE", "the peer's READ", "the peer's atomic"};
+    constexpr std::array works{"",
+                               "a SEND",
+                               "a WRITE",
+                               "a READ",
+                               "an atomic",
+                               "a receive",
+                               "the peer's WRITE",
+                               "the peer's READ",
+                               "the peer's atomic",
+                               "a FLUSH",
+                               "an ATOMIC WRITE",
+                               "the peer's FLUSH",
+                               "the peer's ATOMIC WRITE"};
     const std::string opening =
         error.work == Work::none ? "" : fmt::format("{} failed: ", works.at(static_cast<std::size_t>(error.work)));
     const std::string text =

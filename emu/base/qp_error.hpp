@@ -38,7 +38,21 @@ enum class Hint : std::uint8_t {
 };
 
 // The request that failed.
-enum class Work : std::uint8_t { none, send, write, read, atomic, receive, peers_write, peers_read, peers_atomic };
+enum class Work : std::uint8_t {
+    none,
+    send,
+    write,
+    read,
+    atomic,
+    receive,
+    peers_write,
+    peers_read,
+    peers_atomic,
+    flush,
+    atomic_write,
+    peers_flush,
+    peers_atomic_write
+};
 
 struct [[nodiscard]] QpError {
     Cause cause = Cause::none;

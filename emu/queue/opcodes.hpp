@@ -87,6 +87,8 @@ inline constexpr auto opcodes = [] {
         {PVRDMA_WR_LOCAL_INV,            PVRDMA_WC_LOCAL_INV,   O::local_invalidate, Word::none,       Sges::unused,  on::connected, 0,                     false, Work::none,         {},              {7, 6, 7}},
         {PVRDMA_WR_FAST_REG_MR,          PVRDMA_WC_FAST_REG_MR, O::fast_register,    Word::none,       Sges::unused,  on::connected, 0,                     false, Work::none,         {},              {no_verb, no_verb, no_verb}},
         {PVRDMA_WR_BIND_MW,              PVRDMA_WC_BIND_MW,     O::bind_window,      Word::none,       Sges::unused,  on::connected, 0,                     false, Work::none,         {},              {8, 5, 8}},
+        {abi::wr_flush,                  abi::wc_flush,         O::flush,            Word::none,       Sges::unused,  on::rc,        0,                     true,  Work::flush,        {.only = 28},    {14, 8, 11}},
+        {abi::wr_atomic_write,           abi::wc_atomic_write,  O::atomic_write,     Word::none,       Sges::unused,  on::rc,        access::remote_write,  true,  Work::atomic_write, {.only = 29},    {15, 9, 12}},
     });
     // clang-format on
 }();

@@ -53,6 +53,9 @@ inline constexpr u32 remote_atomic = 1U << 3;
 inline constexpr u32 bind_window = 1U << 4;
 inline constexpr u32 zero_based = 1U << 5;
 inline constexpr u32 on_demand = 1U << 6;
+// Host only: an MR allows a FLUSH to global visibility, or to persistence.
+inline constexpr u32 flush_global = 1U << 8;
+inline constexpr u32 flush_persistent = 1U << 9;
 inline constexpr u32 remote = remote_write | remote_read | remote_atomic;
 }  // namespace access
 

@@ -39,6 +39,25 @@ struct WindowBinding {
 };
 static_assert(sizeof(WindowBinding) <= sizeof(SendWqe::wr));
 
+// Host only: the WQE and CQE opcodes of FLUSH and ATOMIC WRITE, which PVRDMA lacks.
+inline constexpr u8 wr_flush = PVRDMA_WR_ERROR + 1;
+inline constexpr u8 wr_atomic_write = PVRDMA_WR_ERROR + 2;
+inline constexpr u8 wc_flush = PVRDMA_WC_MASKED_FETCH_ADD + 1;
+inline constexpr u8 wc_atomic_write = PVRDMA_WC_MASKED_FETCH_ADD + 2;
+
+// Host only: stands in the `wr` union of a FLUSH or an ATOMIC WRITE. It starts as `wr.rdma` does.
+struct RemoteOperands {
+    u64 address;
+    Key rkey;
+    // These three are a FLUSH's. The last two are as ibv_placement_type and ibv_selectivity_level.
+    u32 length;
+    u8 placement;
+    u8 selectivity;
+    // The bytes that an ATOMIC WRITE stores.
+    std::array<u8, 8> data;
+};
+static_assert(sizeof(RemoteOperands) <= sizeof(SendWqe::wr));
+
 inline constexpr u32 grh_size = 40;
 
 // Where a key stands in its device's table: the bits above its tag byte, and below its generation.
