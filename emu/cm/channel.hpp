@@ -13,39 +13,23 @@
 
 namespace pvroce::cm {
 
-// The values of librdmacm's rdma_cm_event_type.
-enum class CmEventType : u32 {
-    address_resolved,
-    address_error,
-    route_resolved,
-    route_error,
-    connect_request,
-    connect_response,
-    connect_error,
-    unreachable,
-    rejected,
-    established,
-    disconnected,
-    multicast_join = 12,
-    timewait_exit = 15,
-};
-
 struct CmEvent {
     // The id that has to acknowledge it, which for a connection request is the listener.
     u32 owner = 0;
+    // Zero unless the event is of a multicast group.
     u32 membership = 0;
     rdma_ucm_event_resp body{};
 };
 
 class CmChannel {
 public:
-    CmChannel(u32 channel_handle, pid_t process, const abi::Runs& under, std::shared_ptr<EventPipe> pipe)
-        : handle{channel_handle}, pid{process}, runs{under}, pipe_{std::move(pipe)} {}
+    CmChannel(u32 channel_handle, pid_t process, const abi::Runs& scopes, std::shared_ptr<EventPipe> pipe)
+        : handle{channel_handle}, pid{process}, runs{scopes}, pipe_{std::move(pipe)} {}
 
     [[nodiscard]] std::size_t pending() const { return events_.size(); }
 
     void push(const CmEvent& event) {
-        // Within this limit the pipe loses none.
+        // The pipe carries each event's number to the program, and beyond this limit it would lose some.
         if (pending() >= EventPipe::most_unread) return;
         events_.emplace(++last_number_, event);
         by_owner_.emplace(event.owner, last_number_);
@@ -78,7 +62,9 @@ public:
 
     const u32 handle;
     const pid_t pid;
+    // The `pvroce run` commands that the process is under.
     const abi::Runs runs;
+    // The handles of its ids.
     std::set<u32> ids;
 
 private:
@@ -91,6 +77,7 @@ private:
     }
 
     std::shared_ptr<EventPipe> pipe_;
+    // By number.
     std::map<u64, CmEvent> events_;
     // Each event's owner and number.
     std::set<std::pair<u32, u64>> by_owner_;

@@ -1,4 +1,5 @@
-// Which `pvroce run` each CM MAD belongs to. They all pass through the daemon's own QP 1.
+// Which `pvroce run` each CM MAD belongs to, so that the run's faults and captures can cover it. The QP cannot tell,
+// because every program's MADs pass through the daemon's own QP 1.
 #pragma once
 
 #include <map>
@@ -16,7 +17,7 @@ class MadOwners {
 public:
     static constexpr u64 listener(u64 service) { return u64{1} << 63 | service; }
 
-    // `key` is a communication id, or a listener().
+    // `key` is a local communication id, or what listener() makes of a service id.
     void add(u64 key, const abi::Runs& runs) {
         const std::lock_guard lock{lock_};
         if (!runs.empty()) owners_[key] = runs;

@@ -1,3 +1,3 @@
 cm_sources = files(
-  'binding.cpp', 'commands.cpp', 'ids.cpp', 'receiving.cpp', 'sending.cpp',
+  'attributes.cpp', 'id_table.cpp', 'messages.cpp', 'port_space.cpp', 'protocol.cpp', 'ucma.cpp',
 )
