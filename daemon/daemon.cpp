@@ -12,7 +12,7 @@
 #include "emu/abi/host/protocol.hpp"
 #include "emu/base/log.hpp"
 #include "emu/base/stop_signals.hpp"
-#include "emu/net/interface.hpp"
+#include "emu/net/network.hpp"
 
 namespace pvroce::daemon {
 namespace {
@@ -39,9 +39,10 @@ Mac host_mac(const DaemonOptions& options, const pmd::Uplink* uplink) {
 
 class Daemon {
 public:
-    Daemon(Services& services, const DaemonOptions& options)
+    Daemon(Services& services, const DaemonOptions& options, net::Network network)
         : services_{services},
           options_{options},
+          network_{std::move(network)},
           host_{*services.plane, std::string{abi::host::device_name}, host_mac(options, services.plane->uplink()),
                 wire::largest_path_mtu, options.tap.empty() && options.netdev.empty()},
           monitor_{*services.loop, services.bridge, services.plane->uplink(), [this] { follow_link(); }},
@@ -85,7 +86,7 @@ private:
         if (!options_.tap.empty()) {
             if (uplink != nullptr) PVROCE_TRY(uplink->listen_to_all());
             PVROCE_LET(tap, Tap::create({options_.tap, options_.tap_vlan, uplink != nullptr ? uplink->mtu.load() : 0},
-                                        *services_.loop, services_.bridge, host_.device()));
+                                        network_, *services_.loop, services_.bridge, host_.device()));
             tap_ = std::move(tap);
         }
         const host::Companion companion{tap_ ? options_.tap : options_.netdev, options_.tap_vlan, uplink != nullptr};
@@ -99,8 +100,7 @@ private:
 
     void follow_link() {
         if (!door_) return;
-        const auto tap =
-            tap_ && services_.plane->uplink() != nullptr ? net::Interface::find(options_.tap) : std::nullopt;
+        const auto tap = tap_ && services_.plane->uplink() != nullptr ? network_.find(options_.tap) : std::nullopt;
         monitor_.apply(host_.device(), tap ? wire::path_mtu_for_link(tap->mtu) : wire::largest_path_mtu);
         door_->follow_port();
         for (const auto& vm : vms_.all()) vm->follow_link(monitor_);
@@ -121,6 +121,7 @@ private:
 
     Services& services_;
     const DaemonOptions& options_;
+    net::Network network_;
     ServedDevice host_;
     std::unique_ptr<Tap> tap_;
     std::unique_ptr<host::Server> door_;
@@ -143,9 +144,10 @@ Result<> run_daemon(const DaemonOptions& options) {
     PVROCE_LET(cores, pmd::start_eal(options.eal));
     PVROCE_LET(loop, EventLoop::create());
     PVROCE_LET(plane, pmd::DataPlane::start(cores, options.idle, options.netdev));
+    PVROCE_LET(network, net::Network::open());
     auto workers = make_arena(*loop);
     Services services{folder, std::move(loop), std::move(plane), std::move(workers), {}, {}, {}};
-    return Daemon{services, options}.serve(stop_signals);
+    return Daemon{services, options, std::move(network)}.serve(stop_signals);
 }
 
 }  // namespace pvroce::daemon

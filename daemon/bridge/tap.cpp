@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <linux/if_tun.h>
 #include <net/if.h>
-#include <net/if_arp.h>
 #include <sys/ioctl.h>
 #include <sys/uio.h>
 
@@ -12,13 +11,13 @@
 
 namespace pvroce::daemon {
 
-Result<std::unique_ptr<Tap>> Tap::create(const TapSetup& setup, EventLoop& loop, Bridge& bridge, rm::Device& device) {
+Result<std::unique_ptr<Tap>> Tap::create(const TapSetup& setup, const net::Network& network, EventLoop& loop,
+                                         Bridge& bridge, rm::Device& device) {
     const std::string& name = setup.name;
     if (name.size() >= IFNAMSIZ || name.find_first_of("%/: \t\n") != std::string::npos) {
         return fail(Cause::bad_argument, "'{}' cannot name a tap: use up to {} letters and digits", name, IFNAMSIZ - 1);
     }
-    const auto failure = [&name] {
-        const int code = errno;
+    const auto failure = [&name](int code) {
         const bool denied = code == EPERM || code == EACCES;
         return fail(
             Cause::system_error, "cannot set up the tap {}: {}{}", name, std::generic_category().message(code),
@@ -28,17 +27,8 @@ Result<std::unique_ptr<Tap>> Tap::create(const TapSetup& setup, EventLoop& loop,
     name.copy(request.ifr_name, name.size());
     request.ifr_flags = IFF_TAP | IFF_NO_PI;
     Fd fd{open("/dev/net/tun", O_RDWR | O_CLOEXEC | O_NONBLOCK)};
-    if (!fd || ioctl(fd.get(), TUNSETIFF, &request) != 0) return failure();
-
-    request.ifr_hwaddr.sa_family = ARPHRD_ETHER;
-    std::ranges::copy(device.mac.bytes, request.ifr_hwaddr.sa_data);
-    const Fd control{socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0)};
-    if (ioctl(fd.get(), SIOCSIFHWADDR, &request) != 0 || ioctl(control.get(), SIOCGIFFLAGS, &request) != 0)
-        return failure();
-    request.ifr_flags |= IFF_UP;
-    if (ioctl(control.get(), SIOCSIFFLAGS, &request) != 0) return failure();
-    request.ifr_mtu = static_cast<int>(setup.mtu);
-    if (setup.mtu != 0 && ioctl(control.get(), SIOCSIFMTU, &request) != 0) return failure();
+    if (!fd || ioctl(fd.get(), TUNSETIFF, &request) != 0) return failure(errno);
+    if (const Result<> up = network.bring_up(name, device.mac, setup.mtu); !up) return failure(up.error().code);
     return std::unique_ptr<Tap>{new Tap{std::move(fd), setup.vlan, loop, bridge, device}};
 }
 

@@ -3,6 +3,7 @@
 
 #include "daemon/bridge/bridge.hpp"
 #include "emu/base/event_loop.hpp"
+#include "emu/net/network.hpp"
 
 namespace pvroce::daemon {
 
@@ -16,8 +17,8 @@ struct TapSetup {
 
 class Tap final : public Bridge::Port {
 public:
-    static Result<std::unique_ptr<Tap>> create(const TapSetup& setup, EventLoop& loop, Bridge& bridge,
-                                               rm::Device& device);
+    static Result<std::unique_ptr<Tap>> create(const TapSetup& setup, const net::Network& network, EventLoop& loop,
+                                               Bridge& bridge, rm::Device& device);
 
     bool send(ConstBytes frame) override;
 

@@ -1,8 +1,6 @@
 #include "emu/host/addresses.hpp"
 
-#include <ifaddrs.h>
-#include <linux/rtnetlink.h>
-#include <net/if.h>
+#include <map>
 
 #include "emu/base/log.hpp"
 
@@ -11,54 +9,56 @@ namespace pvroce::host {
 Result<std::unique_ptr<Addresses>> Addresses::follow(EventLoop& loop, rm::DeviceContext device_context,
                                                      rm::GidClaims& claims, Companion companion) {
     PVROCE_LET(network, net::Network::open());
-    PVROCE_LET(announcements,
-               Fd::adopt(socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_ROUTE), "netlink"));
-    const sockaddr_nl groups{AF_NETLINK, 0, 0, RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR};
-    if (bind(announcements.get(), reinterpret_cast<const sockaddr*>(&groups), sizeof groups) != 0)
-        return system_failure("netlink");
-    return std::unique_ptr<Addresses>{new Addresses{loop, device_context, claims, std::move(companion),
-                                                    std::move(network), std::move(announcements)}};
+    PVROCE_LET(changes, net::ChangeMonitor::open());
+    return std::unique_ptr<Addresses>{
+        new Addresses{loop, device_context, claims, std::move(companion), std::move(network), std::move(changes)}};
 }
 
 Addresses::Addresses(EventLoop& loop, rm::DeviceContext device_context, rm::GidClaims& claims, Companion companion,
-                     net::Network network, Fd announcements)
+                     net::Network network, net::ChangeMonitor changes)
     : device_context_{device_context},
       claims_{claims},
       companion_{std::move(companion)},
       network_{std::move(network)},
-      announcements_{std::move(announcements)},
-      watch_{loop, announcements_.get(), [this] { catch_up(); }} {
+      changes_{std::move(changes)},
+      watch_{loop, changes_.fd(), [this] { catch_up(); }} {
     refresh();
 }
 
-// Only the fact of an announcement matters, so one that overflowed the socket counts too.
 void Addresses::catch_up() {
-    bool announced = false;
-    while (recv(announcements_.get(), nullptr, 0, 0) >= 0 || errno == ENOBUFS) announced = true;
-    if (!announced) return;
+    if (!changes_.take_changes()) return;
     refresh();
     on_announcement();
 }
 
-std::optional<rm::GidTable::Entries> Addresses::read_interfaces() const {
-    ifaddrs* list = nullptr;
-    if (getifaddrs(&list) != 0) return std::nullopt;
-    const u32 own = if_nametoindex(interface().c_str());
-    std::map<u32, u16> vlans = own != 0 ? network_.vlans_on(own) : std::map<u32, u16>{};
-    vlans[own] = companion_.vlan;
-    rm::GidTable::Entries found;
-    for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
-        const auto address = SocketAddress::from(entry->ifa_addr);
-        // An IPv4 address may have a label, as in eth0:1.
-        const std::string name{entry->ifa_name, std::strcspn(entry->ifa_name, ":")};
-        if (!address) continue;
-        // The companion's addresses keep their indices while it is down, because QPs and address handles name those.
-        if ((entry->ifa_flags & IFF_UP) == 0 && (interface().empty() || !index_of(address->gid))) continue;
-        const u32 index = if_nametoindex(name.c_str());
-        if (interface().empty() || vlans.contains(index))
-            found.push_back({address->gid, interface().empty() ? wire::no_vlan : vlans[index], index});
+Result<rm::GidTable::Entries> Addresses::read_interfaces() const {
+    PVROCE_LET(interfaces, network_.interfaces());
+    PVROCE_LET(addresses, network_.addresses());
+    const bool is_paired = !interface().empty();
+    const u32 paired = network_.find(interface()).value_or(net::Interface{}).index;
+    // The interfaces whose addresses are the device's, by index.
+    struct Source {
+        u16 vlan;
+        bool is_up;
+    };
+    std::map<u32, Source> sources;
+    for (const net::Interface& each : interfaces) {
+        if (!is_paired) {
+            if (each.is_up) sources[each.index] = {wire::no_vlan, true};
+        } else if (each.index == paired) {
+            sources[each.index] = {companion_.vlan, each.is_up};
+        } else if (each.vlan && paired != 0 && each.vlan->parent == paired) {
+            sources[each.index] = {each.vlan->id, each.is_up};
+        }
     }
-    freeifaddrs(list);
+    rm::GidTable::Entries found;
+    for (const auto& [index, address] : addresses) {
+        const auto source = sources.find(index);
+        // A paired netdev's addresses keep their GID indices while it is down, because QPs and address handles use
+        // those.
+        if (source != sources.end() && (source->second.is_up || index_of(address)))
+            found.push_back({address, source->second.vlan, index});
+    }
     return found;
 }
 
@@ -130,15 +130,8 @@ Result<Mac> Addresses::find_on_wire(const rm::GidEntry& source, const Gid& dest)
 
 Result<cm::Path> Addresses::route(const Gid& dest, u32 scope) const {
     if (const auto own = index_of(dest)) return path(*own, dest);
-    // Connecting a UDP socket sends nothing.
-    sockaddr_in6 address = SocketAddress{dest, wire::roce_port, scope}.to_sockaddr();
-    auto* const generic = reinterpret_cast<sockaddr*>(&address);
-    socklen_t size = sizeof address;
-    const Fd probe{socket(address.sin6_family, SOCK_DGRAM | SOCK_CLOEXEC, 0)};
-    if (connect(probe.get(), generic, size) == 0 && getsockname(probe.get(), generic, &size) == 0) {
-        if (const auto source = index_of(SocketAddress::from(generic).value_or(SocketAddress{}).gid))
-            return path(*source, dest);
-    }
+    if (const auto source = index_of(net::Network::source_for(dest, wire::roce_port, scope).value_or(Gid{})))
+        return path(*source, dest);
     return fail(Cause::no_route, "none of the device's addresses has a route to {}", dest.text());
 }
 

@@ -1,9 +1,11 @@
-// The host device's GIDs, which follow its interfaces' addresses, and the way to each peer. For the control thread.
+// Keeps the host device's GID table equal to its interfaces' addresses, and finds the path to each peer. For the
+// control thread.
 #pragma once
 
 #include "emu/base/event_loop.hpp"
 #include "emu/cm/router.hpp"
 #include "emu/host/companion.hpp"
+#include "emu/net/change_monitor.hpp"
 #include "emu/net/network.hpp"
 #include "emu/rm/context.hpp"
 #include "emu/rm/gid_claims.hpp"
@@ -12,7 +14,7 @@ namespace pvroce::host {
 
 class Addresses final : public cm::Router {
 public:
-    // A companion's addresses are claimed, so that no VM can take them.
+    // The addresses of a paired netdev are claimed, so that no VM can take them.
     static Result<std::unique_ptr<Addresses>> follow(EventLoop& loop, rm::DeviceContext device_context,
                                                      rm::GidClaims& claims, Companion companion);
 
@@ -24,15 +26,17 @@ public:
     [[nodiscard]] Result<cm::Path> path(u32 source_index, const Gid& dest) const override;
     [[nodiscard]] Result<cm::Path> route(const Gid& dest, u32 scope) const override;
     [[nodiscard]] const std::string& interface() const { return companion_.name; }
+    [[nodiscard]] const net::Network& network() const { return network_; }
 
+    // Called after the GID table has changed.
     Task on_change = [] {};
-    // Follows any announcement, which may be of a link.
+    // Called after the kernel has announced any change, to a link or to an address.
     Task on_announcement = [] {};
 
 private:
     Addresses(EventLoop& loop, rm::DeviceContext device_context, rm::GidClaims& claims, Companion companion,
-              net::Network network, Fd announcements);
-    [[nodiscard]] std::optional<rm::GidTable::Entries> read_interfaces() const;
+              net::Network network, net::ChangeMonitor changes);
+    [[nodiscard]] Result<rm::GidTable::Entries> read_interfaces() const;
     void refresh();
     [[nodiscard]] Result<Mac> find_on_wire(const rm::GidEntry& source, const Gid& dest) const;
 
@@ -40,7 +44,7 @@ private:
     rm::GidClaims& claims_;
     Companion companion_;
     net::Network network_;
-    Fd announcements_;
+    net::ChangeMonitor changes_;
     EventLoop::Watch watch_;
 };
 

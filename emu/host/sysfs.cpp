@@ -1,7 +1,5 @@
 #include "emu/host/sysfs.hpp"
 
-#include <net/if.h>
-
 #include <fstream>
 
 #include "emu/abi/pvrdma/device.hpp"
@@ -58,10 +56,9 @@ void Sysfs::update_gids() {
         const std::string type = fmt::format("ports/1/gid_attrs/types/{}", index);
         const std::string interface = fmt::format("ports/1/gid_attrs/ndevs/{}", index);
         put(fmt::format("ports/1/gids/{}", index++), hex_groups(entry.gid.bytes));
-        std::array<char, IF_NAMESIZE> name{};
-        if (if_indextoname(entry.interface, name.data()) != nullptr) {
+        if (const auto netdev = addresses_.network().find(entry.interface)) {
             put(type, "RoCE v2");
-            put(interface, name.data());
+            put(interface, netdev->name);
         } else {
             unlink((device_ / type).c_str());
             unlink((device_ / interface).c_str());
@@ -69,13 +66,13 @@ void Sysfs::update_gids() {
     }
 }
 
-// A reader sees the old value or the new, never half of one. Verbs work without these files, so a failure passes.
+// A reader sees the old value or the new, never half of one. Verbs work without these files, so failures are ignored.
 void Sysfs::put(const std::string& name, const std::string& value) const {
     std::error_code ignored;
-    const std::filesystem::path descriptor = folder_.string() + ".draft";
+    const std::filesystem::path temporary = folder_.string() + ".draft";
     std::filesystem::create_directories((device_ / name).parent_path(), ignored);
-    std::ofstream{descriptor} << value << '\n';
-    std::filesystem::rename(descriptor, device_ / name, ignored);
+    std::ofstream{temporary} << value << '\n';
+    std::filesystem::rename(temporary, device_ / name, ignored);
 }
 
 }  // namespace pvroce::host

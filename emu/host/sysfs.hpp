@@ -1,4 +1,4 @@
-// The files that programs expect under /sys/class/infiniband. The preloaded library leads them here.
+// The files that programs expect under /sys/class/infiniband. The preloaded library redirects their paths to these.
 #pragma once
 
 #include <filesystem>

@@ -1,3 +1,3 @@
 net_sources = files(
-  'network.cpp',
+  'change_monitor.cpp', 'netlink.cpp', 'network.cpp',
 )

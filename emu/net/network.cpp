@@ -2,12 +2,15 @@
 
 #include <linux/rtnetlink.h>
 #include <net/if.h>
+#include <net/if_arp.h>
 #include <netlink/attr.h>
 #include <netlink/msg.h>
+#include <netlink/route/addr.h>
 #include <netlink/route/link.h>
 #include <netlink/route/link/vlan.h>
 
 #include "emu/base/fail.hpp"
+#include "emu/base/fd.hpp"
 #include "emu/base/socket_address.hpp"
 
 namespace pvroce::net {
@@ -16,9 +19,6 @@ namespace {
 // IF_OPER_TESTING and IF_OPER_DORMANT. Their header clashes with <net/if.h>.
 constexpr u8 oper_testing = 4;
 constexpr u8 oper_dormant = 5;
-
-template <class T>
-using Owned = std::unique_ptr<T, void (*)(T*)>;
 
 ConstBytes ip_bytes(const Gid& address) { return address.is_ipv4() ? ConstBytes{address.ipv4(), 4} : address.bytes; }
 
@@ -29,10 +29,12 @@ struct Attribute {
     ConstBytes value;
 };
 
-// Gives the kernel's one answer, or null if that is an error.
+// Gives the kernel's one answer, or null if there is none. libnl has no call that asks for a single route or neighbour,
+// and its calls that change a link do not give the errno.
 template <class Header>
-Owned<nlmsghdr> ask(nl_sock* socket, int type, Header header, std::initializer_list<Attribute> attributes) {
-    const Owned<nl_msg> request{nlmsg_alloc_simple(type, 0), nlmsg_free};
+Owned<nlmsghdr> exchange(nl_sock* socket, int type, int flags, Header header,
+                         const std::vector<Attribute>& attributes) {
+    const Owned<nl_msg> request{nlmsg_alloc_simple(type, flags), nlmsg_free};
     nlmsg_append(request.get(), &header, sizeof header, NLMSG_ALIGNTO);
     for (const auto& [name, value] : attributes)
         nla_put(request.get(), name, static_cast<int>(value.size()), value.data());
@@ -40,7 +42,15 @@ Owned<nlmsghdr> ask(nl_sock* socket, int type, Header header, std::initializer_l
     u8* bytes = nullptr;
     const bool answered = nl_send_auto(socket, request.get()) >= 0 && nl_recv(socket, &sender, &bytes, nullptr) > 0;
     Owned<nlmsghdr> answer{reinterpret_cast<nlmsghdr*>(bytes), [](nlmsghdr* memory) { std::free(memory); }};
-    if (!answered || answer->nlmsg_type == NLMSG_ERROR) answer.reset();
+    if (!answered) answer.reset();
+    return answer;
+}
+
+// Gives null if the answer is an error.
+template <class Header>
+Owned<nlmsghdr> ask(nl_sock* socket, int type, Header header, const std::vector<Attribute>& attributes) {
+    Owned<nlmsghdr> answer = exchange(socket, type, 0, header, attributes);
+    if (answer && answer->nlmsg_type == NLMSG_ERROR) answer.reset();
     return answer;
 }
 
@@ -51,8 +61,9 @@ ConstBytes attribute_of(nlmsghdr* message, int header_size, int type) {
                : ConstBytes{};
 }
 
-// An empty datagram to the discard port needs no privilege, unlike a request for resolution.
-void prod(u32 interface, const Gid& neighbour) {
+// Makes the kernel send an ARP request or a neighbour solicitation. Asking for that by netlink needs a privilege, but
+// sending an empty datagram to the neighbour's discard port does not.
+void probe_neighbour(u32 interface, const Gid& neighbour) {
     constexpr u16 discard_port = 9;
     const sockaddr_in6 address = SocketAddress{neighbour, discard_port, interface}.to_sockaddr();
     const Fd sender{socket(address.sin6_family, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)};
@@ -60,38 +71,90 @@ void prod(u32 interface, const Gid& neighbour) {
     sendto(sender.get(), "", 0, 0, reinterpret_cast<const sockaddr*>(&address), sizeof address);
 }
 
+ConstBytes bytes_in(const nl_addr* address) {
+    if (address == nullptr) return {};
+    return {static_cast<const u8*>(nl_addr_get_binary_addr(address)), nl_addr_get_len(address)};
+}
+
+Interface describe(rtnl_link* link) {
+    const unsigned flags = rtnl_link_get_flags(link);
+    const char* const name = rtnl_link_get_name(link);
+    Interface interface{.index = static_cast<u32>(rtnl_link_get_ifindex(link)),
+                        .name = name != nullptr ? name : "",
+                        .is_up = (flags & IFF_UP) != 0,
+                        .mtu = rtnl_link_get_mtu(link)};
+    // The kernel may set IFF_RUNNING up to a second after the carrier has come, so the carrier itself counts too.
+    // A dormant interface has a carrier, but waits to be authenticated.
+    const u8 state = rtnl_link_get_operstate(link);
+    const bool has_carrier = rtnl_link_get_carrier(link) != 0 && state != oper_dormant && state != oper_testing;
+    interface.is_running = (flags & IFF_RUNNING) != 0 || (interface.is_up && has_carrier);
+    const ConstBytes mac = bytes_in(rtnl_link_get_addr(link));
+    if (rtnl_link_get_arptype(link) == ARPHRD_ETHER && mac.size() == sizeof(Mac)) interface.mac = load<Mac>(mac.data());
+    if (rtnl_link_is_vlan(link) != 0)
+        interface.vlan = {static_cast<u32>(rtnl_link_get_link(link)), static_cast<u16>(rtnl_link_vlan_get_id(link))};
+    return interface;
+}
+
+std::optional<Interface> find_link(nl_sock* socket, u32 index, const char* name) {
+    rtnl_link* link = nullptr;
+    if (rtnl_link_get_kernel(socket, static_cast<int>(index), name, &link) < 0 || link == nullptr) return std::nullopt;
+    const Owned<rtnl_link> owner{link, rtnl_link_put};
+    return describe(link);
+}
+
 }  // namespace
 
 Result<Network> Network::open() {
-    Socket socket{nl_socket_alloc(), nl_socket_free};
-    if (const int status = nl_connect(socket.get(), NETLINK_ROUTE); status < 0)
-        return fail(Cause::system_error, "netlink: {}", nl_geterror(status));
-    nl_socket_disable_auto_ack(socket.get());
+    PVROCE_LET(socket, open_route_socket());
     return Network{std::move(socket)};
 }
 
-bool Network::has_carrier(u32 interface) const {
-    // Newer kernels bring the interface's state up to date when they are asked for it by netlink.
-    rtnl_link* found = nullptr;
-    if (rtnl_link_get_kernel(socket_.get(), static_cast<int>(interface), nullptr, &found) < 0) return false;
-    const Owned<rtnl_link> link{found, rtnl_link_put};
-    // A dormant interface has a carrier, but waits to be authenticated.
-    const u8 state = rtnl_link_get_operstate(found);
-    return (rtnl_link_get_flags(found) & IFF_UP) != 0 && rtnl_link_get_carrier(found) != 0 && state != oper_dormant &&
-           state != oper_testing;
+std::optional<Interface> Network::find(const std::string& name) const {
+    if (name.empty() || name.size() >= IFNAMSIZ) return std::nullopt;
+    return find_link(socket_.get(), 0, name.c_str());
 }
 
-std::map<u32, u16> Network::vlans_on(u32 interface) const {
-    nl_cache* links = nullptr;
-    if (rtnl_link_alloc_cache(socket_.get(), AF_UNSPEC, &links) < 0) return {};
-    const Owned<nl_cache> owner{links, nl_cache_free};
-    std::map<u32, u16> vlans;
-    for (nl_object* entry = nl_cache_get_first(links); entry != nullptr; entry = nl_cache_get_next(entry)) {
-        auto* const link = reinterpret_cast<rtnl_link*>(entry);
-        if (rtnl_link_is_vlan(link) != 0 && rtnl_link_get_link(link) == static_cast<int>(interface))
-            vlans[rtnl_link_get_ifindex(link)] = static_cast<u16>(rtnl_link_vlan_get_id(link));
+std::optional<Interface> Network::find(u32 index) const {
+    return index != 0 ? find_link(socket_.get(), index, nullptr) : std::nullopt;
+}
+
+Result<std::vector<Interface>> Network::interfaces() const {
+    nl_cache* cache = nullptr;
+    if (const int status = rtnl_link_alloc_cache(socket_.get(), AF_UNSPEC, &cache); status < 0)
+        return fail(Cause::system_error, "listing the interfaces: {}", nl_geterror(status));
+    const Owned<nl_cache> owner{cache, nl_cache_free};
+    std::vector<Interface> all;
+    for (nl_object* entry = nl_cache_get_first(cache); entry != nullptr; entry = nl_cache_get_next(entry))
+        all.push_back(describe(reinterpret_cast<rtnl_link*>(entry)));
+    return all;
+}
+
+Result<std::vector<InterfaceAddress>> Network::addresses() const {
+    nl_cache* cache = nullptr;
+    if (const int status = rtnl_addr_alloc_cache(socket_.get(), &cache); status < 0)
+        return fail(Cause::system_error, "listing the addresses: {}", nl_geterror(status));
+    const Owned<nl_cache> owner{cache, nl_cache_free};
+    std::vector<InterfaceAddress> all;
+    for (nl_object* entry = nl_cache_get_first(cache); entry != nullptr; entry = nl_cache_get_next(entry)) {
+        auto* const address = reinterpret_cast<rtnl_addr*>(entry);
+        const auto interface = static_cast<u32>(rtnl_addr_get_ifindex(address));
+        const int family = rtnl_addr_get_family(address);
+        const ConstBytes local = bytes_in(rtnl_addr_get_local(address));
+        if (family == AF_INET && local.size() == sizeof(in_addr))
+            all.push_back({interface, Gid::from_ipv4(local.data())});
+        if (family == AF_INET6 && local.size() == sizeof(Gid)) all.push_back({interface, load<Gid>(local.data())});
     }
-    return vlans;
+    return all;
+}
+
+// Connecting a UDP socket sends nothing, and applies every rule that a real flow to that port would meet.
+std::optional<Gid> Network::source_for(const Gid& dest, u16 udp_port, u32 scope) {
+    sockaddr_in6 address = SocketAddress{dest, udp_port, scope}.to_sockaddr();
+    auto* const generic = reinterpret_cast<sockaddr*>(&address);
+    socklen_t size = sizeof address;
+    const Fd probe{socket(address.sin6_family, SOCK_DGRAM | SOCK_CLOEXEC, 0)};
+    if (connect(probe.get(), generic, size) != 0 || getsockname(probe.get(), generic, &size) != 0) return std::nullopt;
+    return SocketAddress::from(generic).value_or(SocketAddress{}).gid;
 }
 
 std::optional<Gid> Network::next_hop(u32 interface, const Gid& source, const Gid& dest) const {
@@ -114,9 +177,21 @@ std::optional<Mac> Network::neighbour(u32 interface, const Gid& address) const {
                            {{NDA_DST, ip_bytes(address)}});
     const u16 state = entry ? static_cast<const ndmsg*>(nlmsg_data(entry.get()))->ndm_state : NUD_NONE;
     // The kernel does not see RoCE traffic, and so would never check a stale entry.
-    if (state == NUD_NONE || (state & (NUD_FAILED | NUD_STALE)) != 0) prod(interface, address);
+    if (state == NUD_NONE || (state & (NUD_FAILED | NUD_STALE)) != 0) probe_neighbour(interface, address);
     const ConstBytes mac = entry ? attribute_of(entry.get(), sizeof(ndmsg), NDA_LLADDR) : ConstBytes{};
     return mac.size() == sizeof(Mac) ? std::optional{load<Mac>(mac.data())} : std::nullopt;
+}
+
+Result<> Network::bring_up(const std::string& name, const Mac& mac, u32 mtu) const {
+    const ConstBytes terminated_name{reinterpret_cast<const u8*>(name.c_str()), name.size() + 1};
+    std::vector<Attribute> attributes{{IFLA_IFNAME, terminated_name}, {IFLA_ADDRESS, mac.bytes}};
+    if (mtu != 0) attributes.push_back({IFLA_MTU, bytes_of(mtu)});
+    const auto answer = exchange(socket_.get(), RTM_SETLINK, NLM_F_ACK,
+                                 ifinfomsg{.ifi_flags = IFF_UP, .ifi_change = IFF_UP}, attributes);
+    // An acknowledgement is an error message whose code is zero.
+    const int code = answer ? -static_cast<const nlmsgerr*>(nlmsg_data(answer.get()))->error : EIO;
+    if (code != 0) return system_failure("setting up " + name, code);
+    return {};
 }
 
 }  // namespace pvroce::net

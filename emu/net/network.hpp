@@ -1,13 +1,11 @@
-// Questions to the kernel about links, VLANs, routes and neighbours.
+// The interfaces, addresses, routes and neighbours of the network namespace in which it was opened. Each call asks the
+// kernel afresh. For one thread at a time.
 #pragma once
 
-#include <map>
-#include <memory>
+#include <vector>
 
-#include "emu/base/address.hpp"
-#include "emu/base/error.hpp"
-
-struct nl_sock;
+#include "emu/net/interface.hpp"
+#include "emu/net/netlink.hpp"
 
 namespace pvroce::net {
 
@@ -15,22 +13,28 @@ class Network {
 public:
     static Result<Network> open();
 
-    // Whether the interface can carry frames now. IFF_RUNNING can say so up to a second later, because the kernel
-    // updates it, and announces it, only once a second.
-    [[nodiscard]] bool has_carrier(u32 interface) const;
-    // The VLAN interfaces on top of one interface: their ids, by index.
-    [[nodiscard]] std::map<u32, u16> vlans_on(u32 interface) const;
+    // These give nothing if there is no such interface.
+    [[nodiscard]] std::optional<Interface> find(const std::string& name) const;
+    [[nodiscard]] std::optional<Interface> find(u32 index) const;
+    [[nodiscard]] Result<std::vector<Interface>> interfaces() const;
+    // IPv4 and IPv6, in the kernel's order.
+    [[nodiscard]] Result<std::vector<InterfaceAddress>> addresses() const;
+
+    // The address that the kernel would send from. `scope` is the interface of a link-local `dest`.
+    [[nodiscard]] static std::optional<Gid> source_for(const Gid& dest, u16 udp_port, u32 scope);
     // The router, or `dest` itself if it is on the link. Gives nothing if no route leaves by that interface.
     [[nodiscard]] std::optional<Gid> next_hop(u32 interface, const Gid& source, const Gid& dest) const;
     // Gives nothing until the neighbour has answered, and has the kernel ask it.
     [[nodiscard]] std::optional<Mac> neighbour(u32 interface, const Gid& address) const;
 
+    // Gives an interface its MAC, and its MTU unless that is zero, and sets it up. Only this call needs a privilege,
+    // CAP_NET_ADMIN. The error's code is the kernel's errno.
+    [[nodiscard]] Result<> bring_up(const std::string& name, const Mac& mac, u32 mtu) const;
+
 private:
-    using Socket = std::unique_ptr<nl_sock, void (*)(nl_sock*)>;
+    explicit Network(Owned<nl_sock> socket) : socket_{std::move(socket)} {}
 
-    explicit Network(Socket socket) : socket_{std::move(socket)} {}
-
-    Socket socket_;
+    Owned<nl_sock> socket_;
 };
 
 }  // namespace pvroce::net

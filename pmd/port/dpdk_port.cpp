@@ -4,7 +4,6 @@
 #include <semaphore>
 
 #include "emu/base/fd.hpp"
-#include "emu/net/interface.hpp"
 #include "emu/net/network.hpp"
 #include "pmd/port/packet_socket.hpp"
 #include "pmd/port/port.hpp"
@@ -55,10 +54,10 @@ public:
 
     Result<> start() {
         PVROCE_TRY(make_buffers(traits_.buffer_size));
-        if (const auto interface = net::Interface::find(traits_.interface)) {
-            mac = interface->mac;
+        if (!traits_.interface.empty()) {
             PVROCE_LET(network, net::Network::open());
             network_ = std::move(network);
+            mac = network_->find(traits_.interface).value_or(net::Interface{}).mac;
             // Whoever else has the port keeps the kernel quiet just as well.
             if (auto sink = occupy_roce_port()) sink_ = std::move(*sink);
         }
@@ -102,11 +101,10 @@ public:
     Link check_link() override {
         if (restarting_) return {false, traits_.mtu};
         Link state{driver_has_link(), traits_.mtu};
-        if (!traits_.interface.empty()) {
-            const net::Interface interface = net::Interface::find(traits_.interface).value_or(net::Interface{});
-            const bool is_ours = interface.index == static_cast<int>(info_.if_index);
-            state = {state.up && is_ours && (interface.running || (network_ && network_->has_carrier(info_.if_index))),
-                     std::min(state.mtu, interface.mtu)};
+        if (network_) {
+            const net::Interface interface = network_->find(traits_.interface).value_or(net::Interface{});
+            const bool is_ours = interface.index == info_.if_index;
+            state = {state.up && is_ours && interface.is_running, std::min(state.mtu, interface.mtu)};
         }
         if (state.up) forget_calls();
         // The cores must have been told that the link is down.

@@ -3,7 +3,6 @@
 
 #include "emu/base/log.hpp"
 #include "emu/base/mapping.hpp"
-#include "emu/net/interface.hpp"
 #include "emu/net/network.hpp"
 #include "emu/wire/offloads.hpp"
 #include "pmd/port/packet_socket.hpp"
@@ -27,7 +26,7 @@ public:
     Result<> start(const std::string& interface_name) {
         name = interface_name;
         driver = "netdev";
-        const auto interface = net::Interface::find(name);
+        const auto interface = network_.find(name);
         if (!interface || !interface->mac) {
             return fail(Cause::bad_argument, "--netdev {}: there is no Ethernet interface of that name; see `ip link`",
                         name);
@@ -79,13 +78,13 @@ public:
 
     // An interface that is made again, as a restarted container's is, serves if it has the same MAC.
     Link check_link() override {
-        const net::Interface interface = net::Interface::find(name).value_or(net::Interface{});
+        const net::Interface interface = network_.find(name).value_or(net::Interface{});
         if (interface.index != 0 && interface.index != index_ && interface.mac == mac) (void)attach(interface.index);
         const bool has_other_mac = interface.index != 0 && interface.mac != mac;
         if (has_other_mac && !std::exchange(told_of_mac_, true))
             log::warning("{} no longer has the MAC {}: restore it, or restart pvroced", name, mac->text());
         const bool is_ours = interface.index == index_ && !has_other_mac;
-        return {is_ours && (interface.running || network_.has_carrier(index_)), interface.mtu};
+        return {is_ours && interface.is_running, interface.mtu};
     }
 
     Totals totals() override {
@@ -124,7 +123,7 @@ public:
     }
 
 private:
-    Result<> attach(int index) {
+    Result<> attach(u32 index) {
         PVROCE_TRY(bind_packet_socket(roce_, index, PACKET_MR_ALLMULTI));
         if (listens_to_all_) PVROCE_TRY(bind_packet_socket(other_, index, PACKET_MR_PROMISC));
         index_ = index;
@@ -185,7 +184,7 @@ private:
     Fd sink_;
     Mapping ring_;
     u32 next_slot_ = 0;
-    int index_ = 0;
+    u32 index_ = 0;
     bool listens_to_all_ = false;
     bool told_of_mac_ = false;
     Totals totals_{};

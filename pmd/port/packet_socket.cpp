@@ -66,10 +66,11 @@ Result<Fd> open_packet_socket(Frames frames) {
     return packets;
 }
 
-Result<> bind_packet_socket(const Fd& socket, int interface, unsigned short membership) {
-    const sockaddr_ll address{AF_PACKET, swap_bytes(u16{ETH_P_ALL}), interface};
+Result<> bind_packet_socket(const Fd& socket, u32 interface, unsigned short membership) {
+    const auto index = static_cast<int>(interface);
+    const sockaddr_ll address{AF_PACKET, swap_bytes(u16{ETH_P_ALL}), index};
     if (bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
-        !set_option(socket, SOL_PACKET, PACKET_ADD_MEMBERSHIP, packet_mreq{interface, membership})) {
+        !set_option(socket, SOL_PACKET, PACKET_ADD_MEMBERSHIP, packet_mreq{index, membership})) {
         return system_failure("binding to the interface of --netdev");
     }
     return {};

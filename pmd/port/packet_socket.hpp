@@ -12,7 +12,7 @@ enum class Frames : bool { roce, other };
 Result<Fd> open_packet_socket(Frames frames);
 
 // `membership` is PACKET_MR_PROMISC or PACKET_MR_ALLMULTI. It lasts as long as the socket or the interface.
-Result<> bind_packet_socket(const Fd& socket, int interface, unsigned short membership);
+Result<> bind_packet_socket(const Fd& socket, u32 interface, unsigned short membership);
 
 // Swallows what comes to the RoCE port. Without it, the kernel would answer each packet with an ICMP error.
 Result<Fd> occupy_roce_port();
