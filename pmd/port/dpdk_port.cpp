@@ -1,13 +1,12 @@
 // The uplink that -a or --vdev names.
 #include <rte_alarm.h>
 
-#include <semaphore>
-
 #include "emu/base/fd.hpp"
 #include "emu/net/network.hpp"
 #include "pmd/port/packet_socket.hpp"
 #include "pmd/port/port.hpp"
 #include "pmd/port/port_traits.hpp"
+#include "pmd/port/quirks.hpp"
 
 namespace pvroce::pmd {
 namespace {
@@ -16,17 +15,6 @@ namespace {
 // hangs up, which the driver does not report, so the wait begins short and grows with each call.
 constexpr Duration first_patience = std::chrono::milliseconds{15};
 constexpr Duration longest_patience = std::chrono::milliseconds{500};
-
-// If its neighbour leaves as a port closes, a driver's handler can run on what the close has freed. The port closes
-// only as the process ends, so DPDK's interrupt thread is given something that it never returns from.
-void park_interrupt_thread() {
-    static std::binary_semaphore parked{0};
-    const auto park = [](void*) {
-        parked.release();
-        for (;;) pause();
-    };
-    if (rte_eal_alarm_set(1, park, nullptr) == 0) (void)parked.try_acquire_for(std::chrono::seconds{2});
-}
 
 class DpdkPort final : public Port {
 public:
@@ -40,14 +28,14 @@ public:
         name = rte_dev_name(info.device);
         driver = info.driver_name;
         queues = traits_.queues;
-        set_unmap_guard([&cores] { cores.synchronize(); });
+        quirks::wait_before_driver_unmaps([&cores] { cores.synchronize(); });
     }
     DpdkPort(const DpdkPort&) = delete;
     DpdkPort& operator=(const DpdkPort&) = delete;
     ~DpdkPort() override {
-        set_unmap_guard({});
+        quirks::wait_before_driver_unmaps({});
         rte_eal_alarm_cancel(restart, this);
-        park_interrupt_thread();
+        quirks::park_interrupt_thread();
         rte_eth_dev_stop(id_);
         rte_eth_dev_close(id_);
     }

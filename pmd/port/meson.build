@@ -1,3 +1,3 @@
 port_sources = files(
-  'dpdk_port.cpp', 'netdev_port.cpp', 'packet_socket.cpp', 'port.cpp', 'port_traits.cpp',
+  'dpdk_port.cpp', 'netdev_port.cpp', 'packet_socket.cpp', 'port.cpp', 'port_traits.cpp', 'quirks.cpp',
 )

@@ -1,12 +1,7 @@
 #include "pmd/port/port_traits.hpp"
 
-#include <dlfcn.h>
-#include <net/if.h>
 #include <rte_dev.h>
 #include <rte_devargs.h>
-#include <sys/mman.h>
-
-#include <mutex>
 
 #include "emu/base/text.hpp"
 #include "emu/wire/ethernet.hpp"
@@ -27,9 +22,6 @@ std::string_view driver_argument(const rte_eth_dev_info& info, std::string_view 
     }
     return {};
 }
-
-std::mutex guard_mutex;
-std::function<void()> unmap_guard;
 
 }  // namespace
 
@@ -69,19 +61,4 @@ PortTraits PortTraits::of(const rte_eth_dev_info& info, u32 cores) {
     return traits;
 }
 
-void set_unmap_guard(std::function<void()> guard) {
-    const std::lock_guard lock{guard_mutex};
-    unmap_guard = std::move(guard);
-}
-
 }  // namespace pvroce::pmd
-
-// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): glibc's names are reserved.
-extern "C" int munmap(void* address, std::size_t size) noexcept {
-    static const auto next = reinterpret_cast<decltype(&munmap)>(dlsym(RTLD_NEXT, "munmap"));
-    if (rte_thread_is_intr() != 0) {
-        const std::lock_guard lock{pvroce::pmd::guard_mutex};
-        if (pvroce::pmd::unmap_guard) pvroce::pmd::unmap_guard();
-    }
-    return next(address, size);
-}

@@ -3,7 +3,6 @@
 
 #include <rte_ethdev.h>
 
-#include <functional>
 #include <string>
 
 #include "emu/base/types.hpp"
@@ -23,9 +22,5 @@ struct PortTraits {
     // It finds its neighbour only when it is started.
     bool reconnects_by_restart = false;
 };
-
-// memif unmaps its rings on DPDK's interrupt thread when its neighbour leaves, whoever is reading them. While this is
-// set, that thread calls it before any munmap().
-void set_unmap_guard(std::function<void()> guard);
 
 }  // namespace pvroce::pmd
