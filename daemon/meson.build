@@ -2,8 +2,8 @@ subdir('admin')
 subdir('bridge')
 
 daemon_sources = files(
-  'daemon.cpp', 'instrument_desk.cpp', 'link_monitor.cpp', 'served_device.cpp', 'vm.cpp', 'vm_set.cpp', 'vm_spec.cpp',
-  'workers.cpp',
+  'buffered_socket.cpp', 'daemon.cpp', 'instrument_desk.cpp', 'line_writer.cpp', 'link_monitor.cpp', 'served_device.cpp',
+  'vm.cpp', 'vm_set.cpp', 'vm_spec.cpp', 'workers.cpp',
 )
 
 daemon = declare_dependency(

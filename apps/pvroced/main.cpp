@@ -1,6 +1,6 @@
 #include "apps/common/command_line.hpp"
 #include "apps/pvroced/settings.hpp"
-#include "emu/base/line_writer.hpp"
+#include "daemon/line_writer.hpp"
 
 namespace pvroce::apps {
 namespace {
@@ -69,6 +69,6 @@ int serve(std::vector<std::string> arguments) {
 }  // namespace pvroce::apps
 
 int main(int count, char** arguments) {
-    pvroce::never_wait_for_stderr();
+    pvroce::daemon::never_wait_for_stderr();
     return pvroce::apps::run_main(pvroce::apps::program, count, arguments, pvroce::apps::serve);
 }

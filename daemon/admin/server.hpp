@@ -4,7 +4,7 @@
 #include <list>
 #include <nlohmann/json_fwd.hpp>
 
-#include "emu/base/buffered_socket.hpp"
+#include "daemon/buffered_socket.hpp"
 #include "emu/base/unix_socket.hpp"
 
 namespace pvroce::daemon {

@@ -3,7 +3,7 @@
 
 #include "daemon/bridge/bridge.hpp"
 #include "daemon/bridge/vlan_learner.hpp"
-#include "emu/base/buffered_socket.hpp"
+#include "daemon/buffered_socket.hpp"
 #include "emu/base/unix_socket.hpp"
 
 namespace pvroce::daemon {

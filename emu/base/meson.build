@@ -3,6 +3,5 @@ base_sources = files(
   'address.cpp', 'runtime_dir.cpp', 'unix_socket.cpp',
 )
 service_sources = files(
-  'buffered_socket.cpp', 'event_loop.cpp', 'event_pipe.cpp', 'explain.cpp', 'line_writer.cpp', 'log.cpp',
-  'socket_address.cpp',
+  'event_loop.cpp', 'event_pipe.cpp', 'explain.cpp', 'log.cpp', 'socket_address.cpp',
 )

@@ -1,10 +1,10 @@
-#include "emu/base/buffered_socket.hpp"
+#include "daemon/buffered_socket.hpp"
 
 #include <sys/socket.h>
 
 #include "emu/base/unix_socket.hpp"
 
-namespace pvroce {
+namespace pvroce::daemon {
 
 BufferedSocket::BufferedSocket(EventLoop& loop, Fd socket, std::size_t buffer_limit, Handlers handlers)
     : socket_{std::move(socket)},
@@ -51,4 +51,4 @@ void BufferedSocket::write_output() {
     watch_.want(true, !output_.empty());
 }
 
-}  // namespace pvroce
+}  // namespace pvroce::daemon

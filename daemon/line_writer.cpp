@@ -1,4 +1,4 @@
-#include "emu/base/line_writer.hpp"
+#include "daemon/line_writer.hpp"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -15,7 +15,7 @@
 
 #include "emu/base/fd.hpp"
 
-namespace pvroce {
+namespace pvroce::daemon {
 namespace {
 
 mode_t type_of(int fd) {
@@ -177,4 +177,4 @@ void never_wait_for_stderr() {
     });
 }
 
-}  // namespace pvroce
+}  // namespace pvroce::daemon

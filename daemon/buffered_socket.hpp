@@ -4,7 +4,7 @@
 #include "emu/base/bytes.hpp"
 #include "emu/base/event_loop.hpp"
 
-namespace pvroce {
+namespace pvroce::daemon {
 
 class BufferedSocket {
 public:
@@ -35,4 +35,4 @@ private:
     EventLoop::Watch watch_;
 };
 
-}  // namespace pvroce
+}  // namespace pvroce::daemon

@@ -6,7 +6,7 @@
 
 #include "emu/base/types.hpp"
 
-namespace pvroce {
+namespace pvroce::daemon {
 
 class LineWriter {
 public:
@@ -33,4 +33,4 @@ private:
 // messages. It must come before the first line of the log, and before any thread is started.
 void never_wait_for_stderr();
 
-}  // namespace pvroce
+}  // namespace pvroce::daemon
