@@ -46,13 +46,13 @@ public:
           host_{*services.plane, std::string{abi::host::device_name}, host_mac(options, services.plane->uplink()),
                 wire::largest_path_mtu, options.tap.empty() && options.netdev.empty()},
           monitor_{*services.loop, services.bridge, services.plane->uplink(), [this] { follow_link(); }},
-          desk_{*services.loop, *services.plane, [this] { follow_link(); }},
+          instruments_{*services.loop, *services.plane, [this] { follow_link(); }},
           vms_{services, monitor_, host_.device().mac},
           incident_watch_{*services.loop, services.plane->incident_fd(), [this] { explain_incidents(); }},
           incident_pause_{*services.loop, [this] { incident_watch_.want(true); }},
           idle_check_{*services.loop, [this] { leave_if_unused(); }} {
         services.incidents.take = [&services] { return services.plane->take_incidents(); };
-        services.bridge.observe = [this](ConstBytes frame) { desk_.record(frame); };
+        services.bridge.observe = [this](ConstBytes frame) { instruments_.record(frame); };
     }
 
     Result<> serve(const Fd& stop_signals) {
@@ -61,7 +61,7 @@ public:
         // This socket comes last, because it tells `pvroce` that the daemon is ready.
         PVROCE_LET(listener, UnixListener::open(services_.folder.admin_socket(), SOCK_STREAM));
         {
-            AdminCommands commands{services_, host_.device(), *door_, vms_, desk_};
+            AdminCommands commands{services_, host_.device(), *host_server_, vms_, instruments_};
             const AdminServer admin{loop, std::move(listener), std::bind_front(&AdminCommands::answer, &commands)};
             const Telemetry telemetry{loop, [&commands] { return commands.statistics(false); }};
             const EventLoop::Watch signal_watch{loop, stop_signals.get(), [this] { stopping_ = true; }};
@@ -70,9 +70,9 @@ public:
                       vms_.all().size());
             loop.run_until([this] { return stopping_; });
         }
-        door_->close();
+        host_server_->close();
         vms_.remove_all();
-        loop.run_until([this] { return door_->connections() == 0 && vms_.all().empty(); });
+        loop.run_until([this] { return host_server_->connections() == 0 && vms_.all().empty(); });
         log::info("stopped");
         return {};
     }
@@ -89,25 +89,26 @@ private:
                                         network_, *services_.loop, services_.bridge, host_.device()));
             tap_ = std::move(tap);
         }
-        const host::Companion companion{tap_ ? options_.tap : options_.netdev, options_.tap_vlan, uplink != nullptr};
-        PVROCE_LET(
-            door, host::Server::open({services_.folder, host_.device_context(), *services_.loop, *services_.workers,
-                                      services_.incidents, services_.claims, companion, [this] { monitor_.check(); }}));
-        door_ = std::move(door);
+        const host::PairedNetdev netdev{tap_ ? options_.tap : options_.netdev, options_.tap_vlan, uplink != nullptr};
+        PVROCE_LET(host_server,
+                   host::Server::open({services_.folder, host_.device_context(), *services_.loop, *services_.workers,
+                                       services_.incidents, services_.claims, netdev, [this] { monitor_.check(); }}));
+        host_server_ = std::move(host_server);
         monitor_.check();
         return {};
     }
 
     void follow_link() {
-        if (!door_) return;
+        if (!host_server_) return;
         const auto tap = tap_ && services_.plane->uplink() != nullptr ? network_.find(options_.tap) : std::nullopt;
         monitor_.apply(host_.device(), tap ? wire::path_mtu_for_link(tap->mtu) : wire::largest_path_mtu);
-        door_->follow_port();
+        host_server_->follow_port();
         for (const auto& vm : vms_.all()) vm->follow_link(monitor_);
     }
 
     void leave_if_unused() {
-        if (door_->connections() == 0 && vms_.all().empty() && Clock::now() - door_->last_used() >= on_demand_linger)
+        if (host_server_->connections() == 0 && vms_.all().empty() &&
+            Clock::now() - host_server_->last_used() >= on_demand_linger)
             stopping_ = true;
         idle_check_.start(std::chrono::milliseconds{500});
     }
@@ -124,9 +125,9 @@ private:
     net::Network network_;
     ServedDevice host_;
     std::unique_ptr<Tap> tap_;
-    std::unique_ptr<host::Server> door_;
+    std::unique_ptr<host::Server> host_server_;
     LinkMonitor monitor_;
-    InstrumentDesk desk_;
+    InstrumentManager instruments_;
     VmSet vms_;
     EventLoop::Watch incident_watch_;
     EventLoop::Timer incident_pause_;
@@ -145,7 +146,7 @@ Result<> run_daemon(const DaemonOptions& options) {
     PVROCE_LET(loop, EventLoop::create());
     PVROCE_LET(plane, pmd::DataPlane::start(cores, options.idle, options.netdev));
     PVROCE_LET(network, net::Network::open());
-    auto workers = make_arena(*loop);
+    auto workers = make_workers(*loop);
     Services services{folder, std::move(loop), std::move(plane), std::move(workers), {}, {}, {}};
     return Daemon{services, options, std::move(network)}.serve(stop_signals);
 }

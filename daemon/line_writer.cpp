@@ -60,12 +60,11 @@ public:
         changed_.notify_all();
     }
 
-    bool flush(Duration patience) {
+    bool flush(Duration timeout) {
         std::unique_lock lock{mutex_};
         while (!is_idle()) {
             const u64 before = pieces_written_;
-            if (!changed_.wait_for(lock, patience, [&] { return is_idle() || pieces_written_ != before; }))
-                return false;
+            if (!changed_.wait_for(lock, timeout, [&] { return is_idle() || pieces_written_ != before; })) return false;
         }
         return true;
     }
@@ -153,7 +152,7 @@ LineWriter::~LineWriter() { backlog_->close(); }
 
 void LineWriter::write(std::string_view lines) { backlog_->add(lines); }
 
-bool LineWriter::flush(Duration patience) { return backlog_->flush(patience); }
+bool LineWriter::flush(Duration timeout) { return backlog_->flush(timeout); }
 
 void never_wait_for_stderr() {
     constexpr std::size_t backlog_limit = std::size_t{4} << 20;

@@ -19,8 +19,8 @@ public:
     ~LineWriter();
 
     void write(std::string_view lines);
-    // Waits until all is written, or until the reader has taken nothing for `patience`. Returns whether all is written.
-    bool flush(Duration patience);
+    // Waits until all is written, or until the reader has taken nothing for `timeout`. Returns whether all is written.
+    bool flush(Duration timeout);
 
 private:
     class Backlog;

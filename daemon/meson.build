@@ -2,7 +2,7 @@ subdir('admin')
 subdir('bridge')
 
 daemon_sources = files(
-  'buffered_socket.cpp', 'daemon.cpp', 'instrument_desk.cpp', 'line_writer.cpp', 'link_monitor.cpp', 'served_device.cpp',
+  'buffered_socket.cpp', 'daemon.cpp', 'instrument_manager.cpp', 'line_writer.cpp', 'link_monitor.cpp', 'served_device.cpp',
   'vm.cpp', 'vm_set.cpp', 'vm_spec.cpp', 'workers.cpp',
 )
 

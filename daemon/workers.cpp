@@ -17,9 +17,9 @@ constexpr int worker_count = 4;
 // Every worker can be waiting for a stalled core. A task that finds none free for this long gets a thread of its own.
 constexpr std::chrono::milliseconds longest_wait{20};
 
-class Arena final : public Workers {
+class WorkerPool final : public Workers {
 public:
-    explicit Arena(EventLoop& loop) : loop_{loop} {}
+    explicit WorkerPool(EventLoop& loop) : loop_{loop} {}
 
     void run(Task work, Task then) override {
         const auto job = std::make_shared<Job>(loop_, std::move(work), [this, then = std::move(then)] {
@@ -68,6 +68,6 @@ private:
 
 }  // namespace
 
-std::unique_ptr<Workers> make_arena(EventLoop& loop) { return std::make_unique<Arena>(loop); }
+std::unique_ptr<Workers> make_workers(EventLoop& loop) { return std::make_unique<WorkerPool>(loop); }
 
 }  // namespace pvroce::daemon

@@ -5,6 +5,6 @@
 
 namespace pvroce::daemon {
 
-std::unique_ptr<Workers> make_arena(EventLoop& loop);
+std::unique_ptr<Workers> make_workers(EventLoop& loop);
 
 }  // namespace pvroce::daemon

@@ -23,7 +23,7 @@ executable(
 
 executable(
   'backend-tests',
-  'unit/main.cpp', 'backend/card_test.cpp', 'backend/conformance_test.cpp', 'backend/rping_test.cpp', 'backend/station.cpp',
+  'unit/main.cpp', 'backend/card_test.cpp', 'backend/conformance_test.cpp', 'backend/rping_test.cpp', 'backend/live_guest.cpp',
   'backend/uplink_test.cpp',
   dependencies: rig,
   override_options: unoptimised,

@@ -18,7 +18,7 @@
 namespace pvroce::ninep {
 namespace {
 
-// The keeper starts with the two ends of diod's socket here. Its standard output says how things went.
+// The supervisor starts with the two ends of diod's socket here. Its standard output says how things went.
 constexpr int diod_end = 3;
 constexpr int proxy_end = 4;
 constexpr std::string_view all_is_well = "ready";
@@ -92,7 +92,7 @@ Result<> build_jail(const Export& exported) {
 
 }  // namespace
 
-int Jail::run_keeper(const Export& exported) {
+int Jail::run_supervisor(const Export& exported) {
     const Result<> built = build_jail(exported);
     fmt::print("{}", built ? all_is_well : built.error().message);
     (void)std::fclose(stdout);
@@ -108,22 +108,23 @@ Result<Jail> Jail::start(const Export& exported) {
     Fd theirs{ends[1]};
     if (pipe2(ends.data(), O_CLOEXEC) != 0) return system_failure("pipe");
     const Fd report{ends[0]};
-    PVROCE_LET(keeper,
-               spawn({"/proc/self/exe", std::string{keeper_word}, exported.folder, exported.read_only ? "ro" : "rw"},
-                     {{theirs.get(), diod_end}, {ours.get(), proxy_end}, {Fd{ends[1]}.get(), STDOUT_FILENO}}));
+    PVROCE_LET(
+        supervisor,
+        spawn({"/proc/self/exe", std::string{supervisor_flag}, exported.folder, exported.read_only ? "ro" : "rw"},
+              {{theirs.get(), diod_end}, {ours.get(), proxy_end}, {Fd{ends[1]}.get(), STDOUT_FILENO}}));
     theirs = {};
-    Jail jail{std::move(ours), keeper};
+    Jail jail{std::move(ours), supervisor};
     std::array<char, 4096> outcome{};
     TEMP_FAILURE_RETRY(read(report.get(), outcome.data(), outcome.size() - 1));
     if (outcome.data() != all_is_well)
-        return fail(Cause::system_error, "{}", outcome[0] != 0 ? outcome.data() : "the jail's keeper died");
+        return fail(Cause::system_error, "{}", outcome[0] != 0 ? outcome.data() : "the jail's supervisor died");
     return jail;
 }
 
 Jail::~Jail() {
-    if (keeper_ == 0) return;
+    if (supervisor_ == 0) return;
     socket_ = {};
-    waitpid(keeper_, nullptr, 0);
+    waitpid(supervisor_, nullptr, 0);
 }
 
 }  // namespace pvroce::ninep

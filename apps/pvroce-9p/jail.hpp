@@ -15,14 +15,14 @@ struct Export {
 class Jail {
 public:
     // The first argument by which this program is started again, as the process that builds a jail.
-    static constexpr std::string_view keeper_word = "--keep-jail";
+    static constexpr std::string_view supervisor_flag = "--keep-jail";
 
     static Result<Jail> start(const Export& exported);
-    static int run_keeper(const Export& exported);
+    static int run_supervisor(const Export& exported);
     // Who diod is, inside. As root it would act for any user that a guest names.
     static u32 user() { return geteuid() != 0 ? geteuid() : 1000; }
 
-    Jail(Jail&& other) noexcept : socket_{std::move(other.socket_)}, keeper_{std::exchange(other.keeper_, 0)} {}
+    Jail(Jail&& other) noexcept : socket_{std::move(other.socket_)}, supervisor_{std::exchange(other.supervisor_, 0)} {}
     Jail& operator=(Jail&&) = delete;
     ~Jail();
 
@@ -30,10 +30,10 @@ public:
     [[nodiscard]] int socket() const { return socket_.get(); }
 
 private:
-    Jail(Fd socket, pid_t keeper) : socket_{std::move(socket)}, keeper_{keeper} {}
+    Jail(Fd socket, pid_t supervisor) : socket_{std::move(socket)}, supervisor_{supervisor} {}
 
     Fd socket_;
-    pid_t keeper_;
+    pid_t supervisor_;
 };
 
 }  // namespace pvroce::ninep

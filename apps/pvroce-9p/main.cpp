@@ -9,8 +9,8 @@ namespace {
 constexpr std::string_view program = "pvroce-9p";
 
 int share_folder(const std::vector<std::string>& arguments) {
-    if (arguments.size() == 3 && arguments[0] == ninep::Jail::keeper_word)
-        return ninep::Jail::run_keeper({arguments[1], arguments[2] == "ro"});
+    if (arguments.size() == 3 && arguments[0] == ninep::Jail::supervisor_flag)
+        return ninep::Jail::run_supervisor({arguments[1], arguments[2] == "ro"});
 
     CLI::App app{"Shares a folder with guests, by 9P over RDMA.", std::string{program}};
     app.footer("Start it under `pvroce run`. In a guest: mount -t 9p -o trans=rdma,port=5640 ADDRESS /mnt");

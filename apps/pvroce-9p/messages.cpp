@@ -59,7 +59,7 @@ std::vector<u8> version_request() {
     return message;
 }
 
-ConstBytes tame_request(Bytes request, const std::string& folder, u32 user, std::vector<u8>& scratch) {
+ConstBytes sanitize_request(Bytes request, const std::string& folder, u32 user, std::vector<u8>& scratch) {
     if (request.size() < header_size || load<u32>(request.data()) != request.size()) return {};
     Fields fields{request.subspan(header_size)};
     // A file id, or for a version the largest message.

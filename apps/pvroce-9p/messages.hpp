@@ -16,7 +16,7 @@ std::vector<u8> version_request();
 
 // Makes a guest's request fit for a jailed diod that runs as `user`. It may move it to `scratch`.
 // Gives nothing if it is malformed.
-ConstBytes tame_request(Bytes request, const std::string& folder, u32 user, std::vector<u8>& scratch);
+ConstBytes sanitize_request(Bytes request, const std::string& folder, u32 user, std::vector<u8>& scratch);
 
 // Reads one message from a stream. Gives nothing at its end, or if the message does not fit.
 ConstBytes read_message(int stream, Bytes room);

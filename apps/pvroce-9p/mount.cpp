@@ -59,7 +59,7 @@ void Mount::pass_requests() const {
     std::vector<u8> scratch;
     for (ibv_wc done{}; rdma_get_recv_comp(id_.get(), &done) == 1 && done.status == IBV_WC_SUCCESS;) {
         const ConstBytes request =
-            tame_request(buffer(done.wr_id).first(done.byte_len), exported_.folder, Jail::user(), scratch);
+            sanitize_request(buffer(done.wr_id).first(done.byte_len), exported_.folder, Jail::user(), scratch);
         if (request.empty() || !send_message(jail_->socket(), request) || !post_receive(done.wr_id)) break;
     }
     hang_up();

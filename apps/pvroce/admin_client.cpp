@@ -12,8 +12,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-Result<Fd> connect_to_daemon(const RuntimeDir& folder, Duration patience) {
-    for (const Time deadline = Clock::now() + patience;; std::this_thread::sleep_for(10ms)) {
+Result<Fd> connect_to_daemon(const RuntimeDir& folder, Duration timeout) {
+    for (const Time deadline = Clock::now() + timeout;; std::this_thread::sleep_for(10ms)) {
         auto socket = connect_unix(folder.admin_socket(), SOCK_STREAM);
         if (socket || (socket.error().code != ENOENT && socket.error().code != ECONNREFUSED)) return socket;
         if (Clock::now() > deadline) {
@@ -25,8 +25,8 @@ Result<Fd> connect_to_daemon(const RuntimeDir& folder, Duration patience) {
 
 }  // namespace
 
-Result<AdminClient> AdminClient::connect(const RuntimeDir& folder, Duration patience) {
-    PVROCE_LET(socket, connect_to_daemon(folder, patience));
+Result<AdminClient> AdminClient::connect(const RuntimeDir& folder, Duration timeout) {
+    PVROCE_LET(socket, connect_to_daemon(folder, timeout));
     const timeval longest_reply{10, 0};
     setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &longest_reply, sizeof longest_reply);
     return AdminClient{std::move(socket)};

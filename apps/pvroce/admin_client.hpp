@@ -11,7 +11,7 @@ namespace pvroce::apps {
 class AdminClient {
 public:
     // Waits a moment for a daemon that is just starting.
-    static Result<AdminClient> connect(const RuntimeDir& folder, Duration patience = std::chrono::seconds{2});
+    static Result<AdminClient> connect(const RuntimeDir& folder, Duration timeout = std::chrono::seconds{2});
 
     Result<nlohmann::json> ask(const nlohmann::json& request);
     [[nodiscard]] bool has_ended() const;

@@ -167,7 +167,7 @@ private:
 
 }  // namespace
 
-Result<int> examine(const RuntimeDir& folder) {
+Result<int> run_doctor(const RuntimeDir& folder) {
     int problems = 0;
     const auto print = [&problems](std::string_view subject, const Finding& finding) {
         constexpr std::array verdicts{"ok", "note", "PROBLEM"};

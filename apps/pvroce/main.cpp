@@ -101,7 +101,7 @@ int dispatch(std::vector<std::string> arguments) {
         if (vm->parsed()) return remove->parsed() ? remove_vm(folder, spec) : list_vms(folder);
         if (qemu_args->parsed()) return print_qemu_args(folder, qemu);
         if (top->parsed()) return watch_statistics(folder, interval);
-        if (doctor->parsed()) return only_self_test ? run_self_test() : examine(folder);
+        if (doctor->parsed()) return only_self_test ? run_self_test() : run_doctor(folder);
         return print_statistics(folder, as_json ? Format::json : as_metrics ? Format::prometheus : Format::text);
     });
     return outcome ? *outcome : complain(program, outcome.error());

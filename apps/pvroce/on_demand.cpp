@@ -16,15 +16,15 @@ namespace pvroce::apps {
 namespace {
 
 // An answer shows that the daemon has counted this connection, and was not just leaving.
-Fd try_to_attend(const RuntimeDir& folder) {
+Fd try_to_connect(const RuntimeDir& folder) {
     auto socket = connect_unix(folder.host_socket(), SOCK_SEQPACKET);
     abi::Request request = abi::Request::of(abi::host::Describe{});
     request.tag = abi::host::protocol;
-    const timeval patience{10, 0};
+    const timeval timeout{10, 0};
     abi::Response response{};
-    const bool answered =
-        socket && setsockopt(socket->get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience) == 0 &&
-        send_message(socket->get(), bytes_of(request)) && recv(socket->get(), &response, sizeof response, 0) > 0;
+    const bool answered = socket && setsockopt(socket->get(), SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout) == 0 &&
+                          send_message(socket->get(), bytes_of(request)) &&
+                          recv(socket->get(), &response, sizeof response, 0) > 0;
     return answered ? std::move(*socket) : Fd{};
 }
 
@@ -70,11 +70,11 @@ std::string last_line(const std::string& path) {
 
 }  // namespace
 
-Result<Fd> attend_daemon(const RuntimeDir& folder, const std::string& pvroced) {
+Result<Fd> connect_or_start_daemon(const RuntimeDir& folder, const std::string& pvroced) {
     using namespace std::chrono_literals;
     pid_t started = 0;
     for (const Time deadline = Clock::now() + 30s; Clock::now() < deadline; std::this_thread::sleep_for(2ms)) {
-        if (Fd attendance = try_to_attend(folder)) return attendance;
+        if (Fd connection = try_to_connect(folder)) return connection;
         if (started != 0) {
             if (waitpid(started, nullptr, WNOHANG) == 0) continue;
             return fail(Cause::system_error, "the daemon did not start: {}", last_line(folder.log_file()));

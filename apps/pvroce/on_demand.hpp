@@ -7,6 +7,6 @@
 namespace pvroce::apps {
 
 // Gives a connection, which keeps a daemon that was started on demand from leaving.
-Result<Fd> attend_daemon(const RuntimeDir& folder, const std::string& pvroced);
+Result<Fd> connect_or_start_daemon(const RuntimeDir& folder, const std::string& pvroced);
 
 }  // namespace pvroce::apps

@@ -61,7 +61,7 @@ Result<int> run_command(const RuntimeDir& folder, const RunOptions& options) {
     const fs::path programs = fs::read_symlink("/proc/self/exe").parent_path();
     // An ignored SIGCHLD would discard the statuses of both children.
     (void)std::signal(SIGCHLD, SIG_DFL);
-    PVROCE_LET(attendance, attend_daemon(folder, programs / "pvroced"));
+    PVROCE_LET(connection, connect_or_start_daemon(folder, programs / "pvroced"));
     PVROCE_TRY(preload(programs));
     RunInstruments instruments;
     PVROCE_TRY(instruments.begin(folder, options));

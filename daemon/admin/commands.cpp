@@ -13,8 +13,8 @@ using nlohmann::json;
 // What a `pvroce run` or `pvroce capture` holds.
 struct Lease {
     u32 run = 0;
-    std::shared_ptr<InstrumentDesk::Fault> fault;
-    std::shared_ptr<InstrumentDesk::Recording> recording;
+    std::shared_ptr<InstrumentManager::ActiveFault> fault;
+    std::shared_ptr<InstrumentManager::ActiveCapture> capture;
     std::optional<RunExplanations> explanations;
 };
 
@@ -43,9 +43,9 @@ Result<json> AdminCommands::answer(const json& request, AdminServer::Caller& cal
 json AdminCommands::statistics(bool with_clients) const {
     json devices = json::array({describe(host_)});
     devices.back().update({{"kind", "host"},
-                           {"connections", door_.connections()},
-                           {"cm_ids", door_.cm_ids()},
-                           {"cm_listeners", door_.cm_listeners()}});
+                           {"connections", host_server_.connections()},
+                           {"cm_ids", host_server_.cm_ids()},
+                           {"cm_listeners", host_server_.cm_listeners()}});
     for (const auto& vm : vms_.all()) {
         devices.push_back(describe(vm->device()));
         devices.back().update({{"kind", "vm"},
@@ -69,10 +69,10 @@ json AdminCommands::statistics(bool with_clients) const {
                 {"poll_cores", services_.plane->count()},
                 {"devices", devices},
                 {"uplink", uplink != nullptr ? describe(*uplink) : json{}},
-                {"faults", desk_.describe_faults()}};
+                {"faults", instruments_.describe_faults()}};
     if (!with_clients) return status;
     std::map<u64, host::Program> names;
-    for (const host::Program& program : door_.programs()) names[program.client] = program;
+    for (const host::Program& program : host_server_.programs()) names[program.client] = program;
     for (const auto& vm : vms_.all()) names[vm->client_id()] = {vm->client_id(), 0, vm->spec().name};
     add_census(status, services_.plane->census(), names);
     return status;
@@ -106,29 +106,29 @@ Result<> AdminCommands::set_fault(const std::string& text) {
     }
     PVROCE_LET(spec, parse_fault(text, false));
     fault_.reset();
-    fault_ = desk_.start_fault(std::move(spec), 0);
+    fault_ = instruments_.start_fault(std::move(spec), 0);
     return {};
 }
 
 Result<json> AdminCommands::begin_lease(const json& request, AdminServer::Caller& caller) {
     const auto lease = std::make_shared<Lease>();
-    if (request.value("run", false)) lease->run = desk_.new_run();
+    if (request.value("run", false)) lease->run = instruments_.new_run();
     if (request.contains("fault")) {
         PVROCE_LET(spec, parse_fault(request["fault"].get<std::string>(), true));
-        lease->fault = desk_.start_fault(std::move(spec), lease->run);
+        lease->fault = instruments_.start_fault(std::move(spec), lease->run);
     }
     if (request.value("capture", false)) {
-        PVROCE_LET(recording, desk_.start_capture(lease->run, caller.attachment));
-        lease->recording = std::move(recording);
+        PVROCE_LET(capture, instruments_.start_capture(lease->run, caller.attachment));
+        lease->capture = std::move(capture);
     }
     caller.lease = lease;
-    return json{{"run", lease->run}, {"lanes", desk_.capture_lanes()}};
+    return json{{"run", lease->run}, {"lanes", instruments_.capture_lanes()}};
 }
 
 // What a run's processes have left behind still makes traffic, which its capture should have.
 json AdminCommands::end_lease(bool patient, AdminServer::Caller& caller) const {
     const u32 run = caller.lease ? std::static_pointer_cast<Lease>(caller.lease)->run : 0;
-    const bool waits = patient && run != 0 && door_.is_clearing_up(run);
+    const bool waits = patient && run != 0 && host_server_.is_clearing_up(run);
     if (!waits) caller.lease.reset();
     return {{"ended", !waits}};
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/admin/server.hpp"
-#include "daemon/instrument_desk.hpp"
+#include "daemon/instrument_manager.hpp"
 #include "daemon/vm_set.hpp"
 #include "emu/host/server.hpp"
 
@@ -10,8 +10,9 @@ namespace pvroce::daemon {
 
 class AdminCommands {
 public:
-    AdminCommands(Services& services, rm::Device& host, host::Server& door, VmSet& vms, InstrumentDesk& desk)
-        : services_{services}, host_{host}, door_{door}, vms_{vms}, desk_{desk} {}
+    AdminCommands(Services& services, rm::Device& host, host::Server& host_server, VmSet& vms,
+                  InstrumentManager& instruments)
+        : services_{services}, host_{host}, host_server_{host_server}, vms_{vms}, instruments_{instruments} {}
 
     Result<nlohmann::json> answer(const nlohmann::json& request, AdminServer::Caller& caller);
     [[nodiscard]] nlohmann::json statistics(bool with_clients) const;
@@ -25,10 +26,10 @@ private:
 
     Services& services_;
     rm::Device& host_;
-    host::Server& door_;
+    host::Server& host_server_;
     VmSet& vms_;
-    InstrumentDesk& desk_;
-    std::shared_ptr<InstrumentDesk::Fault> fault_;
+    InstrumentManager& instruments_;
+    std::shared_ptr<InstrumentManager::ActiveFault> fault_;
     Time started_ = Clock::now();
 };
 

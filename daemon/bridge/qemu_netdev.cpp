@@ -45,15 +45,15 @@ std::optional<std::size_t> QemuNetdev::take_frames(ConstBytes input) {
         if (input.size() - used - prefix_size < size) break;
         const ConstBytes frame = input.subspan(used + prefix_size, size);
         vlans_.learn(frame);
-        if (proxied_.empty() || !answer_for_card(frame)) received(frame);
+        if (proxied_.empty() || !answer_as_proxy(frame)) received(frame);
         used += prefix_size + size;
     }
     return used;
 }
 
-bool QemuNetdev::answer_for_card(ConstBytes frame) {
-    constexpr Mac stand_in{{0x06, 0, 0, 0, 0x47, 0x91}};
-    const std::vector<u8> answer = wire::answer_neighbour(frame, stand_in, [this](const Gid& target) {
+bool QemuNetdev::answer_as_proxy(ConstBytes frame) {
+    constexpr Mac proxy_mac{{0x06, 0, 0, 0, 0x47, 0x91}};
+    const std::vector<u8> answer = wire::answer_neighbour(frame, proxy_mac, [this](const Gid& target) {
         return std::ranges::any_of(proxied_, [&target](const Prefix& prefix) { return prefix.holds(target); });
     });
     if (!answer.empty() && !send(answer)) counters().count(Cause::companion_overflow);

@@ -18,7 +18,7 @@ public:
 
 private:
     void accept();
-    bool answer_for_card(ConstBytes frame);
+    bool answer_as_proxy(ConstBytes frame);
     std::optional<std::size_t> take_frames(ConstBytes input);
 
     EventLoop& loop_;

@@ -80,7 +80,7 @@ void FaultRule::judge(Bytes frame, Verdict& verdict) {
     verdict.notes |= notes;
 }
 
-u32 FaultRule::pass_bottleneck(Bytes frame, Time& due, double luck) {
+u32 FaultRule::pass_bottleneck(Bytes frame, Time& due, double random_draw) {
     const double capacity = std::clamp(spec.rate * queue_time.count(), smallest_queue, largest_queue);
     const Duration sending{static_cast<Duration::rep>(static_cast<double>(frame.size()) / spec.rate)};
     Time idle_from = idle_from_.load();
@@ -90,7 +90,7 @@ u32 FaultRule::pass_bottleneck(Bytes frame, Time& due, double luck) {
         if (fullness >= 1) return note::dropped;
     } while (!idle_from_.compare_exchange_weak(idle_from, std::max(idle_from, due) + sending));
     due = std::max(idle_from, due) + sending;
-    const bool marks = luck < (fullness - marking_starts) / (marking_is_certain - marking_starts);
+    const bool marks = random_draw < (fullness - marking_starts) / (marking_is_certain - marking_starts);
     return marks && wire::mark_congestion(frame) ? note::marked : 0;
 }
 

@@ -35,7 +35,7 @@ public:
 
 private:
     bool strikes(std::atomic<u64>& seen);
-    u32 pass_bottleneck(Bytes frame, Time& due, double luck);
+    u32 pass_bottleneck(Bytes frame, Time& due, double random_draw);
 
     std::atomic<u64> packets_{0};
     std::atomic<u64> requests_{0};

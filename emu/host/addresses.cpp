@@ -7,18 +7,18 @@
 namespace pvroce::host {
 
 Result<std::unique_ptr<Addresses>> Addresses::follow(EventLoop& loop, rm::DeviceContext device_context,
-                                                     rm::GidClaims& claims, Companion companion) {
+                                                     rm::GidClaims& claims, PairedNetdev netdev) {
     PVROCE_LET(network, net::Network::open());
     PVROCE_LET(changes, net::ChangeMonitor::open());
     return std::unique_ptr<Addresses>{
-        new Addresses{loop, device_context, claims, std::move(companion), std::move(network), std::move(changes)}};
+        new Addresses{loop, device_context, claims, std::move(netdev), std::move(network), std::move(changes)}};
 }
 
-Addresses::Addresses(EventLoop& loop, rm::DeviceContext device_context, rm::GidClaims& claims, Companion companion,
+Addresses::Addresses(EventLoop& loop, rm::DeviceContext device_context, rm::GidClaims& claims, PairedNetdev netdev,
                      net::Network network, net::ChangeMonitor changes)
     : device_context_{device_context},
       claims_{claims},
-      companion_{std::move(companion)},
+      netdev_{std::move(netdev)},
       network_{std::move(network)},
       changes_{std::move(changes)},
       watch_{loop, changes_.fd(), [this] { catch_up(); }} {
@@ -46,7 +46,7 @@ Result<rm::GidTable::Entries> Addresses::read_interfaces() const {
         if (!is_paired) {
             if (each.is_up) sources[each.index] = {wire::no_vlan, true};
         } else if (each.index == paired) {
-            sources[each.index] = {companion_.vlan, each.is_up};
+            sources[each.index] = {netdev_.vlan, each.is_up};
         } else if (each.vlan && paired != 0 && each.vlan->parent == paired) {
             sources[each.index] = {each.vlan->id, each.is_up};
         }
@@ -116,7 +116,7 @@ Result<cm::Path> Addresses::path(u32 source_index, const Gid& dest) const {
 }
 
 Result<Mac> Addresses::find_on_wire(const rm::GidEntry& source, const Gid& dest) const {
-    if (interface().empty() || !companion_.has_uplink) {
+    if (interface().empty() || !netdev_.has_uplink) {
         return fail(Cause::no_route, "no device has the address {}: to reach {}", dest.text(),
                     interface().empty() ? "a VM or the wire, start pvroced with --tap or --netdev"
                                         : "the wire, give pvroced an uplink");

@@ -4,7 +4,7 @@
 
 #include "emu/base/event_loop.hpp"
 #include "emu/cm/router.hpp"
-#include "emu/host/companion.hpp"
+#include "emu/host/paired_netdev.hpp"
 #include "emu/net/change_monitor.hpp"
 #include "emu/net/network.hpp"
 #include "emu/rm/context.hpp"
@@ -16,7 +16,7 @@ class Addresses final : public cm::Router {
 public:
     // The addresses of a paired netdev are claimed, so that no VM can take them.
     static Result<std::unique_ptr<Addresses>> follow(EventLoop& loop, rm::DeviceContext device_context,
-                                                     rm::GidClaims& claims, Companion companion);
+                                                     rm::GidClaims& claims, PairedNetdev netdev);
 
     // Takes in any change that the kernel has announced, so that an address works as soon as it has been added.
     void catch_up();
@@ -25,7 +25,7 @@ public:
     [[nodiscard]] std::optional<u32> index_of(const Gid& gid) const override;
     [[nodiscard]] Result<cm::Path> path(u32 source_index, const Gid& dest) const override;
     [[nodiscard]] Result<cm::Path> route(const Gid& dest, u32 scope) const override;
-    [[nodiscard]] const std::string& interface() const { return companion_.name; }
+    [[nodiscard]] const std::string& interface() const { return netdev_.name; }
     [[nodiscard]] const net::Network& network() const { return network_; }
 
     // Called after the GID table has changed.
@@ -34,7 +34,7 @@ public:
     Task on_announcement = [] {};
 
 private:
-    Addresses(EventLoop& loop, rm::DeviceContext device_context, rm::GidClaims& claims, Companion companion,
+    Addresses(EventLoop& loop, rm::DeviceContext device_context, rm::GidClaims& claims, PairedNetdev netdev,
               net::Network network, net::ChangeMonitor changes);
     [[nodiscard]] Result<rm::GidTable::Entries> read_interfaces() const;
     void refresh();
@@ -42,7 +42,7 @@ private:
 
     rm::DeviceContext device_context_;
     rm::GidClaims& claims_;
-    Companion companion_;
+    PairedNetdev netdev_;
     net::Network network_;
     net::ChangeMonitor changes_;
     EventLoop::Watch watch_;

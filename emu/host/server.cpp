@@ -130,7 +130,7 @@ private:
 }  // namespace
 
 Result<std::unique_ptr<Server>> Server::open(const ServerSetup& setup) {
-    PVROCE_LET(addresses, Addresses::follow(setup.loop, setup.device_context, setup.claims, setup.companion));
+    PVROCE_LET(addresses, Addresses::follow(setup.loop, setup.device_context, setup.claims, setup.netdev));
     PVROCE_LET(listener, UnixListener::open(setup.folder.host_socket(), SOCK_SEQPACKET));
     auto server = std::make_unique<OpenServer>(setup, std::move(addresses), std::move(listener));
     PVROCE_TRY(server->start());

@@ -4,7 +4,7 @@
 #include "emu/base/event_loop.hpp"
 #include "emu/base/runtime_dir.hpp"
 #include "emu/diag/incident_router.hpp"
-#include "emu/host/companion.hpp"
+#include "emu/host/paired_netdev.hpp"
 #include "emu/rm/context.hpp"
 #include "emu/rm/gid_claims.hpp"
 
@@ -17,7 +17,7 @@ struct ServerSetup {
     Workers& workers;
     diag::IncidentRouter& incidents;
     rm::GidClaims& claims;
-    Companion companion;
+    PairedNetdev netdev;
     // Called when the kernel announces a change to an interface.
     Task on_interface_change;
 };

@@ -13,8 +13,8 @@ namespace {
 
 // How long a neighbour that has accepted our call has to bring the link up. One that is still starting accepts and then
 // hangs up, which the driver does not report, so the wait begins short and grows with each call.
-constexpr Duration first_patience = std::chrono::milliseconds{15};
-constexpr Duration longest_patience = std::chrono::milliseconds{500};
+constexpr Duration first_connect_wait = std::chrono::milliseconds{15};
+constexpr Duration longest_connect_wait = std::chrono::milliseconds{500};
 
 class DpdkPort final : public Port {
 public:
@@ -47,7 +47,7 @@ public:
             network_ = std::move(network);
             mac = network_->find(traits_.interface).value_or(net::Interface{}).mac;
             // Whoever else has the port keeps the kernel quiet just as well.
-            if (auto sink = occupy_roce_port()) sink_ = std::move(*sink);
+            if (auto sink = occupy_roce_port()) roce_port_ = std::move(*sink);
         }
         int status = configure();
         if (status != 0 && traits_.takes_mtu && traits_.mtu > RTE_ETHER_MTU) {
@@ -94,7 +94,7 @@ public:
             const bool is_ours = interface.index == info_.if_index;
             state = {state.up && is_ours && interface.is_running, std::min(state.mtu, interface.mtu)};
         }
-        if (state.up) forget_calls();
+        if (state.up) reset_backoff();
         // The cores must have been told that the link is down.
         if (traits_.reconnects_by_restart && !state.up && !up && Clock::now() >= next_restart_) {
             restarting_ = true;
@@ -186,14 +186,14 @@ private:
 
     // A start fails if no neighbour is listening, and is then tried again at the next look at the link.
     void note_start(int status) {
-        if (status != 0) return forget_calls();
-        next_restart_ = Clock::now() + patience_;
-        patience_ = std::min(patience_ * 5 / 4, longest_patience);
+        if (status != 0) return reset_backoff();
+        next_restart_ = Clock::now() + connect_wait_;
+        connect_wait_ = std::min(connect_wait_ * 5 / 4, longest_connect_wait);
     }
 
-    void forget_calls() {
+    void reset_backoff() {
         next_restart_ = {};
-        patience_ = first_patience;
+        connect_wait_ = first_connect_wait;
     }
 
     [[nodiscard]] bool driver_has_link() const {
@@ -223,14 +223,14 @@ private:
     const rte_eth_dev_info info_;
     PortTraits traits_;
     Ring<rte_mbuf*> diverted_{diverted_size};
-    Fd sink_;
+    Fd roce_port_;
     Fd arrivals_;
     std::atomic<bool> announced_{false};
     // If there is a kernel interface underneath.
     std::optional<net::Network> network_;
     // The interrupt thread has these two while `restarting_` is set.
     Time next_restart_;
-    Duration patience_ = first_patience;
+    Duration connect_wait_ = first_connect_wait;
     std::atomic<bool> restarting_{false};
 };
 

@@ -42,7 +42,7 @@ public:
         ring_ = std::move(ring);
         roce_ = std::move(roce);
         other_ = std::move(other);
-        sink_ = std::move(sink);
+        roce_port_ = std::move(sink);
         PVROCE_TRY(make_buffers(slot_size));
         return attach(interface->index);
     }
@@ -81,7 +81,7 @@ public:
         const net::Interface interface = network_.find(name).value_or(net::Interface{});
         if (interface.index != 0 && interface.index != index_ && interface.mac == mac) (void)attach(interface.index);
         const bool has_other_mac = interface.index != 0 && interface.mac != mac;
-        if (has_other_mac && !std::exchange(told_of_mac_, true))
+        if (has_other_mac && !std::exchange(warned_of_mac_, true))
             log::warning("{} no longer has the MAC {}: restore it, or restart pvroced", name, mac->text());
         const bool is_ours = interface.index == index_ && !has_other_mac;
         return {is_ours && interface.is_running, interface.mtu};
@@ -181,12 +181,12 @@ private:
     net::Network network_;
     Fd roce_;
     Fd other_;
-    Fd sink_;
+    Fd roce_port_;
     Mapping ring_;
     u32 next_slot_ = 0;
     u32 index_ = 0;
     bool listens_to_all_ = false;
-    bool told_of_mac_ = false;
+    bool warned_of_mac_ = false;
     Totals totals_{};
     std::vector<u8> incoming_ = std::vector<u8>(65'536 + 256);
 };

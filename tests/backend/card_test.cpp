@@ -6,7 +6,7 @@
 #include "emu/base/log.hpp"
 #include "emu/mem/flat_view.hpp"
 #include "tests/backend/faulty_card.hpp"
-#include "tests/backend/station.hpp"
+#include "tests/backend/live_guest.hpp"
 
 namespace pvroce::test {
 namespace {
@@ -37,7 +37,7 @@ public:
     void TearDown() override { faulty_card::is_on = false; }
 };
 
-void expect_a_write_to_work(Station& from, Station& to) {
+void expect_a_write_to_work(LiveGuest& from, LiveGuest& to) {
     Endpoint client{from};
     Endpoint server{to};
     connect(client, server);
@@ -48,7 +48,7 @@ void expect_a_write_to_work(Station& from, Station& to) {
 }
 
 TEST_F(OnCard, CapabilitiesAreTheSmallerOfOursAndTheCards) {
-    Station a{1};
+    LiveGuest a{1};
     const auto offered = load<abi::SharedRegion>(a.driver.at(a.driver.shared_region)).capabilities;
     // Soft-RoCE has 32,767 entries, and more of everything else than a guest is ever offered.
     EXPECT_EQ(offered.max_cqe, 16'384);
@@ -67,15 +67,15 @@ TEST_F(OnCard, CapabilitiesAreTheSmallerOfOursAndTheCards) {
 }
 
 TEST_F(OnCard, ScatterToCqeIsOffWhenAQpIsMade) {
-    Station a{1};
+    LiveGuest a{1};
     const Endpoint end{a};
     EXPECT_EQ(faulty_card::scatter_to_cqe, "0");
 }
 
 // Soft-RoCE's provider refuses a misaligned atomic at the post.
 TEST_F(OnCard, ASendThatItRefusesFailsInItsTurn) {
-    Station a{1};
-    Station b{2};
+    LiveGuest a{1};
+    LiveGuest b{2};
     constexpr u32 signaled = abi::send_flag::signaled;
     for (const std::vector<u32>& earlier : {std::vector<u32>{}, {signaled}, {0}, {signaled, 0, 0}}) {
         for (const u32 peer_access : {abi::access::remote, 0U}) {
@@ -110,7 +110,7 @@ TEST_F(OnCard, ASendThatItRefusesFailsInItsTurn) {
 
 TEST_F(OnCard, ADatagramThatItRefusesStopsOnlyTheSendQueue) {
     faulty_card::is_on = true;
-    Station a{1};
+    LiveGuest a{1};
     Endpoint sender{a, {.type = abi::QpType::ud}};
     Endpoint receiver{a, {.type = abi::QpType::ud}};
     connect(sender, receiver);
@@ -127,7 +127,7 @@ TEST_F(OnCard, ADatagramThatItRefusesStopsOnlyTheSendQueue) {
 
 TEST_F(OnCard, AReceiveThatItRefusesFailsInItsTurnEvenIfItIsNotNamed) {
     faulty_card::is_on = true;
-    Station a{1};
+    LiveGuest a{1};
     for (const u32 length : {faulty_card::refused_length, faulty_card::unnamed_length}) {
         Endpoint client{a};
         Endpoint server{a};
@@ -141,7 +141,7 @@ TEST_F(OnCard, AReceiveThatItRefusesFailsInItsTurnEvenIfItIsNotNamed) {
 
 TEST_F(OnCard, ALongFlushLetsOtherQpsGoFirst) {
     constexpr u32 depth = 2048;
-    Station a{1};
+    LiveGuest a{1};
     Endpoint flooder{a, {.depth = depth}};
     DriverQp other = a.driver.make_qp(flooder.cq, flooder.cq, {});
     for (const DriverQp* const qp : {&flooder.qp, &other}) {
@@ -169,7 +169,7 @@ TEST_F(OnCard, ALongFlushLetsOtherQpsGoFirst) {
 
 TEST_F(OnCard, ALongFlushInSqeGoesOnAfterTheReturnToRts) {
     constexpr u32 depth = 2048;
-    Station a{1};
+    LiveGuest a{1};
     Endpoint sender{a, {.type = abi::QpType::ud, .depth = depth}};
     sender.connect(sender);
     abi::SendWqe no_source = datagram(sender, 0);
@@ -190,7 +190,7 @@ TEST_F(OnCard, ALongFlushInSqeGoesOnAfterTheReturnToRts) {
 }
 
 TEST_F(OnCard, AQpWithoutResponderResourcesIsNotOpenToReadsOrAtomics) {
-    Station a{1};
+    LiveGuest a{1};
     for (const u8 resources : {0, 1}) {
         Endpoint end{a};
         end.connect(end, [resources](abi::QpAttributes& attributes) { attributes.max_dest_rd_atomic = resources; });
@@ -201,9 +201,9 @@ TEST_F(OnCard, AQpWithoutResponderResourcesIsNotOpenToReadsOrAtomics) {
 TEST_F(OnCard, OnlyTheAddressesThatWereAddedAreRemoved) {
     ASSERT_TRUE(shell("ip address add 192.0.2.12/32 dev eth0"));
     {
-        auto a = std::make_unique<Station>(1);
-        Station b{2};
-        Station c{3};
+        auto a = std::make_unique<LiveGuest>(1);
+        LiveGuest b{2};
+        LiveGuest c{3};
         EXPECT_TRUE(interface_has("192.0.2.11"));
         a.reset();
         EXPECT_FALSE(interface_has("192.0.2.11"));
@@ -211,7 +211,7 @@ TEST_F(OnCard, OnlyTheAddressesThatWereAddedAreRemoved) {
         c.driver.bind(1, gid("192.0.2.200"));
         EXPECT_FALSE(interface_has("192.0.2.200"));
 
-        Station six{4, {.managed = "2001:db8::/64"}};
+        LiveGuest six{4, {.managed = "2001:db8::/64"}};
         for (const u32 index : {1, 2}) six.driver.bind(index, gid("2001:db8::14"));
         six.driver.command(abi::UnbindGid{1});
         EXPECT_TRUE(interface_has("2001:db8::14"));
@@ -223,8 +223,8 @@ TEST_F(OnCard, OnlyTheAddressesThatWereAddedAreRemoved) {
 }
 
 TEST_F(OnCard, GidsFollowTheCardsTable) {
-    Station a{1, {.managed = "203.0.113.0/24"}};
-    Station b{2};
+    LiveGuest a{1, {.managed = "203.0.113.0/24"}};
+    LiveGuest b{2};
     Endpoint sender{a, {.type = abi::QpType::ud}};
     Endpoint receiver{b, {.type = abi::QpType::ud}};
     connect(sender, receiver);
@@ -252,7 +252,7 @@ TEST_F(OnCard, GidsFollowTheCardsTable) {
 }
 
 TEST_F(OnCard, ADatagramForASilentNeighbourIsLostAndTheNextArrives) {
-    Station a{1};
+    LiveGuest a{1};
     Endpoint sender{a, {.type = abi::QpType::ud}};
     sender.connect(sender);
     abi::SendWqe astray = datagram(sender, 1);
@@ -267,8 +267,8 @@ TEST_F(OnCard, ADatagramForASilentNeighbourIsLostAndTheNextArrives) {
 }
 
 TEST_F(OnCard, OnlyHonestCmMadsAreRelayed) {
-    Station a{1};
-    Station b{2};
+    LiveGuest a{1};
+    LiveGuest b{2};
     MadEndpoint sender{a};
     MadEndpoint receiver{b};
     wire::Mad request{wire::CmMessage::req, 1};
@@ -282,16 +282,16 @@ TEST_F(OnCard, OnlyHonestCmMadsAreRelayed) {
 }
 
 TEST_F(OnCard, AnAnswerDoesNotFollowItsAddressToAnotherGuest) {
-    Station b{2};
+    LiveGuest b{2};
     MadEndpoint peer{b};
     {
-        Station earlier{1};
+        LiveGuest earlier{1};
         wire::Mad request{wire::CmMessage::req, 1};
         request.set(wire::cm::local_id, 77).set(wire::cm::req::local_gid, earlier.address.bytes);
         MadEndpoint{earlier}.send(request.bytes(), b.address);
         ASSERT_TRUE(peer.receive());
     }
-    Station later{1};
+    LiveGuest later{1};
     MadEndpoint heir{later};
     for (const u32 id : {77, 78})
         peer.send(wire::Mad{wire::CmMessage::rep, id}.set(wire::cm::remote_id, id).bytes(), later.address);
@@ -303,7 +303,7 @@ TEST_F(OnCard, AnAnswerDoesNotFollowItsAddressToAnotherGuest) {
 }
 
 TEST_F(OnCard, ALowLockedMemoryLimitIsNamed) {
-    Station a{1};
+    LiveGuest a{1};
     a.dma_key();
     MadEndpoint needs_no_pinning{a};
     const DriverCq cq = a.driver.make_cq(64);
@@ -329,7 +329,7 @@ TEST_F(OnCard, HugetlbRamIsRefused) {
     ASSERT_TRUE(shell("echo 2 >/proc/sys/vm/nr_hugepages"));
     const Fd file{memfd_create("huge", MFD_HUGETLB)};
     ASSERT_EQ(ftruncate(file.get(), size), 0);
-    Station a{1};
+    LiveGuest a{1};
     ASSERT_TRUE(a.driver.device.map_ram(GuestAddress{1 << 30}, size, file.get(), 0));
     EXPECT_SAYS(complaint_at([&] { a.driver.write(abi::Register::control, raw(abi::Control::activate)); }),
                 "without hugetlb=on");
@@ -337,7 +337,7 @@ TEST_F(OnCard, HugetlbRamIsRefused) {
 }
 
 TEST_F(OnCard, ThePortFollowsTheCards) {
-    Station a{1};
+    LiveGuest a{1};
     const auto port = [&a] { return a.driver.command(abi::QueryPort{1}); };
     EXPECT_SAYS(complaint_at([&] {
                     shell("ip link set eth0 down");
@@ -353,10 +353,10 @@ TEST_F(OnCard, ThePortFollowsTheCards) {
 
 TEST_F(OnCard, WithoutTheRelayAllButMadsWorks) {
     ASSERT_TRUE(shell("test -e /sys/module/ib_cm"));
-    std::optional<Station> a;
+    std::optional<LiveGuest> a;
     testing::internal::CaptureStderr();
     a.emplace(1);
-    Station b{2};
+    LiveGuest b{2};
     const std::string logged = testing::internal::GetCapturedStderr();
     EXPECT_SAYS(logged, "unload ib_cm");
     EXPECT_EQ(logged.find("ib_cm"), logged.rfind("ib_cm"));
@@ -367,15 +367,15 @@ TEST_F(OnCard, WithoutTheRelayAllButMadsWorks) {
 
 TEST_F(OnCard, ItsRemovalIsFatalToItsGuestsAlone) {
     {
-        Station a{1};
-        Station b{2};
+        LiveGuest a{1};
+        LiveGuest b{2};
         Endpoint client{a};
         Endpoint server{b};
         connect(client, server);
         client.send(request(PVRDMA_WR_SEND, 1), {client.buffer.sge(0, 8)});
         // It returns only when the card has no users left.
         ASSERT_TRUE(shell("timeout 60 rdma link delete rxe0"));
-        for (Station* const guest : {&a, &b}) EXPECT_TRUE(guest->await(abi::Event::device_fatal));
+        for (LiveGuest* const guest : {&a, &b}) EXPECT_TRUE(guest->await(abi::Event::device_fatal));
         client.expect(2, {});
         EXPECT_EQ(client.outcomes(2), (Outcomes{{1, flushed}, {2, flushed}}));
         EXPECT_EQ(a.driver.try_command(abi::CreatePd{}).error(), ENODEV);
@@ -383,7 +383,7 @@ TEST_F(OnCard, ItsRemovalIsFatalToItsGuestsAlone) {
         a.driver.command(abi::DestroyQp{client.qp.handle});
     }
     ASSERT_TRUE(shell("rdma link add rxe0 type rxe netdev eth0"));
-    Station fresh{1};
+    LiveGuest fresh{1};
     expect_a_write_to_work(fresh, fresh);
 }
 

@@ -1,5 +1,5 @@
 // What a guest can rely on from either back end.
-#include "tests/backend/station.hpp"
+#include "tests/backend/live_guest.hpp"
 
 namespace pvroce::test {
 namespace {
@@ -8,8 +8,8 @@ using abi::QpState;
 
 class Conformance : public testing::Test {
 public:
-    Station a{1};
-    Station b{2};
+    LiveGuest a{1};
+    LiveGuest b{2};
     Endpoint client{a};
     Endpoint server{b};
 
@@ -218,7 +218,7 @@ TEST_F(Conformance, TheDmaMrReachesEveryRamRegion) {
     EXPECT_EQ(server.outcomes(1), (Outcomes{{1, success}}));
     EXPECT_EQ(copy_of({b.driver.at(to), 8000}), data);
     EXPECT_EQ(client.outcomes(1), (Outcomes{{2, success}}));
-    client.send(write(3), {{2 * Station::ram, 8, raw(near_key)}});
+    client.send(write(3), {{2 * LiveGuest::ram, 8, raw(near_key)}});
     EXPECT_EQ(client.outcomes(1), (Outcomes{{3, bad_lkey_status()}}));
 }
 
@@ -325,7 +325,7 @@ TEST_F(Conformance, ACqThatIsNeverPolledOverruns) {
 }
 
 TEST_F(Conformance, MappedDoorbellsNeedNoMessage) {
-    Station quiet{3, {.mapped_doorbells = true}};
+    LiveGuest quiet{3, {.mapped_doorbells = true}};
     harness::DriverSrq srq = quiet.driver.make_srq(8, 1);
     Endpoint end{quiet, {.srq = &srq}};
     connect(end, server);
@@ -347,7 +347,7 @@ TEST_F(Conformance, AGuestCannotUseAnothersKeyOrAddress) {
     EXPECT_EQ(client.outcomes(1), (Outcomes{{1, bad_lkey_status()}}));
 
     // Nor can a peer reach one guest's memory through another's QP.
-    Station c{3};
+    LiveGuest c{3};
     Endpoint writer{a};
     Endpoint bystander{c};
     connect(writer, bystander);
@@ -357,7 +357,7 @@ TEST_F(Conformance, AGuestCannotUseAnothersKeyOrAddress) {
 }
 
 TEST_F(Conformance, AMadReachesOnlyTheGuestThatHasItsAddress) {
-    Station c{3};
+    LiveGuest c{3};
     MadEndpoint sender{a};
     MadEndpoint receiver{b};
     MadEndpoint bystander{c};
@@ -383,7 +383,7 @@ TEST_F(Conformance, NothingReachesMemoryThatWasDeregisteredOrUnmapped) {
     const Buffer unmapped = b.driver.make_buffer(9000);
     const Data before = copy_of(server.buffer.bytes);
     b.driver.command(abi::DestroyMr{server.buffer.handle});
-    b.driver.device.unmap_ram(GuestAddress{Station::ram});
+    b.driver.device.unmap_ram(GuestAddress{LiveGuest::ram});
     client.send(write(1), {client.buffer.sge(0, 9000)});
     writer.send(rdma(PVRDMA_WR_RDMA_WRITE, unmapped.address(), unmapped.key), {writer.buffer.sge(0, 9000)});
     EXPECT_EQ(client.next().status, PVRDMA_WC_REM_ACCESS_ERR);

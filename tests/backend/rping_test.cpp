@@ -1,5 +1,5 @@
 // A device that connects, by CM MADs over its QP 1, with the stock rping on the machine at 192.0.2.130.
-#include "tests/backend/station.hpp"
+#include "tests/backend/live_guest.hpp"
 
 namespace pvroce::test {
 namespace {
@@ -20,20 +20,18 @@ public:
     static constexpr u64 service = 0x0106'0000 + 7174;
     static constexpr u32 message_size = 65'000;
 
-    explicit RpingEnd(u8 number) : station_{number}, id_{0x1000U + number} { expect_advert(); }
+    explicit RpingEnd(u8 number) : guest_{number}, id_{0x1000U + number} { expect_advert(); }
 
     void connect() {
         namespace req = cm::req;
         Mad request{CmMessage::req, id_};
-        request.set(cm::local_id, id_)
-            .set(req::service, service)
-            .set(req::guid, bytes_of(station_.device().mac.guid()));
+        request.set(cm::local_id, id_).set(req::service, service).set(req::guid, bytes_of(guest_.device().mac.guid()));
         request.set(req::qpn, raw(end_.qp.number)).set(req::responder_resources, 1).set(req::initiator_depth, 1);
         request.set(req::remote_cm_timeout, 20).set(req::local_cm_timeout, 20).set(req::cm_retries, 15);
         request.set(req::retry_count, 7).set(req::rnr_retry, 7).set(req::ack_timeout, 19).set(req::hop_limit, 64);
         request.set(req::pkey, abi::default_pkey).set(req::path_mtu, abi::mtu_code(4096)).set(req::both_lids, ~0U);
-        request.set(req::local_gid, station_.address.bytes).set(req::remote_gid, peer_.bytes);
-        request.set(req::private_data, wire::IpHeader{station_.address, peer_, 40'000}.bytes());
+        request.set(req::local_gid, guest_.address.bytes).set(req::remote_gid, peer_.bytes);
+        request.set(req::private_data, wire::IpHeader{guest_.address, peer_, 40'000}.bytes());
         mads_.send(request.bytes(), peer_);
         const Mad reply = await(CmMessage::rep);
         bring_up(reply.get(cm::rep::qpn), reply.get(cm::rep::starting_psn));
@@ -48,7 +46,7 @@ public:
         reply.set(cm::rep::qpn, raw(end_.qp.number))
             .set(cm::rep::responder_resources, 1)
             .set(cm::rep::initiator_depth, 1);
-        reply.set(cm::rep::rnr_retry, 7).set(cm::rep::guid, bytes_of(station_.device().mac.guid()));
+        reply.set(cm::rep::rnr_retry, 7).set(cm::rep::guid, bytes_of(guest_.device().mac.guid()));
         mads_.send(reply.bytes(), peer_);
         await(CmMessage::rtu);
     }
@@ -85,7 +83,7 @@ public:
     void await_disconnection() {
         await(CmMessage::dreq);
         mads_.send(answer(CmMessage::drep).bytes(), peer_);
-        EXPECT_TRUE(eventually([this] { return station_.served->offloaded()->counters().mads_sent == 2; }));
+        EXPECT_TRUE(eventually([this] { return guest_.served->offloaded()->counters().mads_sent == 2; }));
     }
 
 private:
@@ -112,7 +110,7 @@ private:
     void bring_up(u32 qpn, u32 psn) {
         abi::QpAttributes attributes = harness::attributes_towards({}, peer_, Qpn{peer_qpn_ = qpn});
         attributes.sq_psn = psn;
-        station_.driver.bring_up(end_.qp, attributes);
+        guest_.driver.bring_up(end_.qp, attributes);
     }
 
     void expect_advert() { end_.expect(0, {end_.buffer.sge(inbox, sizeof(Advert))}); }
@@ -131,9 +129,9 @@ private:
     }
 
     const Gid peer_ = gid("192.0.2.130");
-    Station station_;
-    MadEndpoint mads_{station_};
-    Endpoint end_{station_};
+    LiveGuest guest_;
+    MadEndpoint mads_{guest_};
+    Endpoint end_{guest_};
     u32 id_;
     u32 peer_id_ = 0;
     u32 peer_qpn_ = 0;

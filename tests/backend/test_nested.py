@@ -17,7 +17,7 @@ from vmlab.host import Host, Namespace
 __test__ = FULL
 
 PEER = "192.0.2.130"
-PATIENCE = 2400
+TIMEOUT = 2400
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def lab(programs, test_programs):
                 await_gid 1
                 ip address add 198.51.100.11/24 dev eth0
                 ip route add 203.0.113.1 via 198.51.100.1 mtu 1500
-            """, PATIENCE)
+            """, TIMEOUT)
             yield nested, Host(space, outside), card
         assert not daemon.finished(), daemon.output()
 
@@ -60,7 +60,7 @@ def counters_in(card):
 def test_every_byte_of_every_opcode(lab, test_programs):
     nested, host, card = lab
     with host.serve(f"{test_programs}/verbs-check rc,ud {host.gid_index(PEER)} 18600") as server:
-        for output in nested.run("verbs-check rc,ud 1 18600 203.0.113.1", PATIENCE), server.wait():
+        for output in nested.run("verbs-check rc,ud 1 18600 203.0.113.1", TIMEOUT), server.wait():
             assert "rc: 48 operations, every byte right" in output
             assert "ud: 12 operations, every byte right" in output
     counters = counters_in(card)
@@ -72,7 +72,7 @@ def test_rping(lab):
     nested, host, card = lab
     command = f"rping -v -V -C 3 -S 65000 -a {PEER}"
     with host.serve(f"{command} -s") as server:
-        assert nested.run(f"{command} -c", PATIENCE).count("ping data") == 3
+        assert nested.run(f"{command} -c", TIMEOUT).count("ping data") == 3
         server.wait()
     counters = counters_in(card)["offload"]
     assert counters["posted_receives"] >= 6 and counters["mads_sent"] >= 2 and counters["mads_received"] >= 1
@@ -88,4 +88,4 @@ def test_9p(lab, programs, tmp_path):
             mount -t 9p -o trans=rdma,port=5640,version=9p2000.L,msize=65536 {PEER} /9p
             sha256sum /9p/data
             umount /9p
-        """, PATIENCE)
+        """, TIMEOUT)

@@ -5,7 +5,7 @@
 #include <latch>
 
 #include "emu/base/unix_socket.hpp"
-#include "tests/backend/station.hpp"
+#include "tests/backend/live_guest.hpp"
 
 namespace pvroce::test {
 

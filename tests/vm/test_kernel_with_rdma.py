@@ -11,7 +11,7 @@ from vmlab.guest import HostedGuest, guest_image
 # It takes too long for CI.
 __test__ = FULL
 
-PATIENCE = 300
+TIMEOUT = 300
 LISTING = "hosted pvroce run -- ls /sys/class/infiniband"
 
 
@@ -19,9 +19,9 @@ LISTING = "hosted pvroce run -- ls /sys/class/infiniband"
 def guest(programs):
     with HostedGuest(guest_image(), programs.parent, ["-m", "1G"]) as started:
         started.mount_host()
-        started.run("modprobe rdma_ucm; test -c /dev/infiniband/rdma_cm; rm /dev/infiniband/rdma_cm", PATIENCE)
+        started.run("modprobe rdma_ucm; test -c /dev/infiniband/rdma_cm; rm /dev/infiniband/rdma_cm", TIMEOUT)
         with started.start("exec hosted pvroced") as daemon:
-            wait_until(lambda: "serving" in daemon.output() or daemon.finished(), "the guest's daemon", PATIENCE)
+            wait_until(lambda: "serving" in daemon.output() or daemon.finished(), "the guest's daemon", TIMEOUT)
             yield started
 
 
@@ -31,10 +31,10 @@ def test_rping(guest, prepare):
     command = "hosted pvroce run -- rping -v -V -C 5 -a 127.0.0.1"
     with guest.start(f"exec {command} -s") as server:
         listening = "hosted pvroce stat --prometheus | grep -c 'cm_listeners{.*} [1-9]' || true"
-        wait_until(lambda: server.finished() or int(guest.run(listening, PATIENCE)), "the server", PATIENCE)
+        wait_until(lambda: server.finished() or int(guest.run(listening, TIMEOUT)), "the server", TIMEOUT)
         assert not server.finished(), server.output()
-        assert guest.run(f"{command} -c", PATIENCE).count("ping data: rdma-ping-") == 5
-        server.wait(PATIENCE)
+        assert guest.run(f"{command} -c", TIMEOUT).count("ping data: rdma-ping-") == 5
+        server.wait(TIMEOUT)
 
 
 @pytest.fixture
@@ -46,11 +46,11 @@ def card(guest):
 
 
 def test_the_kernels_empty_class_folder_does_not_hide_our_device(guest):
-    assert guest.run(f"test -d /sys/class/infiniband; {LISTING}", PATIENCE).split() == ["pvroce0"]
+    assert guest.run(f"test -d /sys/class/infiniband; {LISTING}", TIMEOUT).split() == ["pvroce0"]
 
 
 def test_the_class_folder_lists_our_device_beside_the_kernels(guest, card):
-    assert guest.run(LISTING, PATIENCE).split() == ["pvroce0", "rxe0"]
+    assert guest.run(LISTING, TIMEOUT).split() == ["pvroce0", "rxe0"]
 
 
 def test_a_new_verb_on_a_real_device_is_left_to_libibverbs(guest, card):
@@ -64,5 +64,5 @@ def test_a_new_verb_on_a_real_device_is_left_to_libibverbs(guest, card):
             context = c_void_p(verbs.ibv_open_device(c_void_p(device)))
             print(verbs.ibv_query_port_speed(context, 1, byref(c_uint64())))
     """)
-    results = guest.run("hosted pvroce run -- python3 /share/speeds.py", PATIENCE).split()
+    results = guest.run("hosted pvroce run -- python3 /share/speeds.py", TIMEOUT).split()
     assert results == ["0", str(errno.EOPNOTSUPP)]

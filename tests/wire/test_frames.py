@@ -97,7 +97,7 @@ class Peer:
 @pytest.fixture(params=[("netdev", True), ("netdev", False), ("af_packet", True)], ids=str)
 def peer(request, programs, test_programs):
     uplink, ipv4 = request.param
-    companion = "near" if uplink == "netdev" else "roce0"
+    interface = "near" if uplink == "netdev" else "roce0"
     with Namespace(privileged=True) as namespace, Namespace(privileged=True, beside=namespace) as outside:
         namespace.run(f"ip link add name near address {OURS} mtu 9000 up type veth "
                       f"peer name far address {THEIRS} mtu 9000 netns {outside.pid}")
@@ -109,8 +109,8 @@ def peer(request, programs, test_programs):
         with (Daemon(programs, UPLINKS[uplink], launcher=namespace.launcher) as daemon,
               packet_socket(outside, "far") as wire):
             wait_until(lambda: daemon.status()["uplink"]["up"], "the link")
-            namespace.run(f"ip address add 192.0.2.1/24 dev {companion}; "
-                          f"ip address add 2001:db8::1/64 dev {companion} nodad")
+            namespace.run(f"ip address add 192.0.2.1/24 dev {interface}; "
+                          f"ip address add 2001:db8::1/64 dev {interface} nodad")
             (daemon.folder.parent / "plugins").mkdir()
             for name in ("host-tests", "plugins/libplugin.so"):
                 shutil.copy(test_programs / name, daemon.folder.parent / name)

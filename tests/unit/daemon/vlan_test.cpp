@@ -4,7 +4,7 @@
 namespace pvroce::test {
 
 struct Vlans : Pair {
-    // What node a's companion would send for the address at a GID index.
+    // What node a's paired netdev would send for the address at a GID index.
     void announce(u32 index, u16 vlan) {
         const Gid address = a.address(index);
         Data frame(100);

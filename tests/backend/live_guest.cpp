@@ -1,4 +1,4 @@
-#include "tests/backend/station.hpp"
+#include "tests/backend/live_guest.hpp"
 
 namespace pvroce::test {
 namespace {
@@ -16,7 +16,7 @@ rm::GidClaims& claims() {
     return all;
 }
 
-std::unique_ptr<daemon::ServedDevice> open_device(u8 number, const StationOptions& options) {
+std::unique_ptr<daemon::ServedDevice> open_device(u8 number, const GuestOptions& options) {
     const offload::Options card{card_name(), {Prefix::parse(options.managed).value()}};
     return harness::or_throw(daemon::ServedDevice::open(plane(), fmt::format("vm{}", number), {{2, 0, 0, 0, 1, number}},
                                                         wire::largest_path_mtu, card));
@@ -42,7 +42,7 @@ std::string card_name() {
     return name != nullptr ? name : "";
 }
 
-Station::Station(u8 number, const StationOptions& options)
+LiveGuest::LiveGuest(u8 number, const GuestOptions& options)
     : address{gid(fmt::format("192.0.2.{}", 10 + number))},
       served{open_device(number, options)},
       driver{{served->device_context(), claims(), number, wire::no_vlan, {}, options.mapped_doorbells}, ram} {
@@ -51,9 +51,9 @@ Station::Station(u8 number, const StationOptions& options)
 }
 
 // The driver's RAM and interrupts go before its device does.
-Station::~Station() { driver.device.reset(); }
+LiveGuest::~LiveGuest() { driver.device.reset(); }
 
-std::optional<u32> Station::await(abi::Event event) {
+std::optional<u32> LiveGuest::await(abi::Event event) {
     abi::DriverRing& ring = driver.async_ring;
     while (eventually([&ring] { return ring.has_entry(); })) {
         const auto entry = load<abi::AsyncEntry>(ring.slot(ring.head++));
@@ -63,25 +63,25 @@ std::optional<u32> Station::await(abi::Event event) {
     return std::nullopt;
 }
 
-Key Station::dma_key() {
+Key LiveGuest::dma_key() {
     return driver.command(abi::CreateMr{0, 0, {}, driver.pd, abi::access::local_write, abi::CreateMr::physical, 0})
         .lkey;
 }
 
-Endpoint::Endpoint(Station& owner, const QpShape& shape)
-    : station{owner},
-      cq{station.driver.make_cq(4 * shape.depth)},
-      qp{station.driver.make_qp(cq, cq, shape)},
-      buffer{station.driver.make_buffer(size, harness::all_access, 1000, true)} {
-    std::ranges::copy(pattern(size, raw(qp.number) + station.address.bytes[15] * 1000), buffer.bytes.begin());
+Endpoint::Endpoint(LiveGuest& owner, const QpShape& shape)
+    : guest{owner},
+      cq{guest.driver.make_cq(4 * shape.depth)},
+      qp{guest.driver.make_qp(cq, cq, shape)},
+      buffer{guest.driver.make_buffer(size, harness::all_access, 1000, true)} {
+    std::ranges::copy(pattern(size, raw(qp.number) + guest.address.bytes[15] * 1000), buffer.bytes.begin());
 }
 
 void Endpoint::connect(const Endpoint& peer, const Rig::Tweak& tweak) {
     abi::QpAttributes attributes =
-        harness::attributes_towards(peer.station.device().mac, peer.station.address, peer.qp.number);
+        harness::attributes_towards(peer.guest.device().mac, peer.guest.address, peer.qp.number);
     attributes.qkey = qkey;
     if (tweak) tweak(attributes);
-    station.driver.bring_up(qp, attributes);
+    guest.driver.bring_up(qp, attributes);
 }
 
 void connect(Endpoint& one, Endpoint& other, const Rig::Tweak& tweak) {
@@ -92,12 +92,12 @@ void connect(Endpoint& one, Endpoint& other, const Rig::Tweak& tweak) {
 void Endpoint::send(const abi::SendWqe& wqe, const Sges& sges) {
     if (!eventually([this] { return qp.sq.has_room(); })) throw std::runtime_error{"the send ring stays full"};
     harness::enqueue(qp.sq, wqe, sges);
-    station.driver.ring_send(qp);
+    guest.driver.ring_send(qp);
 }
 
 void Endpoint::expect(u64 wr_id, const Sges& sges) {
     harness::enqueue(qp.rq, abi::RecvWqe{wr_id, 0, 0}, sges);
-    station.driver.ring_recv(qp);
+    guest.driver.ring_recv(qp);
 }
 
 abi::Cqe Endpoint::next() { return await_entry(cq); }
@@ -112,11 +112,11 @@ Outcomes Endpoint::outcomes(u32 count) {
 }
 
 abi::SendWqe datagram(const Endpoint& to, u64 wr_id, u32 opcode) {
-    return addressed(request(opcode, wr_id), to.station.address, to.station.device().mac, to.qp.number, Endpoint::qkey);
+    return addressed(request(opcode, wr_id), to.guest.address, to.guest.device().mac, to.qp.number, Endpoint::qkey);
 }
 
-MadEndpoint::MadEndpoint(Station& owner)
-    : station_{owner},
+MadEndpoint::MadEndpoint(LiveGuest& owner)
+    : guest_{owner},
       key_{owner.dma_key()},
       send_cq_{owner.driver.make_cq(2 * slots)},
       recv_cq_{owner.driver.make_cq(2 * slots)},
@@ -129,32 +129,32 @@ MadEndpoint::MadEndpoint(Station& owner)
 void MadEndpoint::offer(u64 slot) {
     const Sges place{{raw(pages_.start) + slot * slot_size, slot_size, raw(key_)}};
     harness::enqueue(qp_.rq, abi::RecvWqe{slot, 0, 0}, place);
-    station_.driver.ring_recv(qp_);
+    guest_.driver.ring_recv(qp_);
 }
 
 u32 MadEndpoint::send(ConstBytes mad, const Gid& to, const Mac& mac, u8 gid_index) {
     constexpr u32 header = 24;
     const GuestAddress place = pages_.start + slots * slot_size;
-    std::ranges::copy(mad, station_.driver.at(place));
+    std::ranges::copy(mad, guest_.driver.at(place));
     const Sges parts{{raw(place), header, raw(key_)},
                      {raw(place) + header, static_cast<u32>(mad.size()) - header, raw(key_)}};
     abi::SendWqe wqe = addressed(request(PVRDMA_WR_SEND), to, mac, Qpn::gsi, abi::gsi_qkey);
     wqe.wr.ud.av.gid_index = gid_index;
     harness::enqueue(qp_.sq, wqe, parts);
-    station_.driver.ring_send(qp_);
+    guest_.driver.ring_send(qp_);
     return await_entry(send_cq_).status;
 }
 
-std::optional<MadEndpoint::Arrival> MadEndpoint::receive(Duration patience) {
-    if (!eventually([this] { return recv_cq_.ring.has_entry(); }, patience)) return std::nullopt;
+std::optional<MadEndpoint::Arrival> MadEndpoint::receive(Duration timeout) {
+    if (!eventually([this] { return recv_cq_.ring.has_entry(); }, timeout)) return std::nullopt;
     const abi::Cqe entry = await_entry(recv_cq_);
-    const u8* const bytes = station_.driver.at(pages_.start + entry.wr_id * slot_size);
+    const u8* const bytes = guest_.driver.at(pages_.start + entry.wr_id * slot_size);
     const u8* const ip = bytes + abi::grh_size - wire::ipv4_size;
     EXPECT_EQ(entry.status, success);
     EXPECT_EQ(entry.src_qp, raw(Qpn::gsi));
     EXPECT_EQ(entry.network_hdr_type, PVRDMA_NETWORK_IPV4);
     EXPECT_EQ(wire::finish_checksum(wire::sum_words({ip, wire::ipv4_size})), 0);
-    EXPECT_TRUE(station_.device().gids.holds(Gid::from_ipv4(ip + 16)));
+    EXPECT_TRUE(guest_.device().gids.holds(Gid::from_ipv4(ip + 16)));
     const Arrival arrival{wire::Mad::parse({bytes + abi::grh_size, entry.byte_len - abi::grh_size}).value(),
                           Gid::from_ipv4(ip + 12)};
     offer(entry.wr_id);

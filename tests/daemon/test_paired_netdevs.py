@@ -14,7 +14,7 @@ MACS = {"a": "02:00:00:00:00:01", "b": "02:00:00:00:00:02", "c": "02:00:00:00:00
 V4 = IP(src="192.0.2.1", dst="192.0.2.2")
 
 
-class Companion:
+class PairedNetdev:
     def __init__(self, daemon, name):
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.settimeout(20)
@@ -31,11 +31,11 @@ class Companion:
 @pytest.fixture
 def network(programs):
     with Daemon(programs, [f"--vm={name},mac={mac}" for name, mac in MACS.items()]) as daemon:
-        companions = [Companion(daemon, name) for name in MACS]
+        netdevs = [PairedNetdev(daemon, name) for name in MACS]
         daemon.counters("a")
-        yield daemon, *companions
-        for companion in companions:
-            companion.socket.close()
+        yield daemon, *netdevs
+        for netdev in netdevs:
+            netdev.socket.close()
 
 
 def test_unicast_reaches_its_owner_and_broadcast_everyone_else(network):

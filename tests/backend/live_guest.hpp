@@ -13,27 +13,27 @@ namespace pvroce::test {
 std::string card_name();
 
 template <class Condition>
-bool eventually(Condition holds, Duration patience = 30s) {
-    for (const Time end = Clock::now() + patience; !holds(); std::this_thread::sleep_for(1ms)) {
+bool eventually(Condition holds, Duration timeout = 30s) {
+    for (const Time end = Clock::now() + timeout; !holds(); std::this_thread::sleep_for(1ms)) {
         if (Clock::now() > end) return false;
     }
     return true;
 }
 
-struct StationOptions {
+struct GuestOptions {
     bool mapped_doorbells = false;
     std::string managed = "192.0.2.0/25";
 };
 
-// Station N has 192.0.2.(10 + N) at GID index 0.
-class Station {
+// Guest N has 192.0.2.(10 + N) at GID index 0.
+class LiveGuest {
 public:
     static constexpr u64 ram = 16 << 20;
 
-    explicit Station(u8 number, const StationOptions& options = {});
-    Station(const Station&) = delete;
-    Station& operator=(const Station&) = delete;
-    ~Station();
+    explicit LiveGuest(u8 number, const GuestOptions& options = {});
+    LiveGuest(const LiveGuest&) = delete;
+    LiveGuest& operator=(const LiveGuest&) = delete;
+    ~LiveGuest();
 
     rm::Device& device() { return served->device(); }
     u64 errors(Cause cause) { return device().counters.errors(cause); }
@@ -51,7 +51,7 @@ struct Endpoint {
     static constexpr u64 size = 200'000;
     static constexpr u32 qkey = 0x1234;
 
-    explicit Endpoint(Station& owner, const QpShape& shape = {.sges = 4});
+    explicit Endpoint(LiveGuest& owner, const QpShape& shape = {.sges = 4});
 
     void connect(const Endpoint& peer, const Rig::Tweak& tweak = {});
     void send(const abi::SendWqe& wqe, const Sges& sges);
@@ -60,10 +60,10 @@ struct Endpoint {
     abi::Cqe next();
     // The ids and statuses of the next completions.
     std::vector<std::pair<u64, u32>> outcomes(u32 count);
-    [[nodiscard]] abi::QpState state() const { return station.driver.command(abi::QueryQp{qp.handle}).state; }
-    void set_state(abi::QpState state) const { station.driver.modify(qp, abi::qp_mask::state, {.state = state}); }
+    [[nodiscard]] abi::QpState state() const { return guest.driver.command(abi::QueryQp{qp.handle}).state; }
+    void set_state(abi::QpState state) const { guest.driver.modify(qp, abi::qp_mask::state, {.state = state}); }
 
-    Station& station;
+    LiveGuest& guest;
     DriverCq cq;
     DriverQp qp;
     Buffer buffer;
@@ -82,11 +82,11 @@ public:
         Gid source;
     };
 
-    explicit MadEndpoint(Station& owner);
+    explicit MadEndpoint(LiveGuest& owner);
 
     // Gives the status.
     u32 send(ConstBytes mad, const Gid& to, const Mac& mac = {}, u8 gid_index = 0);
-    std::optional<Arrival> receive(Duration patience = 30s);
+    std::optional<Arrival> receive(Duration timeout = 30s);
 
 private:
     static constexpr u32 slots = 16;
@@ -94,7 +94,7 @@ private:
 
     void offer(u64 slot);
 
-    Station& station_;
+    LiveGuest& guest_;
     Key key_;
     DriverCq send_cq_;
     DriverCq recv_cq_;

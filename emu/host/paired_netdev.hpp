@@ -5,7 +5,7 @@
 
 namespace pvroce::host {
 
-struct Companion {
+struct PairedNetdev {
     // Without one, the device has all of the host's addresses, and reaches only itself.
     std::string name;
     // Of the interface's own addresses. Those of a VLAN interface on top of it have that one's.

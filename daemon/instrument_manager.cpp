@@ -1,32 +1,32 @@
-#include "daemon/instrument_desk.hpp"
+#include "daemon/instrument_manager.hpp"
 
 #include <nlohmann/json.hpp>
 
 namespace pvroce::daemon {
 
-class InstrumentDesk::Fault {
+class InstrumentManager::ActiveFault {
 public:
-    Fault(InstrumentDesk& desk, diag::FaultSpec spec, u32 run)
-        : desk_{desk},
+    ActiveFault(InstrumentManager& manager, diag::FaultSpec spec, u32 run)
+        : manager_{manager},
           rule_{std::make_shared<diag::FaultRule>(std::move(spec), run)},
-          start_{desk.loop_, [this] { start(); }},
-          end_{desk.loop_, [this] { end(); }} {
+          start_{manager.loop_, [this] { start(); }},
+          end_{manager.loop_, [this] { end(); }} {
         if (rule_->spec.after.count() == 0) {
             start();
         } else {
             start_.start(rule_->spec.after);
         }
     }
-    Fault(const Fault&) = delete;
-    Fault& operator=(const Fault&) = delete;
-    ~Fault() { end(); }
+    ActiveFault(const ActiveFault&) = delete;
+    ActiveFault& operator=(const ActiveFault&) = delete;
+    ~ActiveFault() { end(); }
 
 private:
     void start() {
         const diag::FaultSpec& spec = rule_->spec;
         change([this](pmd::Instruments::Set& set) { set.faults.push_back(rule_); });
         // Unless it waits for a certain packet, it strikes idle QPs too.
-        if (spec.qp_error && spec.nth == 0 && !spec.kind && !spec.opcode) desk_.plane_.fail_qps(*rule_);
+        if (spec.qp_error && spec.nth == 0 && !spec.kind && !spec.opcode) manager_.plane_.fail_qps(*rule_);
         if (spec.lasting) end_.start(*spec.lasting);
     }
 
@@ -35,25 +35,25 @@ private:
     }
 
     void change(const std::function<void(pmd::Instruments::Set&)>& edit) {
-        desk_.plane_.instruments().change(desk_.plane_, edit);
-        desk_.on_change_();
+        manager_.plane_.instruments().change(manager_.plane_, edit);
+        manager_.on_change_();
     }
 
-    InstrumentDesk& desk_;
+    InstrumentManager& manager_;
     std::shared_ptr<diag::FaultRule> rule_;
     EventLoop::Timer start_;
     EventLoop::Timer end_;
 };
 
-class InstrumentDesk::Recording {
+class InstrumentManager::ActiveCapture {
 public:
-    Recording(pmd::DataPlane& plane, pmd::Capture capture)
+    ActiveCapture(pmd::DataPlane& plane, pmd::Capture capture)
         : plane_{plane}, capture_{std::make_shared<pmd::Capture>(std::move(capture))} {
         plane_.instruments().change(plane_, [this](pmd::Instruments::Set& set) { set.captures.push_back(capture_); });
     }
-    Recording(const Recording&) = delete;
-    Recording& operator=(const Recording&) = delete;
-    ~Recording() {
+    ActiveCapture(const ActiveCapture&) = delete;
+    ActiveCapture& operator=(const ActiveCapture&) = delete;
+    ~ActiveCapture() {
         plane_.instruments().change(plane_, [this](pmd::Instruments::Set& set) { std::erase(set.captures, capture_); });
     }
 
@@ -62,13 +62,13 @@ private:
     std::shared_ptr<pmd::Capture> capture_;
 };
 
-u32 InstrumentDesk::new_run() { return ++last_run_ != 0 ? last_run_ : ++last_run_; }
+u32 InstrumentManager::new_run() { return ++last_run_ != 0 ? last_run_ : ++last_run_; }
 
-std::shared_ptr<InstrumentDesk::Fault> InstrumentDesk::start_fault(diag::FaultSpec spec, u32 run) {
-    return std::make_shared<Fault>(*this, std::move(spec), run);
+std::shared_ptr<InstrumentManager::ActiveFault> InstrumentManager::start_fault(diag::FaultSpec spec, u32 run) {
+    return std::make_shared<ActiveFault>(*this, std::move(spec), run);
 }
 
-Result<std::shared_ptr<InstrumentDesk::Recording>> InstrumentDesk::start_capture(u32 run, Fd& memory) {
+Result<std::shared_ptr<InstrumentManager::ActiveCapture>> InstrumentManager::start_capture(u32 run, Fd& memory) {
     constexpr std::size_t most_captures = 64;
     if (plane_.instruments().get().captures.size() == most_captures)
         return fail(Cause::limit_reached, "{} captures are already running: end one", most_captures);
@@ -76,16 +76,16 @@ Result<std::shared_ptr<InstrumentDesk::Recording>> InstrumentDesk::start_capture
     PVROCE_LET(file, make_sealed_memfd("pvroce-capture", size));
     PVROCE_LET(mapping, Mapping::shared(file.get(), 0, size));
     memory = std::move(file);
-    return std::make_shared<Recording>(plane_, pmd::Capture{std::move(mapping), run});
+    return std::make_shared<ActiveCapture>(plane_, pmd::Capture{std::move(mapping), run});
 }
 
-void InstrumentDesk::record(ConstBytes frame) const {
+void InstrumentManager::record(ConstBytes frame) const {
     for (const auto& capture : plane_.instruments().get().captures) {
         if (capture->run == 0) capture->record(0, frame);
     }
 }
 
-nlohmann::json InstrumentDesk::describe_faults() const {
+nlohmann::json InstrumentManager::describe_faults() const {
     nlohmann::json faults = nlohmann::json::array();
     for (const auto& rule : plane_.instruments().get().faults)
         faults.push_back(

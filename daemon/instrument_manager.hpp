@@ -9,22 +9,22 @@
 
 namespace pvroce::daemon {
 
-class InstrumentDesk {
+class InstrumentManager {
 public:
     // Each lasts until it is destroyed.
-    class Fault;
-    class Recording;
+    class ActiveFault;
+    class ActiveCapture;
 
     // `on_change` follows each start and end of a fault.
-    InstrumentDesk(EventLoop& loop, pmd::DataPlane& plane, Task on_change)
+    InstrumentManager(EventLoop& loop, pmd::DataPlane& plane, Task on_change)
         : loop_{loop}, plane_{plane}, on_change_{std::move(on_change)} {}
 
     // Never 0, nor likely to be one that an earlier daemon gave out.
     u32 new_run();
     // Without a run, these cover all traffic.
-    std::shared_ptr<Fault> start_fault(diag::FaultSpec spec, u32 run);
+    std::shared_ptr<ActiveFault> start_fault(diag::FaultSpec spec, u32 run);
     // Also gives the memory that the frames go to.
-    Result<std::shared_ptr<Recording>> start_capture(u32 run, Fd& memory);
+    Result<std::shared_ptr<ActiveCapture>> start_capture(u32 run, Fd& memory);
     [[nodiscard]] u32 capture_lanes() const { return plane_.count() + 1; }
 
     // Takes a frame that is not RoCE.
