@@ -19,7 +19,7 @@ public:
 
     // Queues all of the parts, or none if they would pass the limit.
     bool send(std::initializer_list<ConstBytes> parts);
-    // For a short answer to a client that has read all before it.
+    // Sends a descriptor along. It queues nothing, so it is for a short answer to a client that has read all before it.
     bool send_with(ConstBytes message, const Fd& attachment);
 
 private:

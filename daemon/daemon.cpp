@@ -113,7 +113,7 @@ private:
         idle_check_.start(std::chrono::milliseconds{500});
     }
 
-    // The pause keeps a storm of faults from occupying the control thread.
+    // The pause keeps a storm of QP errors from occupying the control thread.
     void explain_incidents() {
         services_.incidents.catch_up();
         incident_watch_.want(false);

@@ -13,7 +13,8 @@ struct DaemonOptions {
     u16 tap_vlan = wire::no_vlan;
     std::string netdev;
     pmd::Idle idle = pmd::Idle::automatic;
-    // The folder's lock, from the `pvroce run` that started this daemon. It then leaves when it is no longer used.
+    // The descriptor of the runtime folder's lock, if a `pvroce run` started this daemon. Such a daemon exits when it
+    // is no longer used.
     int inherited_lock = -1;
 };
 

@@ -25,7 +25,7 @@ private:
     void start() {
         const diag::FaultSpec& spec = rule_->spec;
         change([this](pmd::Instruments::Set& set) { set.faults.push_back(rule_); });
-        // Unless it waits for a certain packet, it strikes idle QPs too.
+        // A QP error that does not wait for a certain packet happens at once, and so to idle QPs too.
         if (spec.qp_error && spec.nth == 0 && !spec.kind && !spec.opcode) manager_.plane_.fail_qps(*rule_);
         if (spec.lasting) end_.start(*spec.lasting);
     }

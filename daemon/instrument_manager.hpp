@@ -1,4 +1,5 @@
-// Puts the faults and captures that `pvroce` asks for in force, and takes them away again. For the control thread.
+// Starts and ends the instruments, which are the injected faults and the packet captures that `pvroce` asks for. For
+// the control thread.
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
@@ -15,19 +16,20 @@ public:
     class ActiveFault;
     class ActiveCapture;
 
-    // `on_change` follows each start and end of a fault.
+    // `on_change` is called after each start and end of a fault.
     InstrumentManager(EventLoop& loop, pmd::DataPlane& plane, Task on_change)
         : loop_{loop}, plane_{plane}, on_change_{std::move(on_change)} {}
 
-    // Never 0, nor likely to be one that an earlier daemon gave out.
+    // An id for a `pvroce run`. It is never 0, nor likely to be one that an earlier daemon gave out.
     u32 new_run();
-    // Without a run, these cover all traffic.
+    // These two cover the traffic of one `pvroce run`, or all traffic if `run` is 0.
     std::shared_ptr<ActiveFault> start_fault(diag::FaultSpec spec, u32 run);
     // Also gives the memory that the frames go to.
     Result<std::shared_ptr<ActiveCapture>> start_capture(u32 run, Fd& memory);
+    // A capture's memory has a lane, which is a ring of frames, for the control thread and for each poll core.
     [[nodiscard]] u32 capture_lanes() const { return plane_.count() + 1; }
 
-    // Takes a frame that is not RoCE.
+    // Adds a frame that is not RoCE to each capture that covers all traffic.
     void record(ConstBytes frame) const;
     [[nodiscard]] nlohmann::json describe_faults() const;
 

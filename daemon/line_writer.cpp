@@ -49,7 +49,7 @@ public:
 
     void add(std::string_view lines) {
         const std::lock_guard lock{mutex_};
-        // While the reader keeps up, a line is out when its caller goes on, and so a crash cannot lose it.
+        // While the reader keeps up, a line is written before this call returns, and so a crash cannot lose it.
         if (is_idle()) lines.remove_prefix(try_write(lines));
         if (lines.empty()) return;
         if (lost_lines_ != 0 || waiting_.size() + lines.size() > limit_) {
@@ -102,7 +102,7 @@ public:
 private:
     [[nodiscard]] bool is_idle() const { return !is_writing_ && waiting_.empty() && lost_lines_ == 0; }
 
-    // Both give how many bytes are done with.
+    // Both give how many bytes were written, or can be dropped because the reader has gone.
     [[nodiscard]] std::size_t try_write(std::string_view text) const {
         ssize_t size = 0;
         if (is_socket_) size = send(fd_.get(), text.data(), text.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
@@ -128,7 +128,7 @@ private:
     std::mutex mutex_;
     std::condition_variable changed_;
     std::string waiting_;
-    // They came after all that is waiting.
+    // These lines came after all that is waiting, so the note of their loss goes last.
     u64 lost_lines_ = 0;
     u64 pieces_written_ = 0;
     bool is_writing_ = false;

@@ -9,7 +9,7 @@ namespace pvroce::daemon {
 
 class LinkMonitor {
 public:
-    // `uplink` may be null. `on_check` follows each look at it, and so is called often.
+    // `uplink` may be null. `on_check` is called after each check of the link, which is often.
     LinkMonitor(EventLoop& loop, Bridge& bridge, pmd::Uplink* uplink, Task on_check);
 
     void check();

@@ -27,7 +27,7 @@ public:
     static Result<std::unique_ptr<Vm>> create(Services& services, const VmSpec& spec);
     Vm(const Vm&) = delete;
     Vm& operator=(const Vm&) = delete;
-    // The server is idle.
+    // The vfio-user server must be idle by now.
     ~Vm();
 
     [[nodiscard]] const VmSpec& spec() const { return spec_; }

@@ -38,7 +38,7 @@ Result<> set_mtu(VmSpec& spec, std::string_view value) {
 }
 
 Result<> set_count(u32& table_size, std::string_view key, std::string_view value, u32 largest_table) {
-    // Handle 0, and the guest kernel's own for QP 1.
+    // Two entries are not for the guest's programs: handle 0, and the one that the guest's kernel takes for QP 1.
     constexpr u32 reserved = 2;
     const u32 count = parse_number<u32>(value).value_or(0);
     if (count == 0 || count > largest_table - reserved)

@@ -25,7 +25,7 @@ struct VmSpec {
         "max-qps", "max-cqs", "max-mrs", "max-memory"};
 
     static Result<VmSpec> parse(std::string_view text);
-    // The steps of parse().
+    // The steps of parse(), for the config file, which gives the keys one by one.
     static Result<VmSpec> named(std::string_view name);
     Result<> set(std::string_view key, std::string_view value);
     [[nodiscard]] Result<> check() const;

@@ -1,4 +1,4 @@
-// The oneTBB arena in which commands and teardown run.
+// The oneTBB threads on which commands and teardown run.
 #pragma once
 
 #include "emu/base/event_loop.hpp"

@@ -18,7 +18,8 @@
 namespace pvroce::ninep {
 namespace {
 
-// The supervisor starts with the two ends of diod's socket here. Its standard output says how things went.
+// The supervisor starts with the two ends of diod's socket as these descriptors. It writes "ready", or an error, to its
+// standard output.
 constexpr int diod_end = 3;
 constexpr int proxy_end = 4;
 constexpr std::string_view all_is_well = "ready";
@@ -30,7 +31,7 @@ Result<pid_t> spawn(std::vector<std::string> words, std::initializer_list<std::p
     std::vector<Fd> copies;
     int highest = STDERR_FILENO;
     for (const auto& [fd, number] : fds) {
-        // Out of the way first, or one could overwrite the next.
+        // Each is first copied to a higher number, or placing one could overwrite the next.
         copies.emplace_back(fcntl(fd, F_DUPFD_CLOEXEC, proxy_end + 1));
         posix_spawn_file_actions_adddup2(&actions, copies.back().get(), number);
         highest = std::max(highest, number);
@@ -59,7 +60,7 @@ Result<> enter_namespaces() {
     return {};
 }
 
-// This moves every process of the namespace, and so diod too.
+// This changes the root of every process in the mount namespace, and so diod's too.
 Result<> make_root_of(const Export& exported) {
     const char* const folder = exported.folder.c_str();
     // Without NOEXEC, a library that diod loads late could be a guest's.
@@ -83,7 +84,7 @@ Result<> build_jail(const Export& exported) {
          "--config-file=/dev/null", "--logdest=stderr", "--export=/", "--rfdno=" + number, "--wfdno=" + number},
         {{Fd{diod_end}.get(), diod_end}, {STDERR_FILENO, STDOUT_FILENO}});
     if (!started) return fail(Cause::system_error, "{}: install the diod package", started.error().message);
-    // Once it answers, it has loaded all that it needs of the host's files.
+    // Once diod answers, it has loaded all that it needs of the host's files.
     std::array<u8, 256> answer{};
     if (!send_message(proxy.get(), version_request()) || read_message(proxy.get(), answer).empty())
         return fail(Cause::system_error, "diod did not start");

@@ -1,4 +1,5 @@
-// A diod for one mount, whose root is the exported folder. diod itself follows ".." and links out of an export.
+// Runs diod, the 9P file server, for one mount, with the exported folder as its root. Unconfined, diod would follow
+// ".." and symbolic links out of the export.
 #pragma once
 
 #include "emu/base/fd.hpp"
@@ -19,7 +20,7 @@ public:
 
     static Result<Jail> start(const Export& exported);
     static int run_supervisor(const Export& exported);
-    // Who diod is, inside. As root it would act for any user that a guest names.
+    // diod's uid inside the jail. As root it would act for any user that a guest names.
     static u32 user() { return geteuid() != 0 ? geteuid() : 1000; }
 
     Jail(Jail&& other) noexcept : socket_{std::move(other.socket_)}, supervisor_{std::exchange(other.supervisor_, 0)} {}

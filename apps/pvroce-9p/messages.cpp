@@ -24,7 +24,7 @@ void append_text(std::vector<u8>& message, std::string_view text) {
     for (const char letter : text) append(message, letter);
 }
 
-// Takes fields off the front of a message. One that is not there reads as zeros, and spoils the message.
+// Takes fields off the front of a message. One that is not there reads as zeros, and marks the message as malformed.
 class Fields {
 public:
     explicit Fields(Bytes rest) : rest_{rest} {}
@@ -62,7 +62,7 @@ std::vector<u8> version_request() {
 ConstBytes sanitize_request(Bytes request, const std::string& folder, u32 user, std::vector<u8>& scratch) {
     if (request.size() < header_size || load<u32>(request.data()) != request.size()) return {};
     Fields fields{request.subspan(header_size)};
-    // A file id, or for a version the largest message.
+    // The first field is a file id, or in a Tversion the largest message size.
     u8* const first = request.size() >= header_size + sizeof(u32) ? fields.word() : nullptr;
     switch (first != nullptr ? Type{request[4]} : Type{}) {
     case Type::version: store(first, std::min(load<u32>(first), largest_message)); break;

@@ -11,7 +11,7 @@ namespace {
 // Linux's client never retries, so a receive must await each request that it may have out. That is 32 by default.
 constexpr u32 receive_count = 128;
 constexpr u32 send_count = 16;
-// A guest that was killed says nothing, and is found by a request that fails.
+// A guest that was killed does not disconnect. So an idle mount posts a request this often, whose failure shows that.
 constexpr int idle_milliseconds = 10'000;
 
 }  // namespace

@@ -16,10 +16,10 @@ namespace {
     if (crc32_gzip_refl(0, packet, size) != sent) throw std::logic_error{"the CRC changed"};
 }
 
-// `move` takes a message's position.
+// `move` copies the message at the position that it is given.
 template <class Move>
 double rate_of(u64 memory, u32 message_size, u32 mtu, Duration duration, Move move) {
-    // Enough between two looks at the clock that they cost nothing.
+    // Enough messages between two readings of the clock to make its cost negligible.
     const u64 batch = 256 / divide_up(message_size, mtu) + 1;
     const Time start = Clock::now();
     for (u64 messages = batch, position = 0;; messages += batch) {

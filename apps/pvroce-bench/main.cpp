@@ -80,7 +80,8 @@ void print_offload(pmd::DataPlane& plane, const Plan& plan) {
                checked * gigabits_each);
 }
 
-// The contenders take turns, and the best of each is compared, because the machine's speed drifts.
+// The workload and its baseline are measured in turn, and the best result of each is compared, because the machine's
+// speed drifts.
 nlohmann::json measure(pmd::DataPlane& plane, const Plan& plan, const std::string& verb, u32 size) {
     const Duration duration = run_length(plan);
     harness::WorkloadOptions options = plan.workload;

@@ -47,7 +47,7 @@ private:
         static const std::set<std::string> levels{"mtu",    "clients",        "qps",       "cqs",
                                                   "mrs",    "connections",    "cm_ids",    "cm_listeners",
                                                   "queues", "uptime_seconds", "poll_cores"};
-        // A client's counts are those of the QPs that it has now.
+        // A client's counts are those of the QPs that it has now, so they can fall, and are gauges.
         const bool is_gauge = value.is_boolean() || levels.contains(field) || subject == "client";
         const std::string name = fmt::format("pvroce_{}_{}{}", subject, field, is_gauge ? "" : "_total");
         std::string& lines = families_[name];

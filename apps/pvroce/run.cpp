@@ -34,7 +34,8 @@ Result<> preload(const fs::path& programs) {
         const bool has_space = library.string().find(' ') != std::string::npos;
         if (has_space) prepend("LD_LIBRARY_PATH", library.parent_path());
         prepend("LD_PRELOAD", has_space ? library.filename() : library);
-        // gcc's AddressSanitizer otherwise refuses to start behind it. The user's own options follow, and so win.
+        // gcc's AddressSanitizer otherwise refuses to start behind a preloaded library. The user's own options follow,
+        // and so win.
         prepend("ASAN_OPTIONS", "verify_asan_link_order=0");
         return {};
     }

@@ -13,7 +13,7 @@ Result<> RunInstruments::begin(const RuntimeDir& folder, const RunOptions& optio
     if (options.capture == "-")
         return fail(Cause::bad_usage, "--capture needs a file: standard output is the command's");
     const abi::Runs outer = abi::Runs::from_environment();
-    // The innermost run that has an id explains for this one.
+    // Runs nest only so deep. Beyond that this one gets no id, and the run around it prints its explanations.
     if (outer.ids.back() != 0 && !options.fault && !options.capture) return {};
     if (outer.ids.back() != 0)
         return fail(Cause::bad_usage, "--fault and --capture work only in runs that nest at most {} deep",
@@ -58,7 +58,7 @@ void RunInstruments::start_writing() {
 
 Result<> RunInstruments::end() {
     if (!daemon_) return {};
-    // A peer that has gone would keep a disconnection waiting for a minute.
+    // The capture waits for the run's last disconnections, but not for a peer that has gone, which would take a minute.
     const Time deadline = Clock::now() + std::chrono::seconds{2};
     while (true) {
         const auto reply = daemon_->ask({{"command", "end"}, {"patient", writer_ && Clock::now() < deadline}});

@@ -5,7 +5,7 @@
 
 namespace pvroce::apps {
 
-// Rates are those since `before`, which is null or from another daemon if there is none.
+// Rates are those since the status `before`. There are none if that is null, or from another daemon.
 std::vector<std::string> status_lines(const nlohmann::json& status, const nlohmann::json& before);
 std::string prometheus_text(const nlohmann::json& status);
 

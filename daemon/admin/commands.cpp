@@ -10,7 +10,7 @@ namespace {
 
 using nlohmann::json;
 
-// What a `pvroce run` or `pvroce capture` holds.
+// What the daemon keeps for a `pvroce run` or `pvroce capture`, for as long as its connection is open.
 struct Lease {
     u32 run = 0;
     std::shared_ptr<InstrumentManager::ActiveFault> fault;
@@ -125,7 +125,8 @@ Result<json> AdminCommands::begin_lease(const json& request, AdminServer::Caller
     return json{{"run", lease->run}, {"lanes", instruments_.capture_lanes()}};
 }
 
-// What a run's processes have left behind still makes traffic, which its capture should have.
+// Connections that a run's processes left open are still being closed, and its capture should have those packets. So a
+// patient caller is told to ask again until that is done.
 json AdminCommands::end_lease(bool patient, AdminServer::Caller& caller) const {
     const u32 run = caller.lease ? std::static_pointer_cast<Lease>(caller.lease)->run : 0;
     const bool waits = patient && run != 0 && host_server_.is_clearing_up(run);

@@ -12,9 +12,9 @@ namespace pvroce::daemon {
 class AdminServer {
 public:
     struct Caller {
-        // What lasts as long as the connection.
+        // The handler's own state for this caller. It is destroyed with the connection.
         std::shared_ptr<void> lease;
-        // Goes with the next reply.
+        // A descriptor to send with the next reply.
         Fd attachment;
     };
     using Handler = std::function<Result<nlohmann::json>(const nlohmann::json& request, Caller& caller)>;

@@ -12,7 +12,8 @@ namespace pvroce::daemon {
 
 nlohmann::json describe(const rm::Device& device);
 nlohmann::json describe(const offload::Backend& backend);
-// Sets `client_list` and `qp_list`. Each client is named by its id; the daemon's own is left out.
+// Sets `client_list` and `qp_list`. `names` gives each client's name by its id. The daemon's own client, for QP 1, is
+// left out.
 void add_census(nlohmann::json& status, pmd::Census census, const std::map<u64, host::Program>& names);
 nlohmann::json describe(pmd::Uplink& uplink);
 

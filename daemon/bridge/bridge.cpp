@@ -26,7 +26,7 @@ Bridge::Port* Bridge::owner_of(const Mac& mac) const {
 void Bridge::forward(Port& from, ConstBytes frame) {
     diag::Counters& counters = from.counters_;
     if (frame.size() < wire::ethernet_size) return counters.count(Cause::malformed_frame);
-    // Only the transport makes RoCE frames, so their source can be trusted.
+    // A guest must not forge RoCE frames. If only the transport makes them, their source can be trusted.
     if (wire::is_roce(frame)) return counters.count(Cause::companion_roce);
     const Mac source = wire::source_mac(frame.data());
     const Port* const source_owner = owner_of(source);

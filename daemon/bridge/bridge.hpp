@@ -1,4 +1,5 @@
-// The half of the switch that carries all but RoCE between companion interfaces and the uplink, on the control thread.
+// The half of the switch that carries every frame but RoCE, on the control thread. Its ports are the uplink, and each
+// device's paired netdev: a VM's vmxnet3, or the host's tap.
 #pragma once
 
 #include <functional>
@@ -41,7 +42,7 @@ private:
     [[nodiscard]] Port* owner_of(const Mac& mac) const;
 
     std::vector<Port*> ports_;
-    // MACs behind a companion, other than its own.
+    // The MACs that have been seen behind each port, other than the port's own.
     std::map<Mac, Port*> learnt_;
 };
 

@@ -21,7 +21,7 @@ QemuNetdev::QemuNetdev(EventLoop& loop, UnixListener listener, Bridge& bridge, r
       listener_{std::move(listener)},
       watch_{loop, listener_.fd(), [this] { accept(); }} {}
 
-// A second QEMU waits its turn unheard. The vfio-user socket is what turns it away.
+// A second QEMU is not accepted until the first has gone. It learns that the VM is taken from the vfio-user socket.
 void QemuNetdev::accept() {
     Fd socket = listener_.accept();
     if (!socket) return;

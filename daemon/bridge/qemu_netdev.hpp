@@ -10,7 +10,8 @@ namespace pvroce::daemon {
 
 class QemuNetdev final : public Bridge::Port {
 public:
-    // The guest is told that each address in `proxied` is a neighbour. A card finds the real ones for itself.
+    // The daemon answers the guest's ARP and neighbour discovery for each address in `proxied`, with a dummy MAC. That
+    // is for an offloaded device, whose card finds the real MACs itself.
     QemuNetdev(EventLoop& loop, UnixListener listener, Bridge& bridge, rm::Device& device, rm::Cores& cores,
                std::vector<Prefix> proxied);
 

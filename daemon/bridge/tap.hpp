@@ -1,4 +1,4 @@
-// The host device's companion: a kernel interface on the switch. It goes when the daemon does.
+// The host device's paired netdev under --tap: a kernel interface on the switch. It goes when the daemon does.
 #pragma once
 
 #include "daemon/bridge/bridge.hpp"
@@ -9,7 +9,7 @@ namespace pvroce::daemon {
 
 struct TapSetup {
     std::string name;
-    // The switch tags its frames with this, and gives it no others.
+    // The switch tags the tap's frames with this VLAN, and gives the tap frames of no other.
     u16 vlan = wire::no_vlan;
     // Zero leaves the kernel's default.
     u32 mtu = 0;

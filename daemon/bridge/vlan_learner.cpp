@@ -27,7 +27,7 @@ std::optional<Gid> announced_address(u16 ether_type, ConstBytes packet) {
 void VlanLearner::learn(ConstBytes frame) {
     const auto link = wire::read_link_header(frame);
     const auto address = link ? announced_address(link->ether_type, frame.subspan(link->size)) : std::nullopt;
-    // One link-local address stands on all of an interface's VLANs.
+    // An interface has the same link-local address on all of its VLANs, so that address tells nothing.
     if (!address || address->is_link_local() || device_.vlan_of({*address}) == link->vlan) return;
     std::map<Gid, u16> vlans = device_.learnt_vlans.get();
     const bool is_full = vlans.size() == most_addresses;

@@ -16,7 +16,8 @@ using ConstBytes = std::span<const u8>;
 
 inline constexpr u32 cache_line = 64;
 
-// Takes a line from another core's cache. Without -mprfchw the compiler's builtin would only share it.
+// Fetches a cache line for writing, away from any other core. Without -mprfchw the compiler's builtin would fetch it
+// only for reading.
 inline void prefetch_for_write(const u8* line) {
 #ifdef __x86_64__
     asm("prefetchw %0" : : "m"(*line));

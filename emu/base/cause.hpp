@@ -8,8 +8,10 @@
 
 namespace pvroce {
 
-// Name, errno of a refused command, and the explanation of a data-path fault, whose values fill the braces.
-// {4} names the access flags in {1}, and {5} the QP state in {3}. A cause without one is explained where it is raised.
+// Each row has a name, the errno of a command that is refused for it, and the explanation of a data-path error. The
+// error's four values fill {0} to {3}. {4} is value 1 spelt out as access flags, and {5} is value 3 as a QP state. A
+// cause with no explanation here is explained where it is raised. A row's index is the public vendor_err, so new rows
+// go last.
 // clang-format off
 #define PVROCE_CAUSES(X) \
     X(none, 0, "") \
@@ -108,7 +110,8 @@ inline constexpr std::array causes{
 
 constexpr const CauseInfo& info(Cause cause) { return causes[static_cast<std::size_t>(cause)]; }
 
-// These come with loss, or as connections come and go, so only a trace explains each one.
+// These are normal when packets are lost, or as connections come and go. So they are counted, but explained one by one
+// only in a trace.
 constexpr bool is_routine(Cause cause) {
     using enum Cause;
     return cause == malformed_frame || cause == bad_icrc || cause == unknown_qp || cause == qp_not_ready ||

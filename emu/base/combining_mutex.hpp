@@ -1,5 +1,5 @@
-// A mutex that a poll core never waits for. If it is taken, the core leaves its item, and the holder consumes that on
-// its way out (flat combining).
+// A mutex that a poll core never waits for. If another thread holds it, the core puts its item on a list, and the
+// holder consumes the list as it unlocks (flat combining).
 #pragma once
 
 #include <atomic>

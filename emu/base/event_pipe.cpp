@@ -43,7 +43,7 @@ void EventPipe::withdraw(std::vector<u64> events) {
     std::vector<u64> unread(static_cast<std::size_t>(bytes) / sizeof(u64));
     const ssize_t size = unread.empty() ? 0 : read(reader_.get(), unread.data(), unread.size() * sizeof(u64));
     unread.resize(static_cast<std::size_t>(std::max<ssize_t>(size, 0)) / sizeof(u64));
-    // One object's events have values that lie close together, so the first test settles nearly all.
+    // One object's events have values that lie close together, so a test of the range spares most events the search.
     std::erase_if(unread, [&events, lowest = events.front(), range = events.back() - events.front()](u64 event) {
         return event - lowest <= range && std::ranges::binary_search(events, event);
     });

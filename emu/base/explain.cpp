@@ -1,4 +1,4 @@
-// Turns a fault's numbers into a sentence.
+// Turns a QP error's numbers into a sentence.
 #include "emu/base/fail.hpp"
 
 namespace pvroce {

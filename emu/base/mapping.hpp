@@ -31,7 +31,7 @@ public:
     // Zeros that take no memory until they are written.
     static Result<Mapping> zeros(u64 size) { return map(size, PROT_READ | PROT_WRITE, zero_flags, -1, 0); }
 
-    // Lets go of the file but keeps the addresses, so that a pointer into it stays harmless.
+    // Replaces the file's pages with private zeros, so that a pointer into the mapping stays harmless.
     void detach() const { (void)mmap(data(), size(), PROT_READ | PROT_WRITE, zero_flags | MAP_FIXED, -1, 0); }
 
     // Splits off whole pages, or nothing if it has none.
@@ -71,7 +71,7 @@ public:
     }
 
     T& operator[](std::size_t index) const { return reinterpret_cast<T*>(mapping_.data())[index]; }
-    // It may not be used again.
+    // Frees the memory. The array may not be used again.
     void discard() { mapping_ = {}; }
 
 private:

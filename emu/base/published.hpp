@@ -16,7 +16,7 @@ public:
 
     [[nodiscard]] const T& get() const { return *current_.load(std::memory_order_acquire); }
 
-    // The caller keeps the old value until a grace period has passed.
+    // Gives the old value. Readers may still be using it, so the caller keeps it until an RCU grace period has passed.
     [[nodiscard]] std::unique_ptr<const T> replace(T value) {
         return std::unique_ptr<const T>{current_.exchange(new T{std::move(value)})};
     }

@@ -5,7 +5,8 @@
 
 namespace pvroce {
 
-// What follows a cause's explanation, with the same values. Most give the side of a peer in the same daemon.
+// A hint is appended to a cause's explanation, and takes the same values. Most say what went wrong at the peer, which
+// is known if the peer is in the same daemon.
 // clang-format off
 #define PVROCE_HINTS(X) \
     X(none, "") \

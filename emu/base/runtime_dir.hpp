@@ -13,7 +13,7 @@ public:
     static Result<RuntimeDir> open();
 
     [[nodiscard]] const std::string& path() const { return path_; }
-    // The daemon holds the lock. Unlike a socket, it cannot outlive its holder.
+    // The lock that the folder's daemon holds. Unlike a socket file, a lock cannot outlive its holder.
     [[nodiscard]] Result<Fd> lock() const;
     [[nodiscard]] std::string log_file() const { return path_ + "/daemon.log"; }
     [[nodiscard]] std::string sysfs() const { return path_ + sysfs_name; }

@@ -17,7 +17,7 @@ inline void relax_cpu() {
 class SpinLock {
 public:
     void lock() {
-        // The holder may be waiting for this very CPU.
+        // The holder may have been preempted on this very CPU, so spinning alone could never end.
         while (held_.exchange(true, std::memory_order_acquire)) sched_yield();
     }
     bool try_lock() { return !held_.exchange(true, std::memory_order_acquire); }

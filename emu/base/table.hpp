@@ -14,7 +14,8 @@ namespace pvroce {
 template <class T>
 class Table {
 public:
-    // Indices below `first` are given out only by name, through publish().
+    // reserve() never gives an index below `first`. Those are for fixed ids, such as QP 1, which go straight to
+    // publish().
     Table(u32 first, u32 capacity, u32 generation_bits)
         : slots_{capacity},
           capacity_{capacity},
@@ -54,7 +55,7 @@ public:
                                    std::memory_order_release);
     }
 
-    // Readers may hold the object until a grace period has passed.
+    // Readers may still use the object until an RCU grace period has passed.
     void erase(u32 id) {
         const u32 index = index_of(id);
         slots_[index].store(0);

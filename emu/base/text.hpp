@@ -10,7 +10,7 @@
 
 namespace pvroce {
 
-// Of the first character, or 0 if that is a control character or not UTF-8.
+// The size in bytes of the first character, or 0 if that is a control character or not UTF-8.
 inline std::size_t plain_character_size(std::string_view text) {
     const auto lead = static_cast<unsigned char>(text[0]);
     if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;

@@ -56,7 +56,8 @@ UnixListener::~UnixListener() {
 Fd UnixListener::accept() {
     Fd connection{accept4(fd_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK)};
     if (!connection && errno == EMFILE) {
-        // Turn the caller away, or it would wait for ever and keep the socket readable.
+        // No descriptor is left. The spare one is given up to accept the caller and close its connection, or it would
+        // wait for ever and keep the socket readable.
         spare_ = {};
         close(accept4(fd_.get(), nullptr, nullptr, SOCK_CLOEXEC));
         spare_ = open_spare();

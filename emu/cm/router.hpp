@@ -8,6 +8,7 @@
 namespace pvroce::cm {
 
 struct Path {
+    // Of `source`, in the device's GID table.
     u32 source_index = 0;
     Gid source;
     Gid dest;
@@ -26,7 +27,7 @@ public:
     // Where an address is in the device's GID table.
     [[nodiscard]] virtual std::optional<u32> index_of(const Gid& gid) const = 0;
     [[nodiscard]] virtual Result<Path> path(u32 source_index, const Gid& dest) const = 0;
-    // Chooses the source as the kernel would.
+    // As path(), from the source address that the kernel would choose. `scope` is a link-local address's interface.
     [[nodiscard]] virtual Result<Path> route(const Gid& dest, u32 scope) const = 0;
 };
 

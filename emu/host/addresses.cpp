@@ -62,10 +62,10 @@ Result<rm::GidTable::Entries> Addresses::read_interfaces() const {
     return found;
 }
 
-// An address keeps its index for as long as it lasts.
+// An address keeps its GID index for as long as it lasts, and a new address takes the first free index.
 void Addresses::refresh() {
     const auto present = read_interfaces();
-    if (!present) return;
+    if (!present) return log::warning("{}: {}", device().name, present.error().message);
     const bool claiming = !interface().empty();
     rm::GidTable::Entries entries = device().gids.entries();
     for (rm::GidEntry& entry : entries) {

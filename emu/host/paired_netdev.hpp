@@ -1,4 +1,5 @@
-// The kernel interface that owns the host device's addresses.
+// The kernel interface whose IP addresses are the host device's GIDs, as a RoCE card's Ethernet interface gives it its
+// own. It is the one that --tap or --netdev names.
 #pragma once
 
 #include "emu/wire/ethernet.hpp"
@@ -6,11 +7,11 @@
 namespace pvroce::host {
 
 struct PairedNetdev {
-    // Without one, the device has all of the host's addresses, and reaches only itself.
+    // Empty if there is none. The device then has all of the host's addresses, and reaches only itself.
     std::string name;
-    // Of the interface's own addresses. Those of a VLAN interface on top of it have that one's.
+    // The VLAN of the interface's own addresses. An address of a VLAN interface on top of it has that interface's VLAN.
     u16 vlan = wire::no_vlan;
-    // Whether there can be peers that the daemon does not know.
+    // Whether there can be peers outside this daemon, whose MACs the kernel has to find.
     bool has_uplink = false;
 };
 

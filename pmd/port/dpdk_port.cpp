@@ -11,8 +11,9 @@
 namespace pvroce::pmd {
 namespace {
 
-// How long a neighbour that has accepted our call has to bring the link up. One that is still starting accepts and then
-// hangs up, which the driver does not report, so the wait begins short and grows with each call.
+// How long a memif server that has accepted our connection has to bring the link up, before the port connects again. A
+// server that is still starting accepts and then hangs up, which the driver does not report, so the wait begins short
+// and grows with each attempt.
 constexpr Duration first_connect_wait = std::chrono::milliseconds{15};
 constexpr Duration longest_connect_wait = std::chrono::milliseconds{500};
 
@@ -46,7 +47,7 @@ public:
             PVROCE_LET(network, net::Network::open());
             network_ = std::move(network);
             mac = network_->find(traits_.interface).value_or(net::Interface{}).mac;
-            // Whoever else has the port keeps the kernel quiet just as well.
+            // If another process has the UDP port, that stops the kernel's ICMP errors just as well.
             if (auto sink = occupy_roce_port()) roce_port_ = std::move(*sink);
         }
         int status = configure();
@@ -55,7 +56,7 @@ public:
             status = configure();
         }
         if (status != 0) return refusal("be set up", status);
-        // It would log each attempt to reach a neighbour that is not there yet.
+        // The driver would log each attempt to reach a server that is not there yet.
         if (traits_.reconnects_by_restart) rte_log_set_level_pattern("pmd.net.memif", RTE_LOG_CRIT);
         status = rte_eth_dev_start(id_);
         if (status != 0 && !traits_.reconnects_by_restart) return refusal("start", status);
@@ -69,11 +70,11 @@ public:
     Burst receive(u32 queue, Burst room) override {
         const Burst all =
             room.first(rte_eth_rx_burst(id_, static_cast<u16>(queue), room.data(), static_cast<u16>(room.size())));
-        // They are in another CPU's cache, or in none. Fetching the payloads ahead too is slower.
+        // The headers are in another CPU's cache, or in none. Prefetching the payloads too is slower.
         for (const rte_mbuf* const buffer : all) __builtin_prefetch(rte_pktmbuf_mtod(buffer, const u8*));
         std::size_t kept = 0;
         for (rte_mbuf* buffer : all) {
-            // What cannot be made one piece is too long for RoCE, and its first piece has the headers.
+            // A frame that does not fit one segment is too long for RoCE. Its first segment still has the headers.
             const bool is_whole = rte_pktmbuf_linearize(buffer) == 0;
             if (!wire::is_roce(bytes_in(buffer))) {
                 divert(buffer);
@@ -95,10 +96,10 @@ public:
             state = {state.up && is_ours && interface.is_running, std::min(state.mtu, interface.mtu)};
         }
         if (state.up) reset_backoff();
-        // The cores must have been told that the link is down.
+        // A restart waits until `up` is false, because only then do the poll cores keep out of the driver.
         if (traits_.reconnects_by_restart && !state.up && !up && Clock::now() >= next_restart_) {
             restarting_ = true;
-            // On the thread that handles the driver's own messages, so that the two cannot cross.
+            // An alarm runs on DPDK's interrupt thread, so the restart cannot race with the driver's own handlers.
             rte_eal_alarm_set(1, restart, this);
         }
         return state;
@@ -163,7 +164,7 @@ private:
         settings.txmode.offloads = info_.tx_offload_capa & RTE_ETH_TX_OFFLOAD_MULTI_SEGS;
         if (queues > 1 && info_.flow_type_rss_offloads != 0) {
             settings.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
-            // Each connection has a source port of its own.
+            // Each connection has a UDP source port of its own, so RSS spreads connections over the queues.
             settings.rx_adv_conf.rss_conf.rss_hf = info_.flow_type_rss_offloads & (RTE_ETH_RSS_IP | RTE_ETH_RSS_UDP);
         }
         const auto count = static_cast<u16>(queues);
@@ -179,12 +180,13 @@ private:
         return status;
     }
 
+    // Hands a frame that is not RoCE to the control thread.
     void divert(rte_mbuf* buffer) {
         if (diverted_.push({&buffer, 1}) == 0) return discard({&buffer, 1}, Cause::companion_overflow);
         if (!announced_.exchange(true)) eventfd_write(arrivals_.get(), 1);
     }
 
-    // A start fails if no neighbour is listening, and is then tried again at the next look at the link.
+    // A start fails if no server is listening, and the next check_link() then tries again at once.
     void note_start(int status) {
         if (status != 0) return reset_backoff();
         next_restart_ = Clock::now() + connect_wait_;
@@ -205,7 +207,7 @@ private:
         auto& port = *static_cast<DpdkPort*>(self);
         // A core that saw the link up may still be in the driver, however long ago that was.
         port.poll_cores_.synchronize();
-        // The last call may have succeeded meanwhile.
+        // The last attempt to connect may have succeeded meanwhile.
         if (!port.driver_has_link()) {
             rte_eth_dev_stop(port.id_);
             port.note_start(rte_eth_dev_start(port.id_));
@@ -228,7 +230,7 @@ private:
     std::atomic<bool> announced_{false};
     // If there is a kernel interface underneath.
     std::optional<net::Network> network_;
-    // The interrupt thread has these two while `restarting_` is set.
+    // These two belong to the interrupt thread while `restarting_` is set, and otherwise to the control thread.
     Time next_restart_;
     Duration connect_wait_ = first_connect_wait;
     std::atomic<bool> restarting_{false};

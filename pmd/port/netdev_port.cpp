@@ -76,7 +76,8 @@ public:
 
     [[nodiscard]] int wakeup_fd() const override { return roce_.get(); }
 
-    // An interface that is made again, as a restarted container's is, serves if it has the same MAC.
+    // If the interface is deleted and made again, as when a container restarts, the port attaches to the new one,
+    // provided that it has the same MAC.
     Link check_link() override {
         const net::Interface interface = network_.find(name).value_or(net::Interface{});
         if (interface.index != 0 && interface.index != index_ && interface.mac == mac) (void)attach(interface.index);
@@ -139,7 +140,7 @@ private:
         }
         const int sent = sendmmsg(roce_.get(), messages.data(), frames.size(), 0);
         if (sent < 0) {
-            // ENETDOWN can also be old news, which the socket has kept until now.
+            // The socket reports ENETDOWN once for each time the link went down, even if it is up again now.
             if (errno == EAGAIN || errno == ENETDOWN) return 0;
             discard(frames.first(1), errno == EMSGSIZE ? Cause::frame_too_long : Cause::uplink_overflow);
             return 1;
@@ -166,7 +167,8 @@ private:
             frame = wire::insert_vlan_tag(frame, details.tp_vlan_tci);
             offloads.checksum_start += wire::vlan_tag_size;
         }
-        // The host's own traffic, which can be most of it, is not worth finishing.
+        // Frames for the host itself, which can be most of them, are not bridged. So their checksums and segmentation
+        // need not be finished.
         if (wire::destination_mac(frame.data()) == mac) return true;
         if ((message.msg_flags & MSG_TRUNC) != 0 || !wire::finish_offloads(offloads, frame, take))
             counters.count(Cause::frame_too_long);

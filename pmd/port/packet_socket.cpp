@@ -22,7 +22,7 @@ bool attach_filter(const Fd& socket, std::span<sock_filter> program) {
                       sock_fprog{static_cast<u16>(program.size()), program.data()});
 }
 
-// As wire::is_roce(). The kernel has already taken off any VLAN tag.
+// A BPF filter that makes the same test as wire::is_roce(). The kernel has already taken off any VLAN tag.
 bool keep_only(const Fd& socket, Frames frames) {
     constexpr u32 ip = wire::ethernet_size;
     constexpr u32 whole = ~0U;
@@ -77,7 +77,7 @@ Result<> bind_packet_socket(const Fd& socket, u32 interface, unsigned short memb
 }
 
 Result<Fd> occupy_roce_port() {
-    // The families agree on where the port is, and on zeros as the wildcard.
+    // sockaddr_in has its port in the same place, and zeros as its wildcard too, so this serves where there is no IPv6.
     sockaddr_in6 address{AF_INET6, swap_bytes(wire::roce_port)};
     Fd sink{socket(AF_INET6, SOCK_DGRAM | SOCK_CLOEXEC, 0)};
     if (sink) {

@@ -8,13 +8,14 @@ namespace pvroce::pmd {
 // The kernel sorts the frames, so that a poll core never sees the host's other traffic.
 enum class Frames : bool { roce, other };
 
-// It hears nothing until it is bound, and never what the host itself sends.
+// The socket receives nothing until it is bound, and never receives what the host itself sends.
 Result<Fd> open_packet_socket(Frames frames);
 
 // `membership` is PACKET_MR_PROMISC or PACKET_MR_ALLMULTI. It lasts as long as the socket or the interface.
 Result<> bind_packet_socket(const Fd& socket, u32 interface, unsigned short membership);
 
-// Swallows what comes to the RoCE port. Without it, the kernel would answer each packet with an ICMP error.
+// Binds UDP port 4791 and discards what comes to it. Otherwise the kernel would answer each RoCE packet with an ICMP
+// error.
 Result<Fd> occupy_roce_port();
 
 }  // namespace pvroce::pmd

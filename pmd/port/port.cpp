@@ -5,16 +5,18 @@
 namespace pvroce::pmd {
 namespace {
 
-// More than one QP's window, so that only a sum of senders is told to slow down.
+// Frames get an ECN mark when this many wait. It is more than one QP's congestion window, so a lone sender is never
+// slowed down.
 constexpr u32 marking_level = Port::queue_size * 3 / 8;
-// A neighbour that takes nothing for this long has hung. Its frames are dropped, so that requests end or time out.
+// If the driver takes no frame for this long, the link's other end has hung. The frames are dropped, so that their
+// requests end or time out.
 constexpr std::chrono::milliseconds longest_stall{500};
 
 }  // namespace
 
 Result<> Port::make_buffers(u32 size) {
     queues_.resize(std::min(queues, core_count_));
-    // The receive rings, the inboxes, and the control thread's frames in both directions.
+    // Enough for the driver's receive rings, the cores' mailboxes, and the control thread's frames in both directions.
     const u32 count = queues * (descriptors + burst_size) + core_count_ * Mailbox::size + queue_size;
     PVROCE_LET(pool, make_pool(count, size, core_count_));
     pool_ = std::move(pool);

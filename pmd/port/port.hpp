@@ -17,7 +17,7 @@ class Port : public Uplink {
 public:
     static constexpr u32 burst_size = 32;
     static constexpr u32 queue_size = 1024;
-    // Of each of the driver's rings: room for the windows of two QPs.
+    // The size of each of the driver's rings, which holds the congestion windows of two QPs.
     static constexpr u32 descriptors = 512;
 
     // Gives nothing if the EAL has no port.
@@ -28,16 +28,17 @@ public:
 
     // Core N receives from queue N, and from every core_count-th after it. Gives RoCE frames, each in one segment.
     virtual Burst receive(u32 queue, Burst room) = 0;
-    // Readable when core 0 has frames to receive. Without one, the cores have to look.
+    // Readable when core 0 has frames to receive. If it is -1, the cores have to poll the port.
     [[nodiscard]] virtual int wakeup_fd() const { return -1; }
 
     [[nodiscard]] bool fits(ConstBytes frame) const {
         const auto link = wire::read_link_header(frame);
         return !link || frame.size() - link->size <= mtu.load(std::memory_order_relaxed);
     }
-    // Takes the buffers. A core without a queue of its own shares another's.
+    // Queues frames to be sent, and takes ownership of their buffers. A core without a TX queue of its own shares
+    // another's.
     void enqueue(u32 core, Burst frames);
-    // Returns whether any frame left.
+    // Offers the core's waiting frames to the driver. Returns whether any was sent or dropped.
     bool drain(u32 core, Time now);
     [[nodiscard]] bool has_backlog(u32 core) const;
     // Whether frames wait that the driver has not been offered yet.
@@ -46,13 +47,14 @@ public:
     // there.
     [[nodiscard]] u32 next_position(u32 core) const { return queues_[core % queues_.size()].waiting.pushed(); }
     [[nodiscard]] bool still_holds(u32 core, u32 position) const;
-    // Leaves room for ACKs, and for the bursts that other cores have begun.
+    // Whether QPs should hold back their requests. The rest of the queue is for ACKs, and for the bursts that other
+    // cores have begun.
     [[nodiscard]] bool is_full(u32 core) const { return backlog(core) >= queue_size / 2; }
 
 protected:
     Port(rm::Cores& cores, u32 core_count) : cores_{cores}, core_count_{core_count} {}
 
-    // Once `queues` is set.
+    // Call it once `queues` is set.
     Result<> make_buffers(u32 size);
     // Gives how many of the buffers it took.
     virtual u32 send(u32 queue, Burst frames) = 0;

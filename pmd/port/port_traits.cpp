@@ -36,20 +36,20 @@ PortTraits PortTraits::of(const rte_eth_dev_info& info, u32 cores) {
         traits.mtu = slot - slot_header - wire::ethernet_size;
         traits.takes_mtu = false;
         traits.buffer_size = std::max(slot, usual_buffer_size);
-        // The kernel spreads frames over all of the sockets, read or not.
+        // The kernel spreads frames over all of the driver's sockets, so every queue has to be read.
         traits.queues = info.max_rx_queues;
         traits.interface = driver_argument(info, "iface");
         return traits;
     }
     if (driver == "net_memif") {
-        // It corrupts a frame that spans slots.
+        // The driver corrupts a frame that spans ring slots, so a frame must fit one.
         const u32 slot = parse_number<u16>(driver_argument(info, "bsize")).value_or(default_slot);
         traits.mtu = std::min(slot - tagged_header, jumbo_mtu);
         traits.takes_mtu = false;
         traits.reconnects_by_restart = driver_argument(info, "role") != "server";
         return traits;
     }
-    // Its buffers have to fit a page.
+    // An AF_XDP buffer has to fit a page.
     if (driver == "net_af_xdp") traits.buffer_size = 3840 - RTE_PKTMBUF_HEADROOM;
     const bool scatters = (info.rx_offload_capa & RTE_ETH_RX_OFFLOAD_SCATTER) != 0 || driver == "net_vhost";
     const bool chains = scatters && (info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_MULTI_SEGS) != 0;

@@ -19,7 +19,7 @@ struct PortTraits {
     u32 queues = 1;
     // The kernel interface underneath, whose MTU and carrier count too.
     std::string interface;
-    // It finds its neighbour only when it is started.
+    // The driver connects to its peer only as the port starts, so reconnecting takes a restart.
     bool reconnects_by_restart = false;
 };
 

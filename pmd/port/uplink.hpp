@@ -27,12 +27,12 @@ public:
 
     virtual ~Uplink() = default;
 
-    // Looks at the link, and tries to mend it. To be called often.
+    // Reads the link's state, and tries to reconnect if it is down. To be called often.
     virtual Link check_link() = 0;
-    // After a change of `up`.
+    // Call it after a change of `up`.
     virtual void wake_cores() = 0;
     virtual Totals totals() = 0;
-    // Also takes frames for MACs other than the interface's own, and frames that are not RoCE.
+    // From now on the port also receives frames for MACs other than the interface's own, and frames that are not RoCE.
     virtual Result<> listen_to_all() = 0;
 
     // Frames that are not RoCE pass through the control thread.
@@ -48,7 +48,7 @@ public:
     // The kernel answers ARP for a tap's addresses on that interface too, so frames for `mac` are meant for this one.
     // It is set before the link is first up.
     std::optional<Mac> tap_mac;
-    // What the poll cores go by.
+    // The link's state as the poll cores see it. The control thread sets these from check_link().
     std::atomic<bool> up{false};
     std::atomic<u32> mtu{0};
     diag::Counters counters;
