@@ -30,6 +30,7 @@ MAY_USE: dict[str, set[str]] = {
     "daemon": EMU | {"pmd"},
     "harness": EMU | {"pmd", "daemon"},
     "client": UP_TO_QUEUE,
+    "apps": EMU | {"pmd", "daemon", "harness", "client"},
     "tests": EMU | {"pmd", "daemon", "harness", "client"},
 }
 MOST_FILES_IN_A_FOLDER = 36

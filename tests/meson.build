@@ -1,16 +1,9 @@
 gtest = dependency('gtest', include_type: 'system')
 
-stepped = declare_dependency(
-  link_with: static_library('stepped', 'support/program.cpp', 'support/stepped_cores.cpp', dependencies: [harness, dpdk],
-                            override_options: 'optimization=1'),
-  dependencies: [harness, dpdk],
-)
-
-rig = declare_dependency(
-  link_with: static_library('rig', 'support/rig.cpp', dependencies: [harness, gtest], override_options: unoptimised),
-  dependencies: [harness, gtest],
-)
-
+# Folders list their sources, but the programs are defined here, so that all of them are built in one folder.
+subdir('support')
+subdir('backend')
+subdir('programs')
 subdir('unit')
 
 executable(
@@ -23,8 +16,7 @@ executable(
 
 executable(
   'backend-tests',
-  'unit/main.cpp', 'backend/card_test.cpp', 'backend/conformance_test.cpp', 'backend/rping_test.cpp', 'backend/live_guest.cpp',
-  'backend/uplink_test.cpp',
+  test_main, backend_tests,
   dependencies: rig,
   override_options: unoptimised,
 )
@@ -36,13 +28,13 @@ executable(
   override_options: 'optimization=1',
 )
 
-executable('verbs-check', 'programs/verbs_check.cpp', dependencies: ibverbs, include_directories: root, override_options: 'optimization=1')
+executable('verbs-check', verbs_check_sources, dependencies: ibverbs, include_directories: root, override_options: 'optimization=1')
 
-executable('verbs-load', 'programs/verbs_load.cpp', dependencies: ibverbs, include_directories: root)
+executable('verbs-load', verbs_load_sources, dependencies: ibverbs, include_directories: root)
 
 executable('mistakes', 'host/mistakes.cpp', dependencies: ibverbs, include_directories: root, override_options: unoptimised)
 
-executable('verbs-edges', 'programs/verbs_edges.cpp', dependencies: ibverbs, include_directories: root, override_options: unoptimised)
+executable('verbs-edges', verbs_edges_sources, dependencies: ibverbs, include_directories: root, override_options: unoptimised)
 
 subdir('fuzz')
 subdir('plugins')

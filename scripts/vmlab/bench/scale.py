@@ -91,7 +91,7 @@ def measure(results: Results, programs: Path, load: Path) -> None:
     for alone, loaded, target in zip(names[::2], names[1::2], (">= 0.7", ">= 0.95", ">= 1.7")):
         results.compare(loaded, alone, target)
     results.compare("2 separate programs, a CPU each, Gb/s", names[-2])
-    builds = {"with counters": programs, "without counters": programs.parents[1] / "uncounted/apps"}
+    builds = {"with counters": programs, "without counters": programs.parents[1] / "uncounted/apps/pvroce-bench"}
     results.interleave((partial(message_rate, *build) for build in builds.items()), 3 * ROUNDS)
     results.compare("64 B WRITE, with counters, M/s", "64 B WRITE, without counters, M/s", ">= 0.97")
     results.add(under_loss(programs))

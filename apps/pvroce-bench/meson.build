@@ -1,0 +1,9 @@
+executable(
+  'pvroce-bench',
+  'main.cpp',
+  link_with: static_library('bench', 'direct_writes.cpp', 'floor.cpp', 'incast.cpp',
+                            dependencies: harness),
+  dependencies: harness,
+  override_options: unoptimised,
+  install: true,
+)

@@ -1,0 +1,16 @@
+executable(
+  'pvroce',
+  'admin_client.cpp', 'main.cpp', 'on_demand.cpp', 'qemu_args.cpp', 'run.cpp',
+  'stat.cpp', 'capture.cpp', 'run_instruments.cpp', 'vm.cpp',
+  'doctor.cpp', 'prometheus.cpp', 'self_test.cpp', 'status_view.cpp',
+  cpp_args: '-DPVROCE_LIBRARY_FROM_BIN="@0@"'.format(library_from_bin),
+  # This part has to keep up with a poll core.
+  link_with: [
+    static_library('capture', 'capture_writer.cpp', 'pcapng.cpp', dependencies: base),
+    # The macros of curses would clash with the rest of a unity file.
+    static_library('screen', 'screen.cpp', dependencies: [base, dependency('ncursesw')], override_options: unoptimised),
+  ],
+  dependencies: [base, fmt, threads, ibverbs],
+  override_options: unoptimised,
+  install: true,
+)

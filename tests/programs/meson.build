@@ -1,0 +1,4 @@
+# The C programs are compiled by the tests that run them.
+verbs_check_sources = files('verbs_check.cpp')
+verbs_edges_sources = files('verbs_edges.cpp')
+verbs_load_sources = files('verbs_load.cpp')

@@ -1,0 +1,10 @@
+stepped = declare_dependency(
+  link_with: static_library('stepped', 'program.cpp', 'stepped_cores.cpp', dependencies: [harness, dpdk],
+                            override_options: 'optimization=1'),
+  dependencies: [harness, dpdk],
+)
+
+rig = declare_dependency(
+  link_with: static_library('rig', 'rig.cpp', dependencies: [harness, gtest], override_options: unoptimised),
+  dependencies: [harness, gtest],
+)

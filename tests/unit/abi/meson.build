@@ -1,0 +1,3 @@
+unit_tests += files(
+  'ring_test.cpp',
+)

@@ -1,0 +1,3 @@
+unit_tests += files(
+  'connection_manager_test.cpp', 'port_space_test.cpp',
+)

@@ -1,0 +1,3 @@
+unit_tests += files(
+  'fault_test.cpp',
+)

@@ -1,0 +1,3 @@
+unit_tests += files(
+  'keys_test.cpp', 'revocation_test.cpp',
+)

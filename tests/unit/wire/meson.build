@@ -1,0 +1,3 @@
+unit_tests += files(
+  'captures_test.cpp', 'icrc_test.cpp',
+)
