@@ -20,20 +20,20 @@ std::string name_of(pid_t pid) {
 
 }  // namespace
 
-Connection::Connection(const Door& door, Fd socket, Task on_closed)
-    : door_{door},
+Connection::Connection(const FrontEnd& front_end, Fd socket, Task on_closed)
+    : front_end_{front_end},
       socket_{std::move(socket)},
       pid_{peer_pid(socket_)},
       name_{name_of(pid_)},
       on_closed_{std::move(on_closed)},
-      watch_{door.loop, socket_.get(), [this] { serve(); }},
-      incidents_{door.incidents, [this](const std::string& line) { note(line); }},
-      retry_{door.loop, [this] { execute(); }} {}
+      watch_{front_end.loop, socket_.get(), [this] { serve(); }},
+      incidents_{front_end.incidents, [this](const std::string& line) { note(line); }},
+      retry_{front_end.loop, [this] { execute(); }} {}
 
 void Connection::note(const std::string& line, bool tells_run) {
     const std::string signed_line = fmt::format("{}[{}]: {}", name_, pid_, line);
-    if (log_limit_.allow()) log::warning("{}: {}", door_.device_context.device.name, signed_line);
-    if (tells_run) door_.incidents.tell_run(runs_.ids[0], signed_line);
+    if (log_limit_.allow()) log::warning("{}: {}", front_end_.device_context.device.name, signed_line);
+    if (tells_run) front_end_.incidents.tell_run(runs_.ids[0], signed_line);
 }
 
 void Connection::serve() {
@@ -50,10 +50,10 @@ void Connection::serve() {
     }
     exchange_.request = load<abi::Request>(message.data());
     exchange_.tail.assign(message.begin() + sizeof(abi::Request), message.begin() + size);
-    door_.addresses.catch_up();
+    front_end_.addresses.catch_up();
     if (exchange_.request.command == OpenContext::command && !session_) {
         runs_ = load<OpenContext>(exchange_.request.body.data()).runs;
-        port_was_up_ = door_.device_context.device.port_is_up(runs_);
+        port_was_up_ = front_end_.device_context.device.port_is_up(runs_);
     }
     // As long as the kernel tries to reach a neighbour.
     give_up_at_ = Clock::now() + std::chrono::seconds{3};
@@ -75,7 +75,7 @@ void Connection::execute() {
 
     pause(true);
     const auto outcome = std::make_shared<Result<>>();
-    door_.workers.run([this, outcome] { *outcome = run_on_worker(); }, [this, outcome] { finish(*outcome); });
+    front_end_.workers.run([this, outcome] { *outcome = run_on_worker(); }, [this, outcome] { finish(*outcome); });
 }
 
 void Connection::pause(bool paused) {
@@ -86,14 +86,14 @@ void Connection::pause(bool paused) {
 }
 
 Result<> Connection::run_on_worker() {
-    door_.device_context.device.counters.commands.fetch_add(1, std::memory_order_relaxed);
+    front_end_.device_context.device.counters.commands.fetch_add(1, std::memory_order_relaxed);
     if (session_) return session_->execute(exchange_);
     if (exchange_.request.command != abi::host::OpenContext::command) {
         return fail(Cause::device_not_ready, "a verb came before the device was opened");
     }
-    PVROCE_LET(
-        session,
-        Session::open({door_.device_context, door_.loop, door_.status_page, incidents_.id(), pid_, runs_}, exchange_));
+    PVROCE_LET(session, Session::open({front_end_.device_context, front_end_.loop, front_end_.status_page,
+                                       incidents_.id(), pid_, runs_},
+                                      exchange_));
     session_ = std::move(session);
     return {};
 }
@@ -102,13 +102,14 @@ void Connection::finish(const Result<>& outcome) {
     pause(false);
     Exchange exchange = std::exchange(exchange_, {});
     const std::string_view verb = pvrdma::verb_of(exchange.request.command);
-    log::debug("{}: {}[{}]: {}: {}", door_.device_context.device.name, name_, pid_, verb, outcome ? "done" : "refused");
+    log::debug("{}: {}[{}]: {}: {}", front_end_.device_context.device.name, name_, pid_, verb,
+               outcome ? "done" : "refused");
     if (!outcome) {
         const Error& error = outcome.error();
         exchange.response.error = static_cast<u8>(error.code);
         exchange.reply_tail.assign(error.message.begin(), error.message.end());
         exchange.reply_fds.clear();
-        if (error.cause != Cause::none) door_.device_context.device.counters.count(error.cause);
+        if (error.cause != Cause::none) front_end_.device_context.device.counters.count(error.cause);
         // Correct programs try what is unsupported, to learn whether it is.
         if (error.cause != Cause::none)
             note(fmt::format("{}: {}", verb, error.message), error.cause != Cause::unsupported);
@@ -123,13 +124,13 @@ void Connection::close() {
     closing_ = true;
     if (busy_) return;
     pause(true);
-    if (channel_ != nullptr) door_.cm.close_channel(*std::exchange(channel_, nullptr));
+    if (channel_ != nullptr) front_end_.cm.close_channel(*std::exchange(channel_, nullptr));
     // The socket outlasts the session, so a client that sees it close knows that its memory is left alone.
-    door_.workers.run([this] { session_.reset(); },
-                      [&incidents = door_.incidents, then = on_closed_] {
-                          incidents.catch_up();
-                          then();
-                      });
+    front_end_.workers.run([this] { session_.reset(); },
+                           [&incidents = front_end_.incidents, then = on_closed_] {
+                               incidents.catch_up();
+                               then();
+                           });
 }
 
 void Connection::announce(abi::Event event) {
@@ -143,25 +144,25 @@ void Connection::announce(abi::Event event) {
 }
 
 void Connection::follow_port() {
-    const bool up = door_.device_context.device.port_is_up(runs_);
+    const bool up = front_end_.device_context.device.port_is_up(runs_);
     if (std::exchange(port_was_up_, up) != up) announce(abi::port_event(up));
 }
 
 bool Connection::is_leaving(u32 run) const { return runs_.within(run) && (closing_ || has_hung_up(socket_)); }
 
 Result<abi::host::Describe::Reply> Connection::run(const abi::host::Describe& /*command*/) const {
-    return abi::host::Describe::Reply{door_.device_context.device.mac.guid()};
+    return abi::host::Describe::Reply{front_end_.device_context.device.mac.guid()};
 }
 
 Result<> Connection::run(const abi::host::QueryGids& /*command*/) {
-    for (const rm::GidEntry& entry : door_.device_context.device.gids.entries()) {
+    for (const rm::GidEntry& entry : front_end_.device_context.device.gids.entries()) {
         exchange_.append(bytes_of(abi::host::GidRecord{entry.gid, entry.interface}));
     }
     return {};
 }
 
 Result<Mac> Connection::run(const abi::host::Resolve& command) const {
-    PVROCE_LET(path, door_.addresses.path(command.source_index, command.dest));
+    PVROCE_LET(path, front_end_.addresses.path(command.source_index, command.dest));
     return path.dest_mac;
 }
 
@@ -173,21 +174,21 @@ Result<cm::CmChannel*> Connection::channel() const {
 Result<abi::HandleReply> Connection::run(const abi::host::OpenCm& command) {
     if (channel_ != nullptr) return fail(Cause::bad_command, "this connection is already an rdma_cm channel");
     if (!session_) runs_ = command.runs;
-    PVROCE_LET(opened, door_.cm.open_channel(pid_, runs_, exchange_.reply_fds.emplace_back()));
+    PVROCE_LET(opened, front_end_.cm.open_channel(pid_, runs_, exchange_.reply_fds.emplace_back()));
     channel_ = opened;
     return abi::HandleReply{opened->handle};
 }
 
 Result<> Connection::run(const abi::host::CmCommand& command) {
     PVROCE_LET(own, channel());
-    PVROCE_LET(reply, door_.cm.execute(*own, command.operation, exchange_.tail));
+    PVROCE_LET(reply, front_end_.cm.execute(*own, command.operation, exchange_.tail));
     exchange_.append(reply);
     return {};
 }
 
 Result<> Connection::run(const abi::host::FetchCmEvent& command) {
     PVROCE_LET(own, channel());
-    const auto event = door_.cm.fetch_event(*own, command.number);
+    const auto event = front_end_.cm.fetch_event(*own, command.number);
     if (!event) return Failure{Error{Cause::none, EAGAIN, {}}};
     exchange_.append(bytes_of(*event));
     return {};
@@ -195,11 +196,11 @@ Result<> Connection::run(const abi::host::FetchCmEvent& command) {
 
 Result<u32> Connection::run(const abi::host::CmMigrate& command) {
     PVROCE_LET(own, channel());
-    return door_.cm.migrate(*own, command.id, command.old_channel);
+    return front_end_.cm.migrate(*own, command.id, command.old_channel);
 }
 
 Result<> Connection::run(const abi::host::Explain& /*command*/) {
-    door_.device_context.device.counters.count(Cause::refused_verb);
+    front_end_.device_context.device.counters.count(Cause::refused_verb);
     exchange_.tail.resize(std::min(exchange_.tail.size(), abi::host::Explain::longest));
     note({exchange_.tail.begin(), exchange_.tail.end()});
     return {};

@@ -11,7 +11,7 @@
 namespace pvroce::host {
 
 // What the connections share.
-struct Door {
+struct FrontEnd {
     rm::DeviceContext device_context;
     EventLoop& loop;
     Workers& workers;
@@ -24,7 +24,7 @@ struct Door {
 class Connection {
 public:
     // `on_closed` is the last call, and may destroy the connection.
-    Connection(const Door& door, Fd socket, Task on_closed);
+    Connection(const FrontEnd& front_end, Fd socket, Task on_closed);
 
     [[nodiscard]] Program owner() const { return {incidents_.id(), pid_, name_}; }
     void close();
@@ -52,7 +52,7 @@ private:
     void note(const std::string& line, bool tells_run = true);
     [[nodiscard]] Result<cm::CmChannel*> channel() const;
 
-    const Door& door_;
+    const FrontEnd& front_end_;
     Fd socket_;
     pid_t pid_;
     std::string name_;

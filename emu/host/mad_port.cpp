@@ -5,7 +5,7 @@
 namespace pvroce::host {
 namespace {
 
-// The arena holds the doorbells, the QP, the CQ and the receive buffers, in that order.
+// The queue memory holds the doorbells, the QP, the CQ and the receive buffers, in that order.
 constexpr u32 depth = 1024;
 constexpr u32 send_stride = abi::send_stride(0, wire::Mad::size);
 constexpr u32 recv_stride = abi::recv_stride(1);
@@ -17,7 +17,7 @@ constexpr u32 buffer_size = abi::grh_size + wire::Mad::size;
 constexpr u64 qp_offset = abi::host::queues_offset;
 constexpr u64 cq_offset = qp_offset + qp_pages * page_size;
 constexpr u64 buffers_offset = cq_offset + cq_pages * page_size;
-constexpr u64 arena_bytes = buffers_offset + abi::ring_pages(depth, buffer_size) * page_size;
+constexpr u64 memory_bytes = buffers_offset + abi::ring_pages(depth, buffer_size) * page_size;
 constexpr u64 a_send = ~u64{0};
 
 }  // namespace
@@ -26,35 +26,35 @@ Result<std::unique_ptr<MadPort>> MadPort::open(EventLoop& loop, rm::DeviceContex
                                                const Addresses& addresses, const cm::MadOwners& owners,
                                                Receiver receiver) {
     Fd file;
-    PVROCE_LET(arena, Arena::create(arena_bytes, file));
+    PVROCE_LET(memory, QueueMemory::create(memory_bytes, file));
     PVROCE_LET(wakeup, make_eventfd());
-    std::unique_ptr<MadPort> port{
-        new MadPort{loop, device_context, addresses, owners, std::move(receiver), std::move(arena), std::move(wakeup)}};
+    std::unique_ptr<MadPort> port{new MadPort{loop, device_context, addresses, owners, std::move(receiver),
+                                              std::move(memory), std::move(wakeup)}};
     PVROCE_TRY(port->make_queues());
     return port;
 }
 
 MadPort::MadPort(EventLoop& loop, rm::DeviceContext device_context, const Addresses& addresses,
-                 const cm::MadOwners& owners, Receiver receiver, std::unique_ptr<Arena> arena, Fd wakeup)
+                 const cm::MadOwners& owners, Receiver receiver, std::unique_ptr<QueueMemory> memory, Fd wakeup)
     : device_context_{device_context},
       addresses_{addresses},
       receiver_{std::move(receiver)},
-      arena_{std::move(arena)},
+      memory_{std::move(memory)},
       wakeup_{std::move(wakeup)},
       watch_{loop, wakeup_.get(), [this] { take_completions(); }},
       client_{
           device_context,
           {.id = 0,
            .events = *this,
-           .doorbells = arena_->doorbells(),
+           .doorbells = memory_->doorbells(),
            .runs_of_frame = [&owners](ConstBytes frame, bool outgoing) { return owners.of_frame(frame, outgoing); }}},
-      verbs_{client_, arena_->conventions()} {}
+      verbs_{client_, memory_->conventions()} {}
 
 Result<> MadPort::make_queues() {
     PVROCE_LET(pd, client_.create_pd());
     auto region = std::make_unique<rm::Region>();
-    region->mpt = {.valid = true, .access = abi::access::local_write, .length = arena_bytes};
-    region->layout = mem::Layout{arena_->ram};
+    region->mpt = {.valid = true, .access = abi::access::local_write, .length = memory_bytes};
+    region->layout = mem::Layout{memory_->ram};
     PVROCE_LET(mr, client_.add_region(pd, std::move(region)));
     key_ = mr->mpt.key;
     PVROCE_LET(cq, verbs_.run(abi::CreateCq{GuestAddress{cq_offset}, 0, cq_depth, cq_pages}));
@@ -67,10 +67,11 @@ Result<> MadPort::make_queues() {
                                             .send_pages = send_pages,
                                             .type = abi::QpType::gsi}));
     qp_ = client_.qps.find(qp.handle);
-    u8* const header = arena_->at(qp_offset);
+    u8* const header = memory_->at(qp_offset);
     sq_ = {header, abi::host_layout.send, header + page_size, depth, send_stride};
     rq_ = {header, abi::host_layout.recv, header + (1 + send_pages) * page_size, depth, recv_stride};
-    cq_ = {arena_->at(cq_offset), abi::host_layout.recv, arena_->at(cq_offset + page_size), cq_depth, sizeof(abi::Cqe)};
+    cq_ = {memory_->at(cq_offset), abi::host_layout.recv, memory_->at(cq_offset + page_size), cq_depth,
+           sizeof(abi::Cqe)};
     for (u64 slot = 0; slot < depth; ++slot) post_receive(slot);
     take_completions();
     PVROCE_TRY(move_to(abi::QpState::init, abi::qp_mask::pkey_index | abi::qp_mask::qkey));
@@ -106,7 +107,7 @@ void MadPort::send(const cm::Path& path, const wire::Mad& mad) {
 void MadPort::take_completions() {
     eventfd_t ignored = 0;
     eventfd_read(wakeup_.get(), &ignored);
-    abi::word_at(arena_->at(cq_offset), abi::host_arm_offset).store(abi::cq_arm::any);
+    abi::word_at(memory_->at(cq_offset), abi::host_arm_offset).store(abi::cq_arm::any);
     // The core publishes and then looks at the arm; we arm and then look at the ring. One of the two sees the other.
     std::atomic_thread_fence(std::memory_order_seq_cst);
     // Later entries raise another event, so a flood cannot hold the control thread.
@@ -124,7 +125,7 @@ void MadPort::take_completions() {
 }
 
 void MadPort::deliver(const abi::Cqe& entry) {
-    const u8* const grh = arena_->at(buffers_offset + entry.wr_id * buffer_size);
+    const u8* const grh = memory_->at(buffers_offset + entry.wr_id * buffer_size);
     const auto mad = entry.status == PVRDMA_WC_SUCCESS ? wire::Mad::parse({grh + abi::grh_size, grh + entry.byte_len})
                                                        : std::nullopt;
     if (!mad) return device_context_.device.counters.count(Cause::bad_mad);

@@ -4,7 +4,7 @@
 #include "emu/abi/driver_ring.hpp"
 #include "emu/cm/mad_owners.hpp"
 #include "emu/host/addresses.hpp"
-#include "emu/host/arena.hpp"
+#include "emu/host/queue_memory.hpp"
 
 namespace pvroce::host {
 
@@ -22,7 +22,7 @@ public:
 
 private:
     MadPort(EventLoop& loop, rm::DeviceContext device_context, const Addresses& addresses, const cm::MadOwners& owners,
-            Receiver receiver, std::unique_ptr<Arena> arena, Fd wakeup);
+            Receiver receiver, std::unique_ptr<QueueMemory> memory, Fd wakeup);
     void notify_cq(u32 /*handle*/, u32 /*channel*/) override { eventfd_write(wakeup_.get(), 1); }
     void raise(abi::Event /*event*/, u32 /*handle*/) override {}
 
@@ -35,7 +35,7 @@ private:
     rm::DeviceContext device_context_;
     const Addresses& addresses_;
     Receiver receiver_;
-    std::unique_ptr<Arena> arena_;
+    std::unique_ptr<QueueMemory> memory_;
     Fd wakeup_;
     EventLoop::Watch watch_;
     rm::Context client_;

@@ -54,21 +54,22 @@ public:
           sysfs_{setup.folder.sysfs(), *addresses_},
           cm_{setup.loop, *addresses_, owners_,
               [this](const cm::Path& path, const wire::Mad& mad) { port_->send(path, mad); }},
-          door_{setup.device_context, setup.loop, setup.workers, setup.incidents, *addresses_, cm_, heartbeat_.file()},
+          front_end_{setup.device_context, setup.loop, setup.workers,    setup.incidents,
+                     *addresses_,          cm_,        heartbeat_.file()},
           listener_{std::move(listener)} {
         addresses_->on_announcement = setup.on_interface_change;
     }
 
     Result<> start() {
         PVROCE_TRY(heartbeat_.start());
-        PVROCE_LET(port, MadPort::open(door_.loop, door_.device_context, *addresses_, owners_,
+        PVROCE_LET(port, MadPort::open(front_end_.loop, front_end_.device_context, *addresses_, owners_,
                                        [this](const cm::Path& back, const wire::Mad& mad) { cm_.receive(back, mad); }));
         port_ = std::move(port);
         addresses_->on_change = [this] {
             sysfs_.update_gids();
             for (auto& connection : connections_) connection->announce(abi::Event::gid_change);
         };
-        watch_.emplace(door_.loop, listener_->fd(), [this] { accept(); });
+        watch_.emplace(front_end_.loop, listener_->fd(), [this] { accept(); });
         return {};
     }
 
@@ -106,9 +107,9 @@ private:
         Fd socket = listener_->accept();
         if (!socket) return;
         if (connections_.size() == most_connections)
-            return door_.device_context.device.counters.count(Cause::limit_reached);
+            return front_end_.device_context.device.counters.count(Cause::limit_reached);
         const auto place = connections_.emplace(connections_.end());
-        *place = std::make_unique<Connection>(door_, std::move(socket), [this, place] {
+        *place = std::make_unique<Connection>(front_end_, std::move(socket), [this, place] {
             last_used_ = Clock::now();
             connections_.erase(place);
         });
@@ -120,7 +121,7 @@ private:
     cm::MadOwners owners_;
     std::unique_ptr<MadPort> port_;
     cm::ConnectionManager cm_;
-    Door door_;
+    FrontEnd front_end_;
     std::optional<UnixListener> listener_;
     std::optional<EventLoop::Watch> watch_;
     std::list<std::unique_ptr<Connection>> connections_;

@@ -1,4 +1,4 @@
-// The host door: the socket that the preloaded library connects to, and all that stands behind it.
+// The host front end: the socket that the preloaded library connects to, and all that stands behind it.
 #pragma once
 
 #include "emu/base/event_loop.hpp"

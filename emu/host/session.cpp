@@ -45,8 +45,8 @@ Result<std::unique_ptr<Session>> Session::open(const SessionSetup& setup, Exchan
         return fail(Cause::access_denied,
                     "the daemon cannot reach this program's memory: run both as one user, with /proc mounted");
     }
-    PVROCE_LET(arena, Arena::create(abi::host::arena_size, exchange.reply_fds.emplace_back()));
-    parts.arena = std::move(arena);
+    PVROCE_LET(memory, QueueMemory::create(abi::host::arena_size, exchange.reply_fds.emplace_back()));
+    parts.memory = std::move(memory);
     PVROCE_TRY(exchange.append_copy_of(setup.status_page));
     PVROCE_LET(async_events, make_event_pipe(setup, exchange));
     parts.async_events = std::move(async_events);
@@ -64,8 +64,8 @@ Session::Session(const SessionSetup& setup, Parts parts)
     : setup_{setup},
       parts_{std::move(parts)},
       client_{setup.device_context,
-              {setup.id, *this, parts_.arena->doorbells(), numbers_of(parts_.wakeups), {}, setup.runs}},
-      verbs_{client_, parts_.arena->conventions()} {}
+              {setup.id, *this, parts_.memory->doorbells(), numbers_of(parts_.wakeups), {}, setup.runs}},
+      verbs_{client_, parts_.memory->conventions()} {}
 
 Result<> Session::execute(Exchange& exchange) {
     using namespace abi::host;

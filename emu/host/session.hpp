@@ -2,8 +2,8 @@
 #pragma once
 
 #include "emu/base/event_pipe.hpp"
-#include "emu/host/arena.hpp"
 #include "emu/host/exchange.hpp"
+#include "emu/host/queue_memory.hpp"
 
 namespace pvroce::host {
 
@@ -55,7 +55,7 @@ private:
 
     struct Parts {
         std::unique_ptr<mem::ProcessMemory> process;
-        std::unique_ptr<Arena> arena;
+        std::unique_ptr<QueueMemory> memory;
         std::shared_ptr<EventPipe> async_events;
         std::vector<Fd> wakeups;
     };

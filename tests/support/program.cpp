@@ -9,7 +9,7 @@ constexpr u64 heap_start = abi::host::queues_offset + ProgramMemory::ring_bytes;
 
 u64 address_of(const u8* byte) { return reinterpret_cast<u64>(byte); }
 
-abi::Doorbells* cleared_doorbells(const host::Arena& arena) {
+abi::Doorbells* cleared_doorbells(const host::QueueMemory& arena) {
     std::fill_n(arena.at(0), SteppedCores::most * sizeof(abi::Doorbells), 0);
     return arena.doorbells();
 }
@@ -29,7 +29,7 @@ std::vector<mem::MappedPart> mapped_parts(Bytes bytes, Reach reach) {
 }  // namespace
 
 ProgramMemory::ProgramMemory()
-    : arena{or_throw(host::Arena::create(heap_start + heap_bytes, file))},
+    : arena{or_throw(host::QueueMemory::create(heap_start + heap_bytes, file))},
       heap{or_throw(Mapping::zeros(heap_bytes))},
       edge{or_throw(Mapping::zeros(4 * edge_bytes))},
       guard{or_throw(Mapping::zeros(page_size))} {

@@ -2,7 +2,7 @@
 // data, UC, windows and copied memory as well as page lists and fast registration.
 #pragma once
 
-#include "emu/host/arena.hpp"
+#include "emu/host/queue_memory.hpp"
 #include "harness/guest_driver.hpp"
 #include "tests/support/stepped_cores.hpp"
 
@@ -23,7 +23,7 @@ public:
     [[nodiscard]] u8* hole(u32 which = 0) const { return edge.data() + (2 * which + 1) * edge_bytes; }
 
     Fd file;
-    std::unique_ptr<host::Arena> arena;
+    std::unique_ptr<host::QueueMemory> arena;
     Mapping heap;
     Mapping edge;
     Mapping guard;

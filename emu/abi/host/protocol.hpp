@@ -1,4 +1,4 @@
-// The host door's messages. Each is a PVRDMA Request or Response, and may have a tail of further bytes.
+// The host front end's messages. Each is a PVRDMA Request or Response, and may have a tail of further bytes.
 // A failed command's tail says why.
 #pragma once
 

@@ -6,15 +6,15 @@
 
 namespace pvroce::host {
 
-class Arena {
+class QueueMemory {
 public:
     // Also gives the file, for the client to map.
-    static Result<std::unique_ptr<Arena>> create(u64 size, Fd& file) {
+    static Result<std::unique_ptr<QueueMemory>> create(u64 size, Fd& file) {
         PVROCE_LET(made, make_sealed_memfd("pvroce-rings", size));
         file = std::move(made);
-        auto arena = std::make_unique<Arena>();
-        PVROCE_TRY(arena->ram.map({}, size, file.get(), 0));
-        return arena;
+        auto memory = std::make_unique<QueueMemory>();
+        PVROCE_TRY(memory->ram.map({}, size, file.get(), 0));
+        return memory;
     }
 
     [[nodiscard]] u8* at(u64 offset) const { return ram.find(GuestAddress{offset}, 1).data(); }
