@@ -29,11 +29,19 @@ private:
 };
 
 std::vector<u8> message_of(abi::Request request, ConstBytes tail) {
-    request.tag = abi::host::protocol;
+    request.tag = abi::host::library_versions.tag();
     std::vector<u8> message(sizeof request + tail.size());
     store(message.data(), request);
     std::ranges::copy(tail, message.begin() + sizeof request);
     return message;
+}
+
+// The daemon cannot be relied on to tell the user, and a program would only say that it found no device.
+void report_mismatch(abi::host::Versions daemon) {
+    static constinit std::atomic<bool> reported{false};
+    if (reported.exchange(true)) return;
+    const std::string line = "pvroce: " + abi::host::explain_mismatch(abi::host::library_versions, daemon) + "\n";
+    syscall(SYS_write, STDERR_FILENO, line.data(), line.size());
 }
 
 }  // namespace
@@ -100,6 +108,11 @@ int Link::exchange(const abi::Request& request, abi::Response& response, Extras&
         if (size < static_cast<ssize_t>(sizeof response)) return await_end();
     }
     response = load<abi::Response>(message.data());
+    if (const auto daemon = abi::host::Versions::of_response(response.tag);
+        !abi::host::common_version(abi::host::library_versions, daemon)) {
+        report_mismatch(daemon);
+        return EPROTONOSUPPORT;
+    }
     extras.reply_tail.assign(message.begin() + sizeof response, message.begin() + size);
     return response.error;
 }

@@ -19,7 +19,7 @@ namespace {
 Fd try_to_connect(const RuntimeDir& folder) {
     auto socket = connect_unix(folder.host_socket(), SOCK_SEQPACKET);
     abi::Request request = abi::Request::of(abi::host::Describe{});
-    request.tag = abi::host::protocol;
+    request.tag = abi::host::library_versions.tag();
     const timeval timeout{10, 0};
     abi::Response response{};
     const bool answered = socket && setsockopt(socket->get(), SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout) == 0 &&

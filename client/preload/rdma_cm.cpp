@@ -8,8 +8,8 @@
 #include <memory>
 
 #include "client/entry.hpp"
+#include "client/lazy_array.hpp"
 #include "client/link.hpp"
-#include "emu/base/mapping.hpp"
 
 namespace pvroce::client::rdma_cm {
 namespace {
@@ -27,16 +27,15 @@ struct Owner {
     std::atomic<ino_t> inode;
 };
 
-// The kernel's usual ceiling. The table takes memory only where it is used.
-constexpr int most_descriptors = 1 << 20;
-// Made with the first channel.
-constinit std::atomic<Owner*> owners{nullptr};
+// The kernel's usual ceiling.
+constexpr u32 most_descriptors = 1U << 20;
+constinit LazyArray<Owner, most_descriptors> owners;
 // One more than the highest number that a channel has had.
 constinit std::atomic<unsigned> numbers_used{0};
 
 Owner* owner_of(int fd) {
-    Owner* const all = owners.load(std::memory_order_acquire);
-    return all != nullptr && fd >= 0 && fd < most_descriptors && all[fd].process != 0 ? &all[fd] : nullptr;
+    Owner* const owner = owners.find(static_cast<u32>(fd));
+    return owner != nullptr && owner->process != 0 ? owner : nullptr;
 }
 
 // Under the ProcessLock. Never destroyed, because other threads may still be running when the program exits.
@@ -131,25 +130,21 @@ int open_channel(int flags) {
     auto channel = std::make_shared<EventChannel>();
     Extras extras;
     const auto reply = channel->link.call(abi::host::OpenCm{abi::Runs::from_environment()}, &extras);
-    if (!reply || extras.reply_fds.empty() || extras.reply_fds[0].get() >= most_descriptors) {
+    const bool has_fd = reply && !extras.reply_fds.empty();
+    Owner* const owner = has_fd ? owners.make(static_cast<u32>(extras.reply_fds[0].get())) : nullptr;
+    if (owner == nullptr) {
         channel.reset();
         return minus_one(reply ? EMFILE : reply.error());
     }
     const ProcessLock lock;
-    if (owners == nullptr) {
-        auto zeros = Mapping::zeros(most_descriptors * sizeof(Owner));
-        if (!zeros) return minus_one(ENOMEM);
-        owners = reinterpret_cast<Owner*>(zeros->release().data());
-    }
     const int fd = extras.reply_fds[0].release();
     fcntl(fd, F_SETFL, flags & O_NONBLOCK);
     channel->handle = reply->handle;
     channels()[fd] = std::move(channel);
     const FileId file = FileId::of(fd);
-    Owner& owner = owners.load()[fd];
-    owner.device = file.device;
-    owner.inode = file.inode;
-    owner.process = getpid();
+    owner->device = file.device;
+    owner->inode = file.inode;
+    owner->process = getpid();
     numbers_used = std::max<unsigned>(numbers_used, fd + 1);
     return fd;
 }

@@ -52,11 +52,8 @@ int Context::open(ibv_device* device) {
     std::vector<Fd>& fds = extras.reply_fds;
     constexpr std::size_t fixed = abi::host::OpenContext::fixed_fds;
     if (fds.size() <= fixed) return EMFILE;
-    auto rings = Mapping::shared(fds[0].get(), 0, abi::host::arena_size);
-    auto status = Mapping::shared(fds[1].get(), 0, page_size, PROT_READ);
-    if (!rings || !status) return ENOMEM;
-    arena = std::move(*rings);
-    madvise(arena.data(), arena.size(), MADV_DONTDUMP);
+    auto status = Mapping::shared(fds[1].get(), 0, sizeof(abi::host::StatusPage), PROT_READ);
+    if (!status || !queue_memory.open(fds[0])) return ENOMEM;
     status_page = std::move(*status);
     for (Fd& wakeup : std::span{fds}.subspan(fixed)) wakeups.at(cores++).adopt_eventfd(std::move(wakeup));
     capabilities = load<abi::Capabilities>(extras.reply_tail.data());
@@ -100,21 +97,22 @@ void Context::close() {
     const ProcessLock lock;
     guard_ = nullptr;
     guard_mapping_.unmap();
-    arena = {};
+    queue_memory.close();
     status_page = {};
     status_file.close();
     async_events.close();
     for (Descriptor& wakeup : wakeups) wakeup.close();
-    copied_mrs.discard();
+    copied_mrs.clear();
     qp_numbers.discard();
 }
 
 // Leaves a forked child nothing with which to disturb its parent, and nothing to wait for.
 void Context::disown() {
-    if (std::exchange(guard_, nullptr) != nullptr) arena.detach();
+    guard_ = nullptr;
+    queue_memory.detach();
     // Another thread may have held the mutex, and been half way through changing what it guards.
     const auto start_afresh = [](auto&... members) { (std::construct_at(&members), ...); };
-    start_afresh(mutex, qps, cqs, srqs, free_blocks_);
+    start_afresh(mutex, qps, cqs, srqs);
 }
 
 // The daemon ends a context whose socket has closed, and no destroy may return before it has. If it takes too long,
@@ -136,22 +134,8 @@ void Context::wake(u32 core) {
     syscall(SYS_write, wakeup, &one, sizeof one);
 }
 
-std::optional<Block> Context::allocate(u32 pages) {
-    std::vector<u64>& free = free_blocks_.at(std::bit_width(pages - 1));
-    if (!free.empty()) {
-        const Block block{free.back(), pages};
-        free.pop_back();
-        return block;
-    }
-    const u64 size = std::bit_ceil(pages) * page_size;
-    if (size > arena.size() - unused_offset_) return std::nullopt;
-    return Block{std::exchange(unused_offset_, unused_offset_ + size), pages};
-}
-
-void Context::release(Block block) {
-    if (block.pages == 0 || is_closed() || link.is_inherited()) return;
-    madvise(at(block), block.pages * page_size, MADV_REMOVE);
-    free_blocks_.at(std::bit_width(block.pages - 1)).push_back(block.offset);
+void Context::release(QueuePlace place) {
+    if (place.pages != 0 && !is_closed() && !link.is_inherited()) queue_memory.release(link, place);
 }
 
 }  // namespace pvroce::client

@@ -8,8 +8,10 @@
 #include <set>
 
 #include "client/entry.hpp"
+#include "client/lazy_array.hpp"
 #include "client/link.hpp"
 #include "client/verbs/guard_mapping.hpp"
+#include "client/verbs/queue_memory.hpp"
 #include "client/verbs/unmapped_pages.hpp"
 #include "emu/abi/pvrdma/work.hpp"
 #include "emu/base/mapping.hpp"
@@ -25,23 +27,15 @@ struct Cq;
 struct Qp;
 struct Srq;
 
-// Pages of the arena.
-struct Block {
-    u64 offset = 0;
-    u32 pages = 0;
-
-    [[nodiscard]] GuestAddress address() const { return GuestAddress{offset}; }
-};
-
-// An MR that the daemon can reach only by system call, and whose small messages therefore ride in the ring.
+// An MR that the daemon can reach only by system call, so the library copies its small messages into the ring.
 struct CopiedMr {
     u32 key;
     const ibv_pd* pd;
     u64 iova;
     u64 length;
     const u8* data;
-    // When it was known to be readable.
-    u64 registered_at = unmapped_pages.now();
+    // When it was known to be readable, as UnmappedPages counts time.
+    u64 registered_at;
 };
 
 struct Context : verbs_context {
@@ -50,24 +44,24 @@ struct Context : verbs_context {
     int open(ibv_device* device);
     // Lets go of all but the structure itself. The objects that are left can still be destroyed.
     void close();
-    [[nodiscard]] bool is_closed() const { return arena.size() == 0; }
+    [[nodiscard]] bool is_closed() const { return !queue_memory.is_open(); }
 
-    // Takes pages of zeros, and has `submit` give them to the daemon. If that gives no errno, they take the place of
-    // `block`. The caller holds `mutex`, as for release().
+    // Takes pages of zeros for a queue, and has `submit` give them to the daemon. If that gives no errno, they become
+    // `place`, whose former pages are released. The caller holds `mutex`, as for release().
     template <class Submit>
-    int replace_block(Block& block, u32 pages, Submit submit) {
-        const auto fresh = allocate(pages);
-        if (!fresh) return ENOMEM;
+    int place_queue(QueuePlace& place, u32 pages, Submit submit) {
+        const Outcome<QueuePlace> fresh = queue_memory.allocate(link, pages);
+        if (!fresh) return fresh.error();
         const int error = submit(*fresh);
-        release(error == 0 ? std::exchange(block, *fresh) : *fresh);
+        release(error == 0 ? std::exchange(place, *fresh) : *fresh);
         return error;
     }
-    void release(Block block);
-    [[nodiscard]] u8* at(Block block, u32 page = 0) const { return arena.data() + block.offset + page * page_size; }
+    void release(QueuePlace place);
+    [[nodiscard]] u8* at(QueuePlace place, u32 page = 0) const { return queue_memory.at(place, page); }
 
     void ring(u32 handle, u32 status) {
         const u32 core = status & abi::qp_status::core_mask;
-        if (core < cores && reinterpret_cast<abi::Doorbells*>(arena.data())[core].ring(handle)) wake(core);
+        if (core < cores && queue_memory.doorbells(core).ring(handle)) wake(core);
     }
 
     // Whether the daemon has gone, or has ended this context. It costs two loads until then.
@@ -77,17 +71,16 @@ struct Context : verbs_context {
                 link.has_ended());
     }
 
-    [[nodiscard]] CopiedMr& copied_mr(u32 key) const { return copied_mrs[abi::key_slot(Key{key})]; }
-
     abi::Capabilities capabilities{};
-    Mapping arena;
+    QueueMemory queue_memory;
     Mapping status_page;
     // Stands in for the command descriptor, which some programs duplicate.
     Descriptor status_file;
     Descriptor async_events;
     u32 cores = 0;
     std::array<Descriptor, abi::limits::cores> wakeups;
-    SparseArray<CopiedMr> copied_mrs{std::size_t{1} << abi::key_slot_bits};
+    // By the slots of their keys.
+    LazyArray<CopiedMr, 1U << abi::key_slot_bits> copied_mrs;
     // By handle, for completions.
     SparseArray<u32> qp_numbers{abi::limits::qps};
 
@@ -101,7 +94,6 @@ struct Context : verbs_context {
     std::atomic<int> explanations_left{20};
 
 private:
-    std::optional<Block> allocate(u32 pages);
     void wake(u32 core);
     void disown();
     void await_release();
@@ -109,9 +101,6 @@ private:
     GuardMapping guard_mapping_;
     // Null unless the context is open, and in the process that opened it.
     GuardPage* guard_ = nullptr;
-    u64 unused_offset_ = abi::host::queues_offset;
-    // By the logarithm of their size in pages.
-    std::array<std::vector<u64>, 32> free_blocks_;
 
 public:
     // Last, because a fork by another thread runs disown() for as long as this exists.

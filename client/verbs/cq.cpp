@@ -117,19 +117,18 @@ void install_polling_calls(Cq& cq) {
     cq.read_dlid_path_bits = read_field<u8, &ibv_wc::dlid_path_bits>;
 }
 
-// Takes arena pages for a ring and has `submit` give them to the daemon. The caller holds the context's mutex.
+// Takes queue memory for a ring and has `submit` give them to the daemon. The caller holds the context's mutex.
 template <class Submit>
 int give_ring(Context& context, Cq& cq, std::int64_t entries, Submit submit) {
     if (entries < 1 || entries > context.capabilities.max_cqe)
         return refuse(&context.context, EINVAL, "a CQ cannot have %ld entries: give from 1 to %u", entries,
                       context.capabilities.max_cqe);
     const u32 depth = std::bit_ceil(static_cast<u32>(entries));
-    const int error = context.replace_block(cq.block, 1 + abi::ring_pages(depth, sizeof(abi::Cqe)), [&](Block block) {
-        return submit(abi::CreateCq{block.address(), 0, depth, block.pages});
-    });
+    const int error = context.place_queue(cq.place, 1 + abi::ring_pages(depth, sizeof(abi::Cqe)),
+                                          [&](QueuePlace place) { return submit(abi::host::CqRing{place, depth}); });
     if (error != 0) return error;
-    cq.ring = {context.at(cq.block), abi::host_layout.recv, context.at(cq.block, 1), depth, sizeof(abi::Cqe)};
-    cq.arm = &abi::word_at(context.at(cq.block), abi::host_arm_offset);
+    cq.ring = {context.at(cq.place), abi::host_layout.recv, context.at(cq.place, 1), depth, sizeof(abi::Cqe)};
+    cq.arm = &abi::word_at(context.at(cq.place), abi::host_arm_offset);
     cq.cqe = static_cast<int>(depth);
     return 0;
 }
@@ -142,7 +141,7 @@ Cq* make_cq(ibv_context* base, std::int64_t entries, void* cq_context, ibv_comp_
     Context& context = context_of(base);
     auto cq = std::make_unique<Cq>();
     const std::lock_guard lock{context.mutex};
-    const int error = give_ring(context, *cq, entries, [&](const abi::CreateCq& ring) {
+    const int error = give_ring(context, *cq, entries, [&](const abi::host::CqRing& ring) {
         const auto reply = context.link.call(
             abi::host::CreateCq{ring, channel != nullptr ? static_cast<Channel*>(channel)->handle : 0});
         if (reply) cq->handle = reply->handle;
@@ -200,7 +199,7 @@ PVROCE_EXPORT int ibv_resize_cq(ibv_cq* cq, int cqe) {
     Cq& own = Cq::of(cq);
     const std::lock_guard context_lock{context.mutex};
     const std::lock_guard lock{own.lock};
-    return error_code(give_ring(context, own, cqe, [&](const abi::CreateCq& ring) {
+    return error_code(give_ring(context, own, cqe, [&](const abi::host::CqRing& ring) {
         return context.link.status_of(abi::host::ResizeCq{ring, cq->handle, static_cast<u32>(cqe)});
     }));
 }
@@ -222,7 +221,7 @@ PVROCE_EXPORT int ibv_destroy_cq(ibv_cq* cq) {
                                      (*own.users.begin())->qp_base.qp_num));
         if (const int error = context.link.destroy(abi::DestroyCq{cq->handle})) return error_code(error);
         context.cqs.erase(cq->handle);
-        context.release(own.block);
+        context.release(own.place);
         if (cq->channel != nullptr) --cq->channel->refcnt;
     }
     await_acknowledgements(cq->mutex, cq->cond, cq->comp_events_completed, own.completion_events);

@@ -47,9 +47,12 @@ int register_into(Mr& mr, ibv_pd* pd, void* start, std::size_t length, u64 iova,
     mr.iova = (access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : iova;
     mr.access = access;
     mr.pages = std::move(pages);
-    context.copied_mr(mr.lkey) = {};
-    if (!mr.pages->cover_all())
-        context.copied_mr(mr.lkey) = {mr.lkey, pd, mr.iova, length, static_cast<const u8*>(start)};
+    // Without an entry, the MR's small messages are only slower.
+    if (CopiedMr* const entry = context.copied_mrs.make(abi::key_slot(reply->lkey))) {
+        *entry = mr.pages->cover_all()
+                     ? CopiedMr{}
+                     : CopiedMr{mr.lkey, pd, mr.iova, length, static_cast<const u8*>(start), unmapped_pages.now()};
+    }
     return 0;
 }
 
@@ -57,9 +60,10 @@ int register_into(Mr& mr, ibv_pd* pd, void* start, std::size_t length, u64 iova,
 int deregister(const Mr& mr) {
     Context& context = context_of(mr.context);
     if (context.is_closed()) return 0;
-    const CopiedMr entry = std::exchange(context.copied_mr(mr.lkey), {});
+    CopiedMr* const entry = context.copied_mrs.find(abi::key_slot(Key{mr.lkey}));
+    const CopiedMr former = entry != nullptr ? std::exchange(*entry, {}) : CopiedMr{};
     const int error = context.link.destroy(abi::DestroyMr{mr.handle});
-    if (error != 0) context.copied_mr(mr.lkey) = entry;
+    if (error != 0 && entry != nullptr) *entry = former;
     return error;
 }
 

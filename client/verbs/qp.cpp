@@ -4,7 +4,7 @@
 namespace pvroce::client {
 namespace {
 
-// What fits a slot of 256 bytes. Every QP has it, so that small messages can ride in the ring unasked.
+// What fits a slot of 256 bytes. Every QP has it, so that the library can make small messages inline itself.
 constexpr u32 least_inline = 256 - sizeof(abi::SendWqe);
 
 u64 send_operations(ibv_qp_type type) {
@@ -67,21 +67,18 @@ ibv_qp* make_qp(ibv_context* base, ibv_qp_init_attr_ex* shape) {
     const u32 recv_stride = abi::recv_stride(capacity.max_recv_sge);
     const u32 send_pages = abi::ring_pages(capacity.max_send_wr, send_stride);
     const std::lock_guard lock{context.mutex};
-    Block block;
+    QueuePlace place{};
     Outcome<abi::CreateQp::Reply> reply;
     const u32 pages = 1 + send_pages + abi::ring_pages(capacity.max_recv_wr, recv_stride);
-    const int error = context.replace_block(block, pages, [&](Block fresh) {
-        reply = context.link.call(abi::CreateQp{.directory = fresh.address(),
-                                                .pd = shape->pd->handle,
-                                                .send_cq = shape->send_cq->handle,
-                                                .recv_cq = shape->recv_cq->handle,
-                                                .srq = shape->srq != nullptr ? shape->srq->handle : 0,
-                                                .capacity = capacity,
-                                                .pages = static_cast<u16>(fresh.pages),
-                                                .send_pages = static_cast<u16>(send_pages),
-                                                .signal_all = static_cast<u8>(shape->sq_sig_all != 0),
-                                                .type = static_cast<abi::QpType>(shape->qp_type),
-                                                .has_srq = static_cast<u8>(shape->srq != nullptr)});
+    const int error = context.place_queue(place, pages, [&](QueuePlace fresh) {
+        reply = context.link.call(abi::host::CreateQp{.place = fresh,
+                                                      .pd = shape->pd->handle,
+                                                      .send_cq = shape->send_cq->handle,
+                                                      .recv_cq = shape->recv_cq->handle,
+                                                      .srq = shape->srq != nullptr ? shape->srq->handle : 0,
+                                                      .capacity = capacity,
+                                                      .type = static_cast<abi::QpType>(shape->qp_type),
+                                                      .signal_all = static_cast<u8>(shape->sq_sig_all != 0)});
         return reply ? 0 : reply.error();
     });
     if (error != 0) return no_object(error);
@@ -89,16 +86,16 @@ ibv_qp* make_qp(ibv_context* base, ibv_qp_init_attr_ex* shape) {
     auto* const qp = new Qp{};
     qp->qp_base = {base,       shape->qp_context, shape->pd,          shape->send_cq, shape->recv_cq,
                    shape->srq, reply->handle,     raw(reply->number), IBV_QPS_RESET,  shape->qp_type};
-    u8* const header = context.at(block);
-    qp->sq.lay({header, abi::host_layout.send, context.at(block, 1), capacity.max_send_wr, send_stride},
+    u8* const header = context.at(place);
+    qp->sq.lay({header, abi::host_layout.send, context.at(place, 1), capacity.max_send_wr, send_stride},
                capacity.max_send_sge);
-    qp->rq.lay({header, abi::host_layout.recv, context.at(block, 1 + send_pages), capacity.max_recv_wr, recv_stride},
+    qp->rq.lay({header, abi::host_layout.recv, context.at(place, 1 + send_pages), capacity.max_recv_wr, recv_stride},
                capacity.max_recv_sge);
-    qp->status = &abi::word_at(context.arena.data() + abi::host::status_offset(reply->handle), 0);
+    qp->status = &context.queue_memory.qp_status(reply->handle);
     qp->max_inline = capacity.max_inline_data;
     qp->signal_all = shape->sq_sig_all != 0;
     qp->extended = (shape->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0;
-    qp->block = block;
+    qp->place = place;
     install_builder_calls(*qp);
     context.qps[reply->handle] = qp;
     context.qp_numbers[reply->handle] = raw(reply->number);
@@ -229,7 +226,7 @@ PVROCE_EXPORT int ibv_destroy_qp(ibv_qp* qp) {
             const std::lock_guard cq_lock{cq.lock};
             cq.users.erase(&own);
         });
-        context.release(own.block);
+        context.release(own.place);
     }
     await_acknowledgements(qp->mutex, qp->cond, qp->events_completed, own.async_events);
     delete &own;

@@ -29,7 +29,7 @@ struct Cq : ibv_cq_ex {
     std::atomic<u32> batch_in{0};
     abi::DriverRing ring;
     abi::SharedWord* arm = nullptr;
-    Block block;
+    QueuePlace place{};
     // The entry that an extended poll is at.
     ibv_wc current{};
     std::unordered_set<Qp*> users;
@@ -52,7 +52,7 @@ struct WorkRing : abi::DriverRing {
 
 struct Srq : ibv_srq {
     WorkRing ring;
-    Block block;
+    QueuePlace place{};
     u32 async_events = 0;
 };
 
@@ -73,7 +73,7 @@ struct Qp : ibv_qp_ex {
     std::optional<u32> barrier;
     bool signal_all = false;
     bool extended = false;
-    Block block;
+    QueuePlace place{};
     u32 async_events = 0;
 
     // The batch that ibv_wr_start() has begun.

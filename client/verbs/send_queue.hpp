@@ -97,7 +97,9 @@ inline u32 key_after_bind(const ibv_mw& window, u32 new_key) { return (window.rk
 inline const u8* worth_inlining(Qp& qp, const ibv_sge& sge) {
     if (sge.length > qp.max_inline) return nullptr;
     // A bad key, range or page is left for the device to report.
-    const CopiedMr& mr = context_of(qp.qp_base.context).copied_mr(sge.lkey);
+    const CopiedMr* const found = context_of(qp.qp_base.context).copied_mrs.find(abi::key_slot(Key{sge.lkey}));
+    if (found == nullptr) return nullptr;
+    const CopiedMr& mr = *found;
     if (mr.key != sge.lkey || mr.pd != qp.qp_base.pd || !contains(mr.iova, mr.length, sge.addr, sge.length))
         return nullptr;
     // An earlier request may still be filling the buffer.

@@ -4,7 +4,7 @@
 namespace pvroce::client {
 namespace {
 
-// Takes arena pages for a ring and has `submit` give them to the daemon. The caller holds the context's mutex.
+// Takes queue memory for a ring and has `submit` give them to the daemon. The caller holds the context's mutex.
 template <class Submit>
 int give_srq_ring(Srq& srq, u32 entries, u32 sges, Submit submit) {
     Context& context = context_of(srq.context);
@@ -13,11 +13,11 @@ int give_srq_ring(Srq& srq, u32 entries, u32 sges, Submit submit) {
                       entries, sges, context.capabilities.max_srq_wr, context.capabilities.max_srq_sge);
     const u32 depth = std::bit_ceil(entries);
     const u32 stride = abi::recv_stride(sges);
-    const int error = context.replace_block(srq.block, 1 + abi::ring_pages(depth, stride), [&](Block block) {
-        return submit(abi::CreateSrq{block.address(), srq.pd->handle, block.pages, {depth, sges, 0, 0}, 0});
+    const int error = context.place_queue(srq.place, 1 + abi::ring_pages(depth, stride), [&](QueuePlace place) {
+        return submit(abi::host::SrqRing{place, depth, sges});
     });
     if (error != 0) return error;
-    srq.ring.lay({context.at(srq.block), abi::host_layout.recv, context.at(srq.block, 1), depth, stride}, sges);
+    srq.ring.lay({context.at(srq.place), abi::host_layout.recv, context.at(srq.place, 1), depth, stride}, sges);
     // After a resize, the daemon has filled the first slots.
     srq.ring.refresh_tail();
     return 0;
@@ -28,8 +28,8 @@ ibv_srq* make_srq(ibv_pd* pd, void* srq_context, ibv_srq_attr& attributes) {
     std::unique_ptr<Srq> srq{new Srq{{pd->context, srq_context, pd}}};
     const std::lock_guard lock{context.mutex};
     const int error =
-        give_srq_ring(*srq, attributes.max_wr, std::max(attributes.max_sge, 1U), [&](const abi::CreateSrq& command) {
-            const auto reply = context.link.call(command);
+        give_srq_ring(*srq, attributes.max_wr, std::max(attributes.max_sge, 1U), [&](const abi::host::SrqRing& ring) {
+            const auto reply = context.link.call(abi::host::CreateSrq{ring, pd->handle});
             if (reply) srq->handle = reply->handle;
             return reply ? 0 : reply.error();
         });
@@ -44,8 +44,8 @@ int resize_srq(Srq& srq, u32 entries) {
     Context& context = context_of(srq.context);
     const std::lock_guard context_lock{context.mutex};
     const std::lock_guard lock{srq.ring.lock};
-    return give_srq_ring(srq, entries, srq.ring.max_sges, [&](const abi::CreateSrq& command) {
-        return context.link.status_of(abi::host::ResizeSrq{command, srq.handle});
+    return give_srq_ring(srq, entries, srq.ring.max_sges, [&](const abi::host::SrqRing& ring) {
+        return context.link.status_of(abi::host::ResizeSrq{ring, srq.handle});
     });
 }
 
@@ -95,7 +95,7 @@ PVROCE_EXPORT int ibv_destroy_srq(ibv_srq* srq) {
         const std::lock_guard lock{context.mutex};
         if (const int error = context.link.destroy(abi::DestroySrq{srq->handle})) return error_code(error);
         context.srqs.erase(srq->handle);
-        context.release(own->block);
+        context.release(own->place);
     }
     // It is the parent that acknowledges an inherited SRQ's events.
     if (!context.link.is_inherited())

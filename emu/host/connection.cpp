@@ -36,6 +36,24 @@ void Connection::note(const std::string& line, bool tells_run) {
     if (tells_run) front_end_.incidents.tell_run(runs_.ids[0], signed_line);
 }
 
+Result<> Connection::agree_on_version(ConstBytes message) {
+    using namespace abi::host;
+    const auto library = message.size() >= sizeof(u64) ? Versions::of_request(load<u64>(message.data())) : std::nullopt;
+    const auto common = library ? common_version(*library, daemon_versions) : std::nullopt;
+    if (library && !common) {
+        // Another version's commands may have other numbers, but every library starts with this one.
+        exchange_.request.command = Describe::command;
+        return Failure{Error{Cause::bad_command, EPROTONOSUPPORT, explain_mismatch(*library, daemon_versions)}};
+    }
+    if (!common || message.size() < sizeof(abi::Request)) {
+        return fail(Cause::bad_command,
+                    "this is no request of the host protocol: the preloaded library and the daemon "
+                    "may be of different versions");
+    }
+    version_ = *common;
+    return {};
+}
+
 void Connection::serve() {
     using namespace abi::host;
     if (busy_) return;
@@ -44,10 +62,8 @@ void Connection::serve() {
     const ssize_t size = receive_message(socket_.get(), message, exchange_.fds);
     if (size < 0 && errno == EAGAIN) return;
     if (size <= 0) return close();
-    if (size < static_cast<ssize_t>(sizeof(abi::Request)) || load<u64>(message.data()) != protocol) {
-        return finish(fail(Cause::bad_command,
-                           "the preloaded library and the daemon are of different versions: restart pvroced"));
-    }
+    if (const Result<> agreed = agree_on_version({message.data(), static_cast<std::size_t>(size)}); !agreed)
+        return finish(agreed);
     exchange_.request = load<abi::Request>(message.data());
     exchange_.tail.assign(message.begin() + sizeof(abi::Request), message.begin() + size);
     front_end_.addresses.catch_up();
@@ -92,7 +108,7 @@ Result<> Connection::run_on_worker() {
         return fail(Cause::device_not_ready, "a verb came before the device was opened");
     }
     PVROCE_LET(session, Session::open({front_end_.device_context, front_end_.loop, front_end_.status_page,
-                                       incidents_.id(), pid_, runs_},
+                                       incidents_.id(), pid_, runs_, version_},
                                       exchange_));
     session_ = std::move(session);
     return {};
@@ -114,6 +130,7 @@ void Connection::finish(const Result<>& outcome) {
         if (error.cause != Cause::none)
             note(fmt::format("{}: {}", verb, error.message), error.cause != Cause::unsupported);
     }
+    exchange.response.tag = abi::host::daemon_versions.tag();
     const ConstBytes header = bytes_of(exchange.response);
     exchange.reply_tail.insert(exchange.reply_tail.begin(), header.begin(), header.end());
     // A client whose socket is full of unread replies has stopped working.

@@ -44,6 +44,7 @@ public:
     Result<> run(const abi::host::Explain& command);
 
 private:
+    Result<> agree_on_version(ConstBytes message);
     void serve();
     void execute();
     void pause(bool paused);
@@ -61,6 +62,8 @@ private:
     diag::IncidentRouter::Subscription incidents_;
     RateLimit log_limit_;
     Exchange exchange_;
+    // The host protocol's version, as the latest request settled it.
+    u16 version_ = 0;
     abi::Runs runs_;
     bool port_was_up_ = true;
     // For a command that waits for a neighbour.

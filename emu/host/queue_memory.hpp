@@ -1,35 +1,44 @@
-// The shared memory that holds one host client's doorbells and rings.
+// The daemon's side of the shared memory that holds one host context's doorbells and queues.
 #pragma once
+
+#include <map>
 
 #include "emu/abi/host/protocol.hpp"
 #include "emu/pvrdma/verbs.hpp"
 
 namespace pvroce::host {
 
+// The code that guests and host programs share finds a queue by an address in a SharedRam. So each segment is a region
+// of one, far from its neighbours, and segment 0 is at address 0. One thread at a time changes it.
 class QueueMemory {
 public:
-    // Also gives the file, for the client to map.
-    static Result<std::unique_ptr<QueueMemory>> create(u64 size, Fd& file) {
-        PVROCE_LET(made, make_sealed_memfd("pvroce-rings", size));
-        file = std::move(made);
-        auto memory = std::make_unique<QueueMemory>();
-        PVROCE_TRY(memory->ram.map({}, size, file.get(), 0));
-        return memory;
-    }
+    // Makes segment 0. Also gives the file, for the client to map.
+    static Result<std::unique_ptr<QueueMemory>> create(u64 bytes, Fd& file);
+    QueueMemory(const QueueMemory&) = delete;
+    QueueMemory& operator=(const QueueMemory&) = delete;
+    ~QueueMemory();
 
-    [[nodiscard]] u8* at(u64 offset) const { return ram.find(GuestAddress{offset}, 1).data(); }
-    [[nodiscard]] abi::Doorbells* doorbells() const { return reinterpret_cast<abi::Doorbells*>(at(0)); }
+    Result<abi::host::AddSegment::Reply> add_segment(const abi::host::AddSegment& request, Fd& file);
+    Result<> remove_segment(u32 segment);
 
-    [[nodiscard]] pvrdma::QueueConventions conventions() const {
-        return {abi::host_layout, true,
-                [this](GuestAddress start, u32 pages) { return mem::RingMemory::from_range(ram, start, pages); },
-                [this](u32 handle, u8*) -> abi::SharedWord& {
-                    return abi::word_at(at(abi::host::status_offset(handle)), 0);
-                },
-                [](u32, u8* header) -> abi::SharedWord& { return abi::word_at(header, abi::host_arm_offset); }};
-    }
+    // An impossible place gives an address that is in no segment.
+    static GuestAddress address_of(const abi::host::QueuePlace& place);
+
+    // In segment 0.
+    [[nodiscard]] u8* at(u64 offset) const { return first_segment_ + offset; }
+    [[nodiscard]] abi::Doorbells* doorbells() const { return reinterpret_cast<abi::Doorbells*>(first_segment_); }
+    [[nodiscard]] pvrdma::QueueConventions conventions() const;
 
     mem::SharedRam ram;
+
+private:
+    QueueMemory() = default;
+    Result<> map_segment(u32 segment, u64 bytes, Fd& file);
+
+    u8* first_segment_ = nullptr;
+    // The sizes of the segments after the first.
+    std::map<u32, u64> added_;
+    u64 added_bytes_ = 0;
 };
 
 }  // namespace pvroce::host

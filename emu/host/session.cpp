@@ -33,6 +33,32 @@ Result<std::shared_ptr<EventPipe>> make_event_pipe(const SessionSetup& setup, Ex
 
 u64 async_entry(abi::Event event, u32 handle) { return std::bit_cast<u64>(abi::AsyncEntry{raw(event), handle}); }
 
+// The code that makes queues is shared with guests, and takes their commands.
+abi::CreateCq shared_form(const abi::host::CqRing& ring) {
+    return {QueueMemory::address_of(ring.place), 0, ring.depth, ring.place.pages};
+}
+
+abi::CreateSrq shared_form(const abi::host::SrqRing& ring, u32 pd) {
+    return {QueueMemory::address_of(ring.place), pd, ring.place.pages, {ring.depth, ring.max_sges, 0, 0}, 0};
+}
+
+// A count of pages that is too large for its field only comes out smaller, and so fails the checks of the rings.
+abi::CreateQp shared_form(const abi::host::CreateQp& qp) {
+    const u32 send_stride = abi::send_stride(std::min(qp.capacity.max_send_sge, limits::sges),
+                                             std::min(qp.capacity.max_inline_data, limits::inline_bytes));
+    return {.directory = QueueMemory::address_of(qp.place),
+            .pd = qp.pd,
+            .send_cq = qp.send_cq,
+            .recv_cq = qp.recv_cq,
+            .srq = qp.srq,
+            .capacity = qp.capacity,
+            .pages = static_cast<u16>(qp.place.pages),
+            .send_pages = static_cast<u16>(abi::ring_pages(qp.capacity.max_send_wr, send_stride)),
+            .signal_all = qp.signal_all,
+            .type = qp.type,
+            .has_srq = static_cast<u8>(qp.srq != 0)};
+}
+
 }  // namespace
 
 Result<std::unique_ptr<Session>> Session::open(const SessionSetup& setup, Exchange& exchange) {
@@ -45,7 +71,8 @@ Result<std::unique_ptr<Session>> Session::open(const SessionSetup& setup, Exchan
         return fail(Cause::access_denied,
                     "the daemon cannot reach this program's memory: run both as one user, with /proc mounted");
     }
-    PVROCE_LET(memory, QueueMemory::create(abi::host::arena_size, exchange.reply_fds.emplace_back()));
+    const u64 first_bytes = setup.version == 1 ? abi::host::version1::segment_bytes : abi::host::first_segment_bytes;
+    PVROCE_LET(memory, QueueMemory::create(first_bytes, exchange.reply_fds.emplace_back()));
     parts.memory = std::move(memory);
     PVROCE_TRY(exchange.append_copy_of(setup.status_page));
     PVROCE_LET(async_events, make_event_pipe(setup, exchange));
@@ -71,13 +98,10 @@ Result<> Session::execute(Exchange& exchange) {
     using namespace abi::host;
     exchange_ = &exchange;
     const abi::Request& request = exchange.request;
-    if (request.command == abi::Command::create_qp &&
-        load<abi::CreateQp>(request.body.data()).type == abi::QpType::gsi) {
-        return fail(Cause::unsupported, "QP 1 belongs to the daemon");
-    }
-    auto own = pvrdma::dispatch<CreateChannel, DestroyChannel, CreateCq, ResizeCq, ResizeSrq, RegisterMr, CreateWindow,
-                                DestroyWindow, Attach, Detach, abi::DestroyCq, abi::DestroyQp, abi::DestroySrq>(
-        *this, request, exchange.response);
+    auto own = pvrdma::dispatch<CreateChannel, DestroyChannel, AddSegment, RemoveSegment, CreateCq, ResizeCq, CreateSrq,
+                                ResizeSrq, CreateQp, RegisterMr, CreateWindow, DestroyWindow, Attach, Detach,
+                                version1::CreateCq, version1::ResizeCq, version1::ResizeSrq, abi::CreateQp,
+                                abi::DestroyCq, abi::DestroyQp, abi::DestroySrq>(*this, request, exchange.response);
     PVROCE_TRY(own ? std::move(*own) : verbs_.execute(request, exchange.response));
     return {};
 }
@@ -112,6 +136,29 @@ Result<> Session::run(const abi::host::DestroyChannel& command) {
 }
 
 Result<abi::CreateCq::Reply> Session::run(const abi::host::CreateCq& command) {
+    return run(abi::host::version1::CreateCq{shared_form(command.ring), command.channel});
+}
+
+Result<> Session::run(const abi::host::ResizeCq& command) {
+    return verbs_.resize(command.handle, shared_form(command.ring), command.entries);
+}
+
+Result<abi::HandleReply> Session::run(const abi::host::CreateSrq& command) {
+    return verbs_.run(shared_form(command.ring, command.pd));
+}
+
+Result<> Session::run(const abi::host::ResizeSrq& command) {
+    return verbs_.resize(command.handle, shared_form(command.ring, 0));
+}
+
+Result<abi::CreateQp::Reply> Session::run(const abi::host::CreateQp& command) { return run(shared_form(command)); }
+
+Result<abi::CreateQp::Reply> Session::run(const abi::CreateQp& command) {
+    if (command.type == abi::QpType::gsi) return fail(Cause::unsupported, "QP 1 belongs to the daemon");
+    return verbs_.run(command);
+}
+
+Result<abi::CreateCq::Reply> Session::run(const abi::host::version1::CreateCq& command) {
     if (command.channel == 0) return verbs_.run(command.cq);
     PVROCE_LET(channel, channels_.get(command.channel));
     PVROCE_LET(reply, verbs_.run(command.cq, command.channel));

@@ -1,6 +1,7 @@
 // One verbs context of a host program. A worker makes it, runs its commands and destroys it.
 #pragma once
 
+#include "emu/abi/host/version1.hpp"
 #include "emu/base/event_pipe.hpp"
 #include "emu/host/exchange.hpp"
 #include "emu/host/queue_memory.hpp"
@@ -15,6 +16,8 @@ struct SessionSetup {
     u64 id;
     pid_t pid;
     abi::Runs runs;
+    // Of the host protocol.
+    u16 version;
 };
 
 class Session final : public queue::EventSink {
@@ -30,16 +33,30 @@ public:
     // The commands that only host programs have.
     Result<abi::HandleReply> run(const abi::host::CreateChannel& command);
     Result<> run(const abi::host::DestroyChannel& command);
-    Result<abi::CreateCq::Reply> run(const abi::host::CreateCq& command);
-    Result<> run(const abi::host::ResizeCq& command) {
-        return verbs_.resize(command.handle, command.cq, command.entries);
+    Result<abi::host::AddSegment::Reply> run(const abi::host::AddSegment& command) const {
+        return parts_.memory->add_segment(command, exchange_->reply_fds.emplace_back());
     }
-    Result<> run(const abi::host::ResizeSrq& command) { return verbs_.resize(command.handle, command.srq); }
+    Result<> run(const abi::host::RemoveSegment& command) const {
+        return parts_.memory->remove_segment(command.handle);
+    }
+    Result<abi::CreateCq::Reply> run(const abi::host::CreateCq& command);
+    Result<> run(const abi::host::ResizeCq& command);
+    Result<abi::HandleReply> run(const abi::host::CreateSrq& command);
+    Result<> run(const abi::host::ResizeSrq& command);
+    Result<abi::CreateQp::Reply> run(const abi::host::CreateQp& command);
     Result<abi::CreateMr::Reply> run(const abi::host::RegisterMr& command);
     Result<abi::CreateMr::Reply> run(const abi::host::CreateWindow& command);
     Result<> run(const abi::host::DestroyWindow& command) { return client_.destroy_window(command.handle); }
     Result<> run(const abi::host::Attach& command) { return client_.attach(command.qp, command.group); }
     Result<> run(const abi::host::Detach& command) { return client_.detach(command.qp, command.group); }
+
+    // Version 1's forms of some of those. The later forms end here too.
+    Result<abi::CreateCq::Reply> run(const abi::host::version1::CreateCq& command);
+    Result<> run(const abi::host::version1::ResizeCq& command) {
+        return verbs_.resize(command.handle, command.cq, command.entries);
+    }
+    Result<> run(const abi::host::version1::ResizeSrq& command) { return verbs_.resize(command.handle, command.srq); }
+    Result<abi::CreateQp::Reply> run(const abi::CreateQp& command);
 
     // These also take back the object's unread events.
     Result<> run(const abi::DestroyCq& command);

@@ -18,13 +18,14 @@ Result<RingMemory> RingMemory::from_directory(const SharedRam& ram, GuestAddress
 Result<RingMemory> RingMemory::from_range(const SharedRam& ram, GuestAddress start, u32 count) {
     // As many as a page directory can list.
     constexpr u32 most_pages = 512 * 512;
-    if (count == 0 || count > most_pages || raw(start) % page_size != 0 ||
-        ram.find(start, count * page_size).size() != count * page_size) {
+    const Bytes bytes = ram.find(start, count * page_size);
+    if (count == 0 || count > most_pages || raw(start) % page_size != 0 || bytes.size() != count * page_size) {
         return fail(Cause::bad_page_directory, "{} pages at {:#x} are not in shared memory", count, raw(start));
     }
     RingMemory memory;
     memory.pages_.reserve(count);
-    for (u32 i = 0; i < count; ++i) memory.add(ram, start + i * page_size);
+    for (u32 i = 0; i < count; ++i) memory.pages_.push_back(&bytes[i * page_size]);
+    memory.regions_.push_back(ram.region_at(start));
     return memory;
 }
 

@@ -29,10 +29,17 @@ constexpr std::string_view verb_of(abi::Command command) {
                                     "rdma_cm",
                                     "rdma_get_cm_event",
                                     "rdma_migrate_id",
-                                    "a verb"};
+                                    "a verb",
+                                    "making room for a queue",
+                                    "freeing a queue's memory",
+                                    "ibv_create_cq",
+                                    "ibv_resize_cq",
+                                    "ibv_create_srq",
+                                    "ibv_modify_srq",
+                                    "ibv_create_qp"};
     constexpr u32 first = raw(abi::host::Extension::describe);
     static_assert(common.size() == raw(abi::Command::destroy_srq) + 1 &&
-                  extensions.size() == raw(abi::host::Extension::explain) - first + 1);
+                  extensions.size() == raw(abi::host::Extension::create_qp) - first + 1);
     if (raw(command) < common.size()) return common[raw(command)];
     return raw(command) - first < extensions.size() ? extensions[raw(command) - first] : "an unknown command";
 }

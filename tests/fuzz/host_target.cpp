@@ -73,7 +73,7 @@ void run_host(const Script& script) { play_program(script); }
 template <class Body>
 Step request_of(const Body& body) {
     abi::Request request = abi::Request::of(body);
-    request.tag = abi::host::protocol;
+    request.tag = abi::host::library_versions.tag();
     return step(HostAction::request, 0, request);
 }
 
@@ -81,7 +81,6 @@ Step request_of(const Body& body) {
 Script talk_to_self(abi::QpType type) {
     using namespace abi;
     namespace bit = qp_mask;
-    const auto page = [](u64 number) { return GuestAddress{number * page_size}; };
     QpAttributes attributes = harness::attributes_towards({{2, 0, 0, 0, 0, 1}}, HostSide::address, Qpn{17});
     const auto move_to = [&](QpState state, u32 mask, u32 if_reliable) {
         attributes.state = state;
@@ -96,18 +95,16 @@ Script talk_to_self(abi::QpType type) {
     return {request_of(abi::host::OpenContext{}),
             request_of(CreatePd{}),
             request_of(abi::host::CreateChannel{}),
-            request_of(abi::host::CreateCq{{page(16), 0, 16, 2}, 1}),
+            request_of(abi::host::CreateCq{{{0, 16, 2}, 16}, 1}),
             request_of(abi::host::RegisterMr{0, 4096, 0, 1, harness::all_access | access::bind_window, 0}),
             request_of(abi::host::CreateWindow{1, 2}),
-            request_of(CreateQp{.directory = page(20),
-                                .pd = 1,
-                                .send_cq = 1,
-                                .recv_cq = 1,
-                                .capacity = {4, 4, 1, 1, 32},
-                                .pages = 3,
-                                .send_pages = 1,
-                                .signal_all = 1,
-                                .type = type}),
+            request_of(abi::host::CreateQp{.place = {0, 20, 3},
+                                           .pd = 1,
+                                           .send_cq = 1,
+                                           .recv_cq = 1,
+                                           .capacity = {4, 4, 1, 1, 32},
+                                           .type = type,
+                                           .signal_all = 1}),
             move_to(QpState::init, bit::pkey_index | bit::port | bit::access, 0),
             move_to(QpState::rtr, bit::address | bit::path_mtu | bit::dest_qpn | bit::rq_psn,
                     bit::max_dest_rd_atomic | bit::min_rnr_timer),
@@ -117,7 +114,7 @@ Script talk_to_self(abi::QpType type) {
             step(HostAction::poke, 20, static_cast<u16>(host_layout.recv.producer), 1),
             step(HostAction::poke, 20, static_cast<u16>(host_layout.send.producer), 2),
             step(HostAction::ring, 1, u8{100}),
-            request_of(abi::host::ResizeCq{{page(30), 0, 32, 2}, 1, 32}),
+            request_of(abi::host::ResizeCq{{{0, 30, 2}, 32}, 1, 32}),
             request_of(DestroyQp{1}),
             request_of(abi::host::DestroyWindow{1}),
             request_of(DestroyCq{1}),
@@ -134,7 +131,8 @@ std::vector<Script> host_seeds() {
                      request_of(OpenCm{}), request_of(CmCommand{}), request_of(FetchCmEvent{1}),
                      request_of(CmMigrate{1, 1})});
     seeds.push_back({request_of(OpenContext{}), request_of(abi::CreatePd{}), request_of(srq),
-                     request_of(ResizeSrq{srq, 1}), request_of(CreateCq{{GuestAddress{20 * page_size}, 0, 16, 2}, 0}),
+                     request_of(version1::ResizeSrq{srq, 1}),
+                     request_of(version1::CreateCq{{GuestAddress{20 * page_size}, 0, 16, 2}, 0}),
                      request_of(abi::CreateQp{.directory = GuestAddress{24 * page_size},
                                               .pd = 1,
                                               .send_cq = 1,
@@ -146,6 +144,10 @@ std::vector<Script> host_seeds() {
                                               .type = abi::QpType::ud,
                                               .has_srq = 1}),
                      request_of(Attach{1, group}), request_of(Detach{1, group})});
+    seeds.push_back({request_of(OpenContext{}), request_of(abi::CreatePd{}),
+                     request_of(AddSegment{segment_unit, segment_unit}), request_of(CreateSrq{{{1, 0, 2}, 4, 1}, 1}),
+                     request_of(RemoveSegment{1}), request_of(ResizeSrq{{{0, 16, 2}, 8, 1}, 1}),
+                     request_of(RemoveSegment{1})});
     return seeds;
 }
 

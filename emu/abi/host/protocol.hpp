@@ -1,5 +1,5 @@
-// The host front end's messages. Each is a PVRDMA Request or Response, and may have a tail of further bytes.
-// A failed command's tail says why.
+// The messages between the preloaded library and the daemon. Each has the form of a PVRDMA Request or Response, and may
+// have a tail of further bytes. A failed command's tail says why. Any change here needs a new version in version.hpp.
 #pragma once
 
 #include <linux/futex.h>
@@ -7,18 +7,14 @@
 
 #include "emu/abi/host/doorbell.hpp"
 #include "emu/abi/host/runs.hpp"
+#include "emu/abi/host/version.hpp"
 #include "emu/abi/pvrdma/commands.hpp"
 #include "emu/abi/pvrdma/device.hpp"
 
 namespace pvroce::abi::host {
 
-// Both sides come from one build. A request's tag carries this, so that a mixed pair fails clearly.
-inline constexpr u64 protocol = 0x70'76'72'63'0000'0001;
-
 inline constexpr std::string_view device_name = "pvroce0";
 inline constexpr std::size_t longest_tail = 8192;
-// A context's doorbells and rings lie in one sparse file, so that a queue costs neither a descriptor nor a mapping.
-inline constexpr u64 arena_size = u64{16} << 30;
 inline constexpr u64 largest_mr = u64{1} << 47;
 inline constexpr u32 most_channels = 1024;
 inline constexpr u32 most_shared_parts = 16;
@@ -30,9 +26,9 @@ enum class Extension : u32 {
     open_context,
     create_channel,
     destroy_channel,
-    create_cq,
-    resize_cq,
-    resize_srq,
+    version1_create_cq,
+    version1_resize_cq,
+    version1_resize_srq,
     register_mr,
     create_window,
     destroy_window,
@@ -43,6 +39,13 @@ enum class Extension : u32 {
     cm_event,
     cm_migrate,
     explain,
+    add_segment,
+    remove_segment,
+    create_cq,
+    resize_cq,
+    create_srq,
+    resize_srq,
+    create_qp,
 };
 
 constexpr Command code(Extension extension) { return Command{raw(extension)}; }
@@ -87,7 +90,7 @@ struct Resolve {
 static_assert(sizeof(Resolve) == 20);
 
 // Comes with the client's /proc/self/mem, if it has one. The reply's tail is the Capabilities, and its descriptors
-// are the arena, the status page, the async event pipe, and an eventfd for each core.
+// are the first segment of queue memory, the status page, the async event pipe, and an eventfd for each core.
 struct OpenContext {
     static constexpr Command command = code(Extension::open_context);
     static constexpr std::size_t fixed_fds = 3;
@@ -99,10 +102,42 @@ struct OpenContext {
 };
 static_assert(sizeof(OpenContext) == 32);
 
-// The arena starts with each core's Doorbells. Each QP's status word follows, so that the daemon touches no page of
-// a QP that lies idle, and then come the queues.
+// A context's queues lie in segments, each a memfd that both ends map. A segment holds many queues, so that a queue
+// costs neither a descriptor nor a mapping.
+inline constexpr u32 most_segments = 512;
+inline constexpr u64 most_queue_bytes = u64{16} << 30;
+// A segment's size is a multiple of this, which is a multiple of the kernel's page size on every 64-bit machine.
+inline constexpr u64 segment_unit = u64{64} << 10;
+constexpr u64 whole_segment_units(u64 bytes) { return divide_up(bytes, segment_unit) * segment_unit; }
+
+// Segment 0 comes with the context. It starts with each core's Doorbells. Each QP's status word follows, so that the
+// daemon touches no page of a QP that lies idle. The rest is room for the first queues.
 constexpr u64 status_offset(u32 qp_handle) { return limits::cores * sizeof(Doorbells) + u64{qp_handle} * cache_line; }
 inline constexpr u64 queues_offset = divide_up(status_offset(limits::qps), page_size) * page_size;
+inline constexpr u64 first_segment_bytes = whole_segment_units(queues_offset) + (u64{1} << 20);
+
+// The reply's descriptor is the segment. It has `wanted_bytes`, or as many as the daemon's limits allow.
+struct AddSegment {
+    static constexpr Command command = code(Extension::add_segment);
+    struct Reply {
+        u64 bytes;
+        u32 segment;
+        u32 reserved;
+    };
+    u64 least_bytes;
+    u64 wanted_bytes;
+};
+static_assert(sizeof(AddSegment) == 16 && sizeof(AddSegment::Reply) == 16);
+
+// Refused while a queue lies in the segment.
+using RemoveSegment = HandleCommand<code(Extension::remove_segment), NoReply>;
+
+// Where a queue lies, in pages of 4,096 bytes. The first holds the ring indices, and the slots follow.
+struct QueuePlace {
+    u32 segment;
+    u32 first_page;
+    u32 pages;
+};
 
 // The reply's descriptor is a pipe of CQ handles, of 8 bytes each.
 struct CreateChannel {
@@ -112,34 +147,69 @@ struct CreateChannel {
 
 using DestroyChannel = HandleCommand<code(Extension::destroy_channel), NoReply>;
 
-// Here and in the PVRDMA commands, a queue's `directory` is its offset in the arena.
+struct CqRing {
+    QueuePlace place;
+    u32 depth;
+};
+
 struct CreateCq {
     static constexpr Command command = code(Extension::create_cq);
     using Reply = abi::CreateCq::Reply;
-    abi::CreateCq cq;
+    CqRing ring;
+    // The completion channel, or 0.
     u32 channel;
 };
-static_assert(sizeof(CreateCq) == 32);
+static_assert(sizeof(CreateCq) == 20);
 
 // Moves the unpolled entries to the start of a new ring.
 struct ResizeCq {
     static constexpr Command command = code(Extension::resize_cq);
     using Reply = NoReply;
-    abi::CreateCq cq;
+    CqRing ring;
     u32 handle;
     // What the program asked for, which may be less than the ring's depth.
     u32 entries;
 };
-static_assert(sizeof(ResizeCq) == 32);
+static_assert(sizeof(ResizeCq) == 24);
+
+struct SrqRing {
+    QueuePlace place;
+    u32 depth;
+    u32 max_sges;
+};
+
+struct CreateSrq {
+    static constexpr Command command = code(Extension::create_srq);
+    using Reply = HandleReply;
+    SrqRing ring;
+    u32 pd;
+};
+static_assert(sizeof(CreateSrq) == 24);
 
 // Moves the unused receives to the start of a new ring, whose slots are of the same size.
 struct ResizeSrq {
     static constexpr Command command = code(Extension::resize_srq);
     using Reply = NoReply;
-    CreateSrq srq;
+    SrqRing ring;
     u32 handle;
 };
-static_assert(sizeof(ResizeSrq) == 48);
+static_assert(sizeof(ResizeSrq) == 24);
+
+// The receive queue's slots start on the page after the send queue's.
+struct CreateQp {
+    static constexpr Command command = code(Extension::create_qp);
+    using Reply = abi::CreateQp::Reply;
+    QueuePlace place;
+    u32 pd;
+    u32 send_cq;
+    u32 recv_cq;
+    // 0 if it has a receive queue of its own.
+    u32 srq;
+    QpCapacity capacity;
+    QpType type;
+    u8 signal_all;
+};
+static_assert(sizeof(CreateQp) == 52);
 
 // The tail lists the parts, in order, that lie in the sealed memfd that comes along.
 struct RegisterMr {
