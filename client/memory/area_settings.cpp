@@ -56,9 +56,9 @@ std::optional<AreaSettings> AreaSettings::read(u64 address) {
 }
 
 std::optional<AreaSettings> AreaSettings::of(const Area& area) {
-    const OwnedPages sample = area.shared ? quick_place(page_size) : OwnedPages{};
-    const auto found =
-        read(sample && page_calls::duplicate(area.start, page_size, sample.start()) ? sample.start() : area.start);
+    const OwnedPages sample = area.shared ? quick_place(kernel_page_size()) : OwnedPages{};
+    const auto found = read(
+        sample && page_calls::duplicate(area.start, kernel_page_size(), sample.start()) ? sample.start() : area.start);
     return found && found->inode_ == area.inode && found->offset_ == area.offset ? found : std::nullopt;
 }
 

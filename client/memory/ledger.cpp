@@ -90,7 +90,9 @@ void Ledger::add(SharedPages& pages) {
         const bool is_new = next == spans_.end() || next->first != at;
         const bool is_whole = at >= whole_start && at < whole_end;
         const u64 limit = std::min(whole_end, next != spans_.end() ? next->first : whole_end);
-        Span& span = !is_new ? next->second : is_whole ? add_span(at, limit, survey) : spans_[at] = {at + page_size};
+        Span& span = !is_new    ? next->second
+                     : is_whole ? add_span(at, limit, survey)
+                                : spans_[at] = {at + kernel_page_size()};
         const auto& moved = span.moved;
         if (moved && moved->file() == file_.lock() &&
             (is_new || is_shared_at(moved->parts(survey.places()), at, span.end, moved->offset()))) {

@@ -98,7 +98,7 @@ std::optional<MovedPages> MovedPages::move_out(std::shared_ptr<PageFile> file, u
     const int fd = file->get();
     // The kernel keeps a mapping's identity through a move only if one of its pages has been written.
     if (fd < 0 || length + page_file_gap > page_file_size - file->unused_offset || is_locked(start, length) ||
-        !page_calls::advise(start, page_size, MADV_POPULATE_WRITE)) {
+        !page_calls::advise(start, kernel_page_size(), MADV_POPULATE_WRITE)) {
         return std::nullopt;
     }
     const u64 offset = std::exchange(file->unused_offset, file->unused_offset + length + page_file_gap);
@@ -125,11 +125,11 @@ std::vector<Area> MovedPages::parts(const Places& places) const {
 // Only a shared mapping can be duplicated.
 std::vector<Area> MovedPages::likely_shared_parts() const {
     std::vector<Area> parts;
-    for (u64 page = address_; page < address_ + original_.length(); page += page_size) {
-        const OwnedPages probe = OwnedPages::anonymous(page_size, PROT_NONE);
-        if (!probe || !page_calls::duplicate(page, page_size, probe.start())) continue;
+    for (u64 page = address_; page < address_ + original_.length(); page += kernel_page_size()) {
+        const OwnedPages probe = OwnedPages::anonymous(kernel_page_size(), PROT_NONE);
+        if (!probe || !page_calls::duplicate(page, kernel_page_size(), probe.start())) continue;
         if (parts.empty() || parts.back().end != page) parts.push_back({page, page, read_write, true, Backing::moved});
-        parts.back().end += page_size;
+        parts.back().end += kernel_page_size();
     }
     return parts;
 }

@@ -1,4 +1,4 @@
-// Page arithmetic, and the system calls that move pages. Those bypass libc, where UCX would take them for the
+// The system calls that move pages. Those bypass libc, where UCX would take them for the
 // program's own unmapping, a sanitizer would object to the bytes between the program's allocations, and a thread
 // could be cancelled half way.
 #pragma once
@@ -9,15 +9,18 @@
 
 #include <utility>
 
-#include "emu/base/types.hpp"
+#include "emu/mem/kernel_page.hpp"
 
 namespace pvroce::client {
+
+// In client/memory, a page is always the kernel's.
+using mem::kernel_page_size;
+using mem::page_ceiling;
+using mem::page_floor;
 
 inline constexpr int read_write = PROT_READ | PROT_WRITE;
 
 inline void* pointer_to(u64 address) { return reinterpret_cast<void*>(address); }  // NOLINT(performance-no-int-to-ptr)
-constexpr u64 page_floor(u64 address) { return address & ~(page_size - 1); }
-constexpr u64 page_ceiling(u64 address) { return page_floor(address + page_size - 1); }
 
 namespace page_calls {
 

@@ -13,7 +13,7 @@ namespace pvroce::client {
 namespace {
 
 // Below this, looking for a file costs more than it saves.
-constexpr u64 smallest_shared_mr = 4 * page_size;
+constexpr u64 smallest_shared_mr = u64{16} << 10;
 
 struct MapMode {
     std::recursive_mutex mutex;

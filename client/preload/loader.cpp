@@ -16,11 +16,25 @@ namespace {
     return is_verbs && dladdr(reinterpret_cast<void*>(&library_to_load), &own) != 0 ? own.dli_fname : file;
 }
 
+using Dlopen = void* (*)(const char*, int);
+[[gnu::noinline]] Dlopen next_dlopen() { return PVROCE_NEXT_AS(Dlopen, "dlopen"); }
+
 }  // namespace
 
-// This must compile to a jump. glibc takes the caller's RUNPATH from the return address.
-PVROCE_EXPORT void* dlopen(const char* file, int mode) noexcept {
-    return PVROCE_NEXT(dlopen)(library_to_load(file), mode);
+// This must end in a jump, because glibc takes the caller's RUNPATH from the return address. Compilers that have
+// `musttail` refuse to build it otherwise. Older versions of gcc are told to optimise it so, whatever the build's
+// flags.
+#if __has_cpp_attribute(clang::musttail)
+#define PVROCE_MAY_JUMP
+#define PVROCE_JUMP [[clang::musttail]] return
+#else
+#define PVROCE_MAY_JUMP __attribute__((optimize("O2", "optimize-sibling-calls"), no_sanitize("address", "thread")))
+#define PVROCE_JUMP return
+#endif
+
+PVROCE_EXPORT void* hook_dlopen(const char* file, int mode) asm("dlopen");
+PVROCE_MAY_JUMP void* hook_dlopen(const char* file, int mode) {
+    PVROCE_JUMP next_dlopen()(library_to_load(file), mode);
 }
 
 }  // namespace pvroce::client

@@ -66,6 +66,9 @@ int request_notification(ibv_cq* base, int solicited_only) {
     Cq& cq = Cq::of(base);
     const std::lock_guard lock{cq.lock};
     cq.arm->fetch_or(solicited_only != 0 ? abi::cq_arm::solicited : abi::cq_arm::any);
+    // The program polls next. The daemon publishes and then reads the arm word, so one of the two must see the other.
+    // Without the fence, a CPU other than x86 may read the ring's index before this store is visible.
+    std::atomic_thread_fence(std::memory_order_seq_cst);
     return 0;
 }
 

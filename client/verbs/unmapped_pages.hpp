@@ -1,13 +1,15 @@
 // Which pages the program may have unmapped or protected. A post reads a small message itself, and must not fault on
-// it, yet cannot afford a system call to ask. So the hooks on munmap() and its kin leave word here. Nothing takes a
-// lock.
+// it, yet cannot afford a system call to ask. So the hooks on munmap() and its kin record each change here. Nothing
+// takes a lock.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 
 #include "emu/base/bytes.hpp"
+#include "emu/mem/kernel_page.hpp"
 
 namespace pvroce::client {
 
@@ -22,9 +24,10 @@ public:
     void note_change(u64 address, u64 length) {
         if (changes_.load(std::memory_order_relaxed) == 0 || length == 0) return;
         const u64 change = ++changes_;
-        const u64 pages = std::min<u64>(length / page_size + (length % page_size != 0 ? 1 : 0), slots_.size());
+        const u64 size = mem::kernel_page_size();
+        const u64 pages = std::min<u64>(divide_up(length, size), slots_.size());
         for (u64 i = 0; i < pages; ++i) {
-            Slot& slot = slots_[(address / page_size + i) % slots_.size()];
+            Slot& slot = slots_[(address / size + i) % slots_.size()];
             slot.readable_page.store(0, std::memory_order_relaxed);
             // Another thread may have stored a later change.
             for (u64 seen = slot.changed_at; seen < change && !slot.changed_at.compare_exchange_weak(seen, change);)
@@ -37,10 +40,11 @@ public:
     template <class Probe>
     bool still_readable(u64 address, u64 length, u64 then, Probe probe) {
         if (changes_.load(std::memory_order_relaxed) == then) return true;
-        for (u64 page = address / page_size; page * page_size < address + length; ++page) {
+        const int shift = std::countr_zero(mem::kernel_page_size());
+        for (u64 page = address >> shift; page << shift < address + length; ++page) {
             Slot& slot = slots_[page % slots_.size()];
             if (slot.changed_at <= then || slot.readable_page == page) continue;
-            if (!probe(page * page_size)) return false;
+            if (!probe(page << shift)) return false;
             slot.readable_page = page;
         }
         return true;

@@ -1,6 +1,7 @@
 // A table that poll cores read without a lock. Unused capacity takes no memory.
 #pragma once
 
+#include <cstdlib>
 #include <deque>
 #include <mutex>
 #include <optional>
@@ -15,7 +16,7 @@ template <class T>
 class Table {
 public:
     // reserve() never gives an index below `first`. Those are for fixed ids, such as QP 1, which go straight to
-    // publish().
+    // publish(). A generation has at most 8 bits.
     Table(u32 first, u32 capacity, u32 generation_bits)
         : slots_{capacity},
           capacity_{capacity},
@@ -28,8 +29,8 @@ public:
         const u32 index = index_of(id);
         if (index >= capacity_) return nullptr;
         const u64 slot = slots_[index].load(std::memory_order_acquire);
-        if (slot >> pointer_bits != id >> index_bits_) return nullptr;
-        return reinterpret_cast<T*>(slot & pointer_mask);  // NOLINT(performance-no-int-to-ptr): a tagged pointer.
+        if (generation_in(slot) != id >> index_bits_) return nullptr;
+        return reinterpret_cast<T*>(slot & ~generation_field);  // NOLINT(performance-no-int-to-ptr): a tagged pointer.
     }
 
     [[nodiscard]] u32 end_of_used() const { return unused_; }
@@ -37,7 +38,7 @@ public:
     template <class Visit>
     void each(Visit visit) const {
         for (u32 index = 0; index < unused_; ++index) {
-            const auto generation = static_cast<u32>(slots_[index].load(std::memory_order_relaxed) >> pointer_bits);
+            const auto generation = generation_in(slots_[index].load(std::memory_order_relaxed));
             if (T* const object = find(generation << index_bits_ | index)) visit(*object);
         }
     }
@@ -51,8 +52,10 @@ public:
     }
 
     void publish(u32 id, T* object) {
-        slots_[index_of(id)].store(u64{id >> index_bits_} << pointer_bits | reinterpret_cast<u64>(object),
-                                   std::memory_order_release);
+        const auto pointer = reinterpret_cast<u64>(object);
+        // Going on would send readers to another address.
+        if ((pointer & generation_field) != 0) std::abort();
+        slots_[index_of(id)].store(u64{id >> index_bits_} << generation_shift | pointer, std::memory_order_release);
     }
 
     // Readers may still use the object until an RCU grace period has passed.
@@ -64,8 +67,12 @@ public:
     }
 
 private:
-    static constexpr u32 pointer_bits = 48;
-    static constexpr u64 pointer_mask = (u64{1} << pointer_bits) - 1;
+    // A slot is a pointer with the generation in bits 48 to 55. Linux gives a process no address that needs those
+    // unless it asks for one, and the top byte, where Arm's memory tagging puts its tag, is kept.
+    static constexpr u32 generation_shift = 48;
+    static constexpr u64 generation_field = u64{0xff} << generation_shift;
+
+    static u32 generation_in(u64 slot) { return static_cast<u8>(slot >> generation_shift); }
 
     [[nodiscard]] u32 index_of(u32 id) const { return id & ((1U << index_bits_) - 1); }
 

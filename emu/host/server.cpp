@@ -19,8 +19,8 @@ constexpr std::size_t most_connections = 4096;
 class Heartbeat {
 public:
     Result<> start() {
-        PVROCE_LET(file, make_sealed_memfd("pvroce-status", page_size));
-        PVROCE_LET(page, Mapping::shared(file.get(), 0, page_size));
+        PVROCE_LET(file, make_sealed_memfd("pvroce-status", sizeof(abi::host::StatusPage)));
+        PVROCE_LET(page, Mapping::shared(file.get(), 0, sizeof(abi::host::StatusPage)));
         if (fcntl(file.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE) != 0) return system_failure("sealing the status page");
         file_ = std::move(file);
         page_ = std::move(page);

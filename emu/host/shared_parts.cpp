@@ -1,6 +1,7 @@
 #include "emu/host/shared_parts.hpp"
 
 #include "emu/base/fail.hpp"
+#include "emu/mem/kernel_page.hpp"
 
 namespace pvroce::host {
 namespace {
@@ -22,7 +23,7 @@ Result<std::vector<mem::MappedPart>> map_shared_parts(const Exchange& exchange) 
     }
     for (u64 at = 0, end = 0; at < exchange.tail.size(); at += sizeof(SharedPart)) {
         const auto part = load<SharedPart>(&exchange.tail[at]);
-        if ((part.address | part.length | part.file_offset) % page_size != 0 ||
+        if ((part.address | part.length | part.file_offset) % mem::kernel_page_size() != 0 ||
             !contains(end, abi::host::largest_mr * 2 - end, part.address, part.length) ||
             !contains(0, file_size, part.file_offset, part.length)) {
             return fail(Cause::bad_argument, "an MR's shared part at {:#x} is out of order or outside its file",

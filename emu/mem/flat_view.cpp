@@ -4,11 +4,12 @@
 #include <fstream>
 
 #include "emu/base/fail.hpp"
+#include "emu/mem/kernel_page.hpp"
 
 namespace pvroce::mem {
 namespace {
 
-// Views share half of the mappings that the kernel allows a process, so that nothing else runs short.
+// Views share half of the mappings that the kernel allows a process, so that nothing else extents short.
 class MappingAllowance {
 public:
     static u64 total() {
@@ -41,20 +42,30 @@ private:
     u64 count_;
 };
 
-// Gives none if any is missing.
-std::vector<Bytes> runs_of(MrCursor place, u64 length) {
-    std::vector<Bytes> runs;
-    for (u64 done = 0; done < length; done += runs.back().size()) {
+// The contiguous parts of a range, in order. It gives none if any is missing.
+std::vector<Bytes> extents_of(MrCursor place, u64 length) {
+    std::vector<Bytes> extents;
+    for (u64 done = 0; done < length; done += extents.back().size()) {
         const Extent piece = place.layout->locate(place.position + done, length - done);
         if (piece.data == nullptr) return {};
-        runs.emplace_back(piece.data, piece.length);
+        extents.emplace_back(piece.data, piece.length);
     }
-    return runs;
+    return extents;
+}
+
+u64 offset_in_kernel_page(const u8* byte) { return reinterpret_cast<u64>(byte) % kernel_page_size(); }
+
+// Mappings can meet only at the edges of the kernel's pages, and a guest's pages may be smaller.
+bool can_lie_side_by_side(std::span<const Bytes> extents) {
+    const auto meet_badly = [](Bytes one, Bytes next) {
+        return offset_in_kernel_page(one.data() + one.size()) != 0 || offset_in_kernel_page(next.data()) != 0;
+    };
+    return std::ranges::adjacent_find(extents, meet_badly) == extents.end();
 }
 
 }  // namespace
 
-bool is_mapped(MrCursor place, u64 length) { return !runs_of(place, length).empty(); }
+bool is_mapped(MrCursor place, u64 length) { return !extents_of(place, length).empty(); }
 
 // An unaligned range touches one more page.
 u64 longest_flat_view() { return (MappingAllowance::total() - 1) * page_size; }
@@ -62,23 +73,30 @@ u64 longest_flat_view() { return (MappingAllowance::total() - 1) * page_size; }
 Result<> with_flat_view(MrCursor place, u64 length, const std::function<Result<>(Bytes)>& use) {
     const u64 lead = place.position % page_size;
     const u64 size = divide_up(lead + length, page_size) * page_size;
-    const std::vector<Bytes> runs = runs_of({place.layout, place.position - lead}, size);
-    if (runs.empty()) return fail(Cause::memory_fault, "the MR's pages are not in the guest's RAM");
-    if (runs.size() == 1) return use(runs[0].subspan(lead, length));
-    if (runs.size() > MappingAllowance::total()) {
+    const std::vector<Bytes> extents = extents_of({place.layout, place.position - lead}, size);
+    if (extents.empty()) return fail(Cause::memory_fault, "the MR's pages are not in the guest's RAM");
+    if (extents.size() == 1) return use(extents[0].subspan(lead, length));
+    if (extents.size() > MappingAllowance::total()) {
         return fail(Cause::limit_reached, "an MR lies in {} pieces, and the most is {}: raise vm.max_map_count",
-                    runs.size(), MappingAllowance::total());
+                    extents.size(), MappingAllowance::total());
     }
-    const MappingAllowance allowance{runs.size()};
-    PVROCE_LET(view, Mapping::zeros(size));
+    if (!can_lie_side_by_side(extents)) {
+        return fail(Cause::unsupported, "an MR is scattered in pieces that are not whole pages of this host's {} KiB",
+                    kernel_page_size() >> 10);
+    }
+    const MappingAllowance allowance{extents.size()};
+    const u64 skipped = offset_in_kernel_page(extents[0].data());
+    PVROCE_LET(view, Mapping::zeros(skipped + size));
     u8* next = view.data();
-    for (const Bytes run : runs) {
+    for (const Bytes extent : extents) {
+        const u64 before = offset_in_kernel_page(extent.data());
         // An old size of 0 asks for a second mapping of the same shared pages.
-        if (mremap(run.data(), 0, run.size(), MREMAP_MAYMOVE | MREMAP_FIXED, next) == MAP_FAILED)
+        if (mremap(extent.data() - before, 0, before + extent.size(), MREMAP_MAYMOVE | MREMAP_FIXED, next) ==
+            MAP_FAILED)
             return system_failure("mapping an MR's pages side by side");
-        next += run.size();
+        next += before + extent.size();
     }
-    return use({view.data() + lead, length});
+    return use({view.data() + skipped + lead, length});
 }
 
 }  // namespace pvroce::mem

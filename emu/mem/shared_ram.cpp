@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "emu/base/fail.hpp"
+#include "emu/mem/kernel_page.hpp"
 
 namespace pvroce::mem {
 
@@ -18,16 +19,17 @@ Result<SharedRam::OldMap> SharedRam::map(GuestAddress start, u64 size, int fd, u
     if (fstat(fd, &file) != 0 || !S_ISREG(file.st_mode) || !contains(0, static_cast<u64>(file.st_size), offset, size)) {
         return fail(Cause::bad_argument, "the RAM region at {:#x} lies outside its file", raw(start));
     }
-    PVROCE_LET(mapping, Mapping::shared(fd, offset, size));
+    const u64 lead = offset - page_floor(offset);
+    PVROCE_LET(mapping, Mapping::shared(fd, offset - lead, lead + size));
     // A client's memory would swamp a core dump, and is not ours to show.
-    madvise(mapping.data(), size, MADV_DONTDUMP);
-    const Bytes bytes{mapping.data(), size};
+    madvise(mapping.data(), mapping.size(), MADV_DONTDUMP);
+    const Bytes bytes{mapping.data() + lead, size};
     const auto smaller =
         std::ranges::find_if(entries, [size](const Entry& entry) { return entry.bytes.size() < size; });
     struct statfs system{};
     const bool is_huge = fstatfs(fd, &system) == 0 && system.f_type == HUGETLBFS_MAGIC;
-    entries.insert(smaller,
-                   {raw(start), bytes, std::make_shared<RamRegion>(RamRegion{start, std::move(mapping), is_huge})});
+    entries.insert(
+        smaller, {raw(start), bytes, std::make_shared<RamRegion>(RamRegion{start, size, std::move(mapping), is_huge})});
     return entries_.replace(std::move(entries));
 }
 

@@ -10,6 +10,8 @@ namespace pvroce::mem {
 
 struct RamRegion {
     GuestAddress start;
+    u64 size;
+    // It may start before the region does, where the kernel's pages are larger than a guest's.
     Mapping mapping;
     bool has_huge_pages;
 };

@@ -85,7 +85,7 @@ void Domain::translate(const queue::SgeList& sges, ibv_sge* to) const {
         *to = {sge.addr, sge.length, sge.lkey};
         if (Key{sge.lkey} == dma_key) {
             const auto part = std::ranges::find_if(dma_.parts, [&sge](const Part& each) {
-                return sge.addr - raw(each.region->start) < each.region->mapping.size();
+                return sge.addr - raw(each.region->start) < each.region->size;
             });
             if (part != dma_.parts.end()) to->lkey = part->mr->lkey;
         }

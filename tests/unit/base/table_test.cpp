@@ -20,4 +20,16 @@ TEST(Table, AStaleIdFindsNothingInAReusedSlot) {
     EXPECT_EQ(table.find(~0U), nullptr);
 }
 
+TEST(Table, APointerKeepsTheTagInItsTopByte) {
+    Table<int> table{1, 2, 8};
+    int object = 0;
+    auto* const tagged = std::bit_cast<int*>(std::bit_cast<u64>(&object) | u64{0xa5} << 56);
+    for (int generation = 0; generation < 300; ++generation) {
+        const u32 id = table.reserve().value();
+        table.publish(id, tagged);
+        ASSERT_EQ(table.find(id), tagged);
+        table.erase(id);
+    }
+}
+
 }  // namespace pvroce::test
