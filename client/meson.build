@@ -8,10 +8,14 @@ verbs_sources += files('verbs/fallback.cpp')
 hooks = static_library('hooks', hook_sources, dependencies: base, gnu_symbol_visibility: 'hidden',
                        override_options: 'optimization=2').extract_all_objects(recursive: false)
 
+# rdma-core 44's headers lack FLUSH. The library offers it all the same, and checks its numbers where they have names.
+has_flush = meson.get_compiler('cpp').has_header_symbol('infiniband/verbs.h', 'IBV_WR_FLUSH', dependencies: ibverbs)
+
 shared_library(
   'pvroce-preload',
   'link.cpp', memory_sources, preload_sources, verbs_sources,
   objects: hooks,
+  cpp_args: has_flush ? ['-DPVROCE_VERBS_HAS_FLUSH'] : [],
   dependencies: [base, threads],
   gnu_symbol_visibility: 'inlineshidden',
   link_args: [

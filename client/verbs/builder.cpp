@@ -15,7 +15,8 @@ void build(ibv_qp_ex* extended, Step step) {
 template <class Fill>
 void start_request(ibv_qp_ex* extended, u32 opcode, Fill fill) {
     Qp& qp = *static_cast<Qp*>(extended);
-    if (qp.batch_error == 0) qp.batch_error = begin_request(qp, opcode, qp.wr_id, qp.wr_flags, qp.building);
+    if (qp.batch_error == 0)
+        qp.batch_error = begin_request(qp, queue::opcode_of(opcode), qp.wr_id, qp.wr_flags, qp.building);
     if (qp.batch_error == 0) fill(*qp.building);
 }
 

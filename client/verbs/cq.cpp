@@ -1,5 +1,7 @@
 // Making, polling and destroying CQs.
+#include "client/verbs/opcodes.hpp"
 #include "client/verbs/queues.hpp"
+#include "emu/queue/cqe.hpp"
 
 namespace pvroce::client {
 namespace {
@@ -8,8 +10,7 @@ void translate(const Context& context, const abi::Cqe& entry, ibv_wc& completion
     completion = {};
     completion.wr_id = entry.wr_id;
     completion.status = static_cast<ibv_wc_status>(entry.status);
-    completion.opcode =
-        entry.opcode == PVRDMA_WC_LOCAL_INV ? IBV_WC_LOCAL_INV : static_cast<ibv_wc_opcode>(entry.opcode);
+    completion.opcode = wc_opcode_of(entry.opcode);
     completion.vendor_err = entry.vendor_err;
     completion.byte_len = entry.byte_len;
     completion.imm_data = entry.imm_data;
@@ -21,11 +22,11 @@ void translate(const Context& context, const abi::Cqe& entry, ibv_wc& completion
 }
 
 // Does what the daemon would have done with the requests that it left.
-bool flush_one(const Qp& qp, WorkRing& ring, ibv_wc_opcode opcode, ibv_wc& completion) {
+bool flush_one(const Qp& qp, WorkRing& ring, ibv_wc& completion) {
     const std::unique_lock lock{ring.lock, std::try_to_lock};
     if (!lock || ring.depth() == 0 || ring.refresh_head() == ring.tail) return false;
-    completion = {load<u64>(ring.slot(ring.head++)), IBV_WC_WR_FLUSH_ERR, opcode};
-    completion.qp_num = qp.qp_base.qp_num;
+    const auto wr_id = load<u64>(ring.slot(ring.head++));
+    translate(context_of(qp.qp_base.context), queue::flush_cqe(wr_id, qp.qp_base.handle, &ring == &qp.rq), completion);
     ring.publish_head();
     return true;
 }
@@ -34,8 +35,8 @@ bool take_flushed(Cq& cq, ibv_wc& completion) {
     // A child may have freed the QPs.
     if (context_of(cq.context).link.is_inherited()) return false;
     return std::ranges::any_of(cq.users, [&](Qp* qp) {
-        return (qp->qp_base.send_cq == cq.base() && flush_one(*qp, qp->sq, IBV_WC_SEND, completion)) ||
-               (qp->qp_base.recv_cq == cq.base() && flush_one(*qp, qp->rq, IBV_WC_RECV, completion));
+        return (qp->qp_base.send_cq == cq.base() && flush_one(*qp, qp->sq, completion)) ||
+               (qp->qp_base.recv_cq == cq.base() && flush_one(*qp, qp->rq, completion));
     });
 }
 

@@ -5,25 +5,16 @@
 namespace pvroce::client {
 namespace {
 
-u32 device_opcode(ibv_wr_opcode opcode) {
-    static_assert(int{IBV_WR_ATOMIC_FETCH_AND_ADD} == int{PVRDMA_WR_ATOMIC_FETCH_AND_ADD});
-    switch (opcode) {
-    case IBV_WR_LOCAL_INV: return PVRDMA_WR_LOCAL_INV;
-    case IBV_WR_BIND_MW: return PVRDMA_WR_BIND_MW;
-    case IBV_WR_SEND_WITH_INV: return PVRDMA_WR_SEND_WITH_INV;
-    default: return static_cast<u32>(opcode) <= IBV_WR_ATOMIC_FETCH_AND_ADD ? u32{opcode} : u32{PVRDMA_WR_ERROR};
-    }
-}
-
 int write_request(Qp& qp, const ibv_send_wr& wr, ibv_mw_type window_type) {
-    const u32 opcode = device_opcode(wr.opcode);
-    if (opcode == PVRDMA_WR_ERROR) return EOPNOTSUPP;
+    const queue::Opcode& opcode = opcode_of_verb(wr.opcode);
+    // ibv_send_wr has no fields for the operands of FLUSH and ATOMIC WRITE, so only ibv_wr_*() can post those.
+    if (!opcode.is_valid() || opcode.is_host_only()) return EOPNOTSUPP;
     abi::SendWqe* slot = nullptr;
     if (const int error = begin_request(qp, opcode, wr.wr_id, wr.send_flags, slot)) return error;
     abi::SendWqe& wqe = *slot;
     wqe.ex.imm_data = wr.imm_data;
-    if (opcode == PVRDMA_WR_LOCAL_INV) return 0;
-    if (opcode == PVRDMA_WR_BIND_MW) {
+    if (opcode.operation == queue::Operation::local_invalidate) return 0;
+    if (opcode.operation == queue::Operation::bind_window) {
         const int error = set_binding(wqe, wr.bind_mw.mw, window_type, wr.bind_mw.rkey, wr.bind_mw.bind_info);
         if (error == 0) wr.bind_mw.mw->rkey = key_after_bind(*wr.bind_mw.mw, wr.bind_mw.rkey);
         return error;
@@ -31,14 +22,15 @@ int write_request(Qp& qp, const ibv_send_wr& wr, ibv_mw_type window_type) {
     if (qp.qp_base.qp_type == IBV_QPT_UD) {
         if (const int error = set_destination(qp, wqe, wr.wr.ud.ah, wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey))
             return error;
-    } else if (opcode == PVRDMA_WR_ATOMIC_CMP_AND_SWP || opcode == PVRDMA_WR_ATOMIC_FETCH_AND_ADD) {
+    } else if (opcode.is_atomic()) {
         wqe.wr.atomic = {wr.wr.atomic.remote_addr, wr.wr.atomic.compare_add, wr.wr.atomic.swap, wr.wr.atomic.rkey, 0};
     } else {
         set_remote(wqe, wr.wr.rdma.remote_addr, wr.wr.rdma.rkey);
     }
     const auto count = static_cast<u32>(wr.num_sge);
     if (count > qp.sq.max_sges) return too_many_sges(qp, count);
-    if ((wr.send_flags & IBV_SEND_INLINE) == 0 || !sends_data(wqe)) return set_sges(qp, wqe, wr.sg_list, count);
+    if ((wr.send_flags & IBV_SEND_INLINE) == 0 || opcode.sges != queue::Sges::gather)
+        return set_sges(qp, wqe, wr.sg_list, count);
     return set_inline(qp, wqe, std::span<const ibv_sge>{wr.sg_list, count},
                       [](const ibv_sge& sge) { return ConstBytes{std::bit_cast<const u8*>(sge.addr), sge.length}; });
 }

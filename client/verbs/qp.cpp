@@ -1,4 +1,5 @@
 // Making, changing and destroying QPs.
+#include "client/verbs/opcodes.hpp"
 #include "client/verbs/queues.hpp"
 
 namespace pvroce::client {
@@ -6,15 +7,6 @@ namespace {
 
 // What fits a slot of 256 bytes. Every QP has it, so that the library can make small messages inline itself.
 constexpr u32 least_inline = 256 - sizeof(abi::SendWqe);
-
-u64 send_operations(ibv_qp_type type) {
-    constexpr u64 datagram = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
-    constexpr u64 connected = datagram | IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM |
-                              IBV_QP_EX_WITH_LOCAL_INV | IBV_QP_EX_WITH_BIND_MW;
-    constexpr u64 reliable = connected | IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP |
-                             IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD | IBV_QP_EX_WITH_SEND_WITH_INV;
-    return type == IBV_QPT_RC ? reliable : type == IBV_QPT_UC ? connected : datagram;
-}
 
 int check_shape(ibv_context* context, const ibv_qp_init_attr_ex& shape) {
     namespace limits = abi::limits;
@@ -33,7 +25,8 @@ int check_shape(ibv_context* context, const ibv_qp_init_attr_ex& shape) {
     if ((shape.qp_type != IBV_QPT_RC && shape.qp_type != IBV_QPT_UC && shape.qp_type != IBV_QPT_UD) ||
         has(~u32{IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS}) ||
         (has(IBV_QP_INIT_ATTR_CREATE_FLAGS) && shape.create_flags != 0) ||
-        (has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) && (shape.send_ops_flags & ~send_operations(shape.qp_type)) != 0)) {
+        (has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) &&
+         (shape.send_ops_flags & ~send_ops_flags_of(static_cast<abi::QpType>(shape.qp_type))) != 0)) {
         return EOPNOTSUPP;
     }
     const auto is_here = [context](const auto* object) { return object != nullptr && object->context == context; };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/memory/process_maps.hpp"
+#include "client/verbs/opcodes.hpp"
 #include "client/verbs/queues.hpp"
 
 namespace pvroce::client {
@@ -11,11 +12,11 @@ static_assert(IBV_SEND_FENCE == abi::send_flag::fence && IBV_SEND_SIGNALED == ab
               IBV_SEND_SOLICITED == abi::send_flag::solicited);
 
 // Takes the next slot, which stays unpublished.
-inline int begin_request(Qp& qp, u32 opcode, u64 wr_id, unsigned flags, abi::SendWqe*& wqe) {
+inline int begin_request(Qp& qp, const queue::Opcode& opcode, u64 wr_id, unsigned flags, abi::SendWqe*& wqe) {
     const ibv_qp& base = qp.qp_base;
     if (base.state < IBV_QPS_RTS)
         return refuse_post(base.context, EINVAL, "QP %u: a send was posted before the QP was in RTS", base.qp_num);
-    if (!abi::supports(static_cast<abi::QpType>(base.qp_type), opcode))
+    if (!opcode.works_on(static_cast<abi::QpType>(base.qp_type)))
         return refuse_post(base.context, EINVAL, "QP %u: %s", base.qp_num,
                            base.qp_type == IBV_QPT_UD ? "a UD QP can only SEND"
                                                       : "a UC QP has no READ, atomics or SEND with invalidate");
@@ -26,19 +27,15 @@ inline int begin_request(Qp& qp, u32 opcode, u64 wr_id, unsigned flags, abi::Sen
     wqe = reinterpret_cast<abi::SendWqe*>(qp.sq.claim_slot());
     wqe->wr_id = wr_id;
     wqe->num_sge = 0;
-    wqe->opcode = opcode;
+    wqe->opcode = opcode.wqe;
     wqe->send_flags = flags & (IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED);
     return 0;
-}
-
-inline bool sends_data(const abi::SendWqe& wqe) {
-    return wqe.opcode <= PVRDMA_WR_SEND_WITH_IMM || wqe.opcode == PVRDMA_WR_SEND_WITH_INV;
 }
 
 // `bytes_of_piece` gives each piece's bytes.
 template <class Piece, class Bytes>
 int set_inline(const Qp& qp, abi::SendWqe& wqe, std::span<const Piece> pieces, Bytes bytes_of_piece) {
-    if (!sends_data(wqe))
+    if (queue::opcode_of(wqe.opcode).sges != queue::Sges::gather)
         return refuse_post(qp.qp_base.context, EINVAL, "QP %u: only a SEND or a WRITE can have inline data",
                            qp.qp_base.qp_num);
     u64 length = 0;
@@ -111,12 +108,13 @@ inline const u8* worth_inlining(Qp& qp, const ibv_sge& sge) {
                                                                                                            : nullptr;
 }
 
-// Puts a small message into its slot unasked. The program may fill the buffer until it posts, so this comes last.
+// Makes a small message inline, though the program did not ask. The program may fill the buffer until it posts, so this
+// comes last.
 inline void finish_request(Qp& qp, u32 index) {
     auto& wqe = *reinterpret_cast<abi::SendWqe*>(qp.sq.slot(index));
-    if ((wqe.send_flags & abi::send_flag::fence) != 0 || !(sends_data(wqe) || abi::is_local(wqe.opcode)))
-        qp.barrier = index + 1;
-    if (wqe.num_sge != 1 || !sends_data(wqe) || (wqe.send_flags & abi::send_flag::inline_data) != 0) return;
+    const queue::Sges sges = queue::opcode_of(wqe.opcode).sges;
+    if ((wqe.send_flags & abi::send_flag::fence) != 0 || sges == queue::Sges::scatter) qp.barrier = index + 1;
+    if (wqe.num_sge != 1 || sges != queue::Sges::gather || (wqe.send_flags & abi::send_flag::inline_data) != 0) return;
     auto* const payload = reinterpret_cast<u8*>(&wqe + 1);
     const auto sge = load<ibv_sge>(payload);
     const u8* const data = worth_inlining(qp, sge);
