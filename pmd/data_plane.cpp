@@ -101,21 +101,22 @@ public:
 
     [[nodiscard]] std::span<roce::Engine* const> engines() const override { return engines_; }
 
-    Census census() override {
-        Census census;
+    StatsSnapshot snapshot() override {
+        StatsSnapshot snapshot;
         for (const auto& core : cores_) {
-            ClientSet::Cursor cursor;
-            std::vector<Census::Qp> step;
-            step.reserve(ClientSet::census_step);
-            for (bool more = true; more && core->try_call([&] { more = core->clients().add_to(step, cursor); });) {
-                census.qps.insert(census.qps.end(), step.begin(), step.end());
+            ContextSet::Cursor cursor;
+            std::vector<StatsSnapshot::Qp> step;
+            step.reserve(ContextSet::snapshot_step);
+            for (bool more = true; more && core->try_call([&] { more = core->contexts().add_to(step, cursor); });) {
+                snapshot.qps.insert(snapshot.qps.end(), step.begin(), step.end());
                 step.clear();
             }
         }
         const std::lock_guard lock{mutex_};
-        for (const rm::Context* const client : clients_) census.clients[client->id()].device = &client->device();
-        std::erase_if(census.qps, [&census](const Census::Qp& qp) { return !census.clients.contains(qp.client); });
-        return census;
+        for (const rm::Context* const client : clients_) snapshot.clients[client->id()].device = &client->device();
+        std::erase_if(snapshot.qps,
+                      [&snapshot](const StatsSnapshot::Qp& qp) { return !snapshot.clients.contains(qp.client); });
+        return snapshot;
     }
 
     [[nodiscard]] Duration busy_time(u32 core) const override { return cores_[core]->busy_time(); }

@@ -5,11 +5,11 @@
 
 #include "emu/rm/context.hpp"
 #include "emu/roce/adapter.hpp"
-#include "pmd/census.hpp"
 #include "pmd/eal.hpp"
 #include "pmd/idle_policy.hpp"
 #include "pmd/instruments.hpp"
 #include "pmd/port/uplink.hpp"
+#include "pmd/stats_snapshot.hpp"
 
 namespace pvroce::pmd {
 
@@ -22,7 +22,7 @@ public:
     [[nodiscard]] virtual std::span<roce::Engine* const> engines() const = 0;
 
     // It waits for the cores, and leaves out the QPs of any that is stalled.
-    virtual Census census() = 0;
+    virtual StatsSnapshot snapshot() = 0;
     // In turns that found work.
     [[nodiscard]] virtual Duration busy_time(u32 core) const = 0;
 

@@ -1,7 +1,7 @@
 subdir('port')
 
 pmd_sources = files(
-  'client_set.cpp', 'data_plane.cpp', 'eal.cpp', 'forwarder.cpp', 'forwarder_backlog.cpp',
+  'context_set.cpp', 'data_plane.cpp', 'eal.cpp', 'forwarder.cpp', 'forwarder_backlog.cpp',
   'forwarder_instruments.cpp', 'idle_policy.cpp', 'poll_core.cpp',
 )
 

@@ -9,9 +9,9 @@ namespace {
 // Far longer than a turn, and than most waits for a CPU.
 constexpr std::chrono::milliseconds stalls_after{50};
 
-// Says who has woken the core: nobody in particular, a poller by its address, or a client by its serial.
-constexpr u64 from_client = 1;
-u64 wakeup_tag(const rm::Context& client) { return u64{client.serial()} << 1 | from_client; }
+// Says who has woken the core: nobody in particular, a poller by its address, or a context by its serial.
+constexpr u64 from_context = 1;
+u64 wakeup_tag(const rm::Context& context) { return u64{context.serial()} << 1 | from_context; }
 
 // Edge-triggered, so that a wake-up costs no read.
 void add_wakeup(const Fd& epoll, int fd, u64 tag = 0) {
@@ -41,7 +41,11 @@ Duration nap_after(Duration idle_for) {
 }  // namespace
 
 PollCore::PollCore(Fabric& fabric, u32 id, Fd epoll)
-    : id_{id}, mailbox_{fabric.mailboxes[id]}, forwarder_{fabric, id, engine_}, clients_{id}, epoll_{std::move(epoll)} {
+    : id_{id},
+      mailbox_{fabric.mailboxes[id]},
+      forwarder_{fabric, id, engine_},
+      contexts_{id},
+      epoll_{std::move(epoll)} {
     add_wakeup(epoll_, mailbox_.wakeup.get());
     if (id == 0 && fabric.port && fabric.port->wakeup_fd() >= 0) add_wakeup(epoll_, fabric.port->wakeup_fd());
 }
@@ -86,27 +90,27 @@ bool PollCore::call(const std::function<void()>& work, bool waits_for_stall) {
     return true;
 }
 
-void PollCore::wake_for(const rm::Context& client) {
-    clients_.announce(client.serial());
+void PollCore::wake_for(const rm::Context& context) {
+    contexts_.announce(context.serial());
     mailbox_.wake();
 }
 
 bool PollCore::is_stalled() const { return turn_began_.load(std::memory_order_relaxed) < Clock::now() - stalls_after; }
 
-void PollCore::watch(rm::Context& client) {
-    clients_.add(client);
-    if (!client.wake_fds().empty()) add_wakeup(epoll_, client.wake_fds()[id_], wakeup_tag(client));
-    if (rm::Poller* const poller = client.backend().poller(); poller != nullptr && poller->core == id_) {
-        poller->serve(&client);
+void PollCore::watch(rm::Context& context) {
+    contexts_.add(context);
+    if (!context.wake_fds().empty()) add_wakeup(epoll_, context.wake_fds()[id_], wakeup_tag(context));
+    if (rm::Poller* const poller = context.backend().poller(); poller != nullptr && poller->core == id_) {
+        poller->serve(&context);
         pollers_.push_back(poller);
         add_wakeup(epoll_, poller->wakeup_fd(), reinterpret_cast<u64>(poller));
     }
 }
 
-void PollCore::unwatch(rm::Context& client) {
-    clients_.remove(client);
-    if (!client.wake_fds().empty()) epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, client.wake_fds()[id_], nullptr);
-    if (rm::Poller* const poller = client.backend().poller(); std::erase(pollers_, poller) != 0) {
+void PollCore::unwatch(rm::Context& context) {
+    contexts_.remove(context);
+    if (!context.wake_fds().empty()) epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, context.wake_fds()[id_], nullptr);
+    if (rm::Poller* const poller = context.backend().poller(); std::erase(pollers_, poller) != 0) {
         poller->serve(nullptr);
         epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, poller->wakeup_fd(), nullptr);
     }
@@ -126,7 +130,7 @@ void PollCore::run(IdlePolicy policy) {
         } else if (forwarder_.is_held_up()) {
             // The core that holds us up may be waiting for this CPU.
             std::this_thread::yield();
-        } else if (!engine_.has_work() && !clients_.is_mid_scan() && !has_run_call_ &&
+        } else if (!engine_.has_work() && !contexts_.is_mid_scan() && !has_run_call_ &&
                    policy.should_sleep(now, last_work, forwarder_.last_stream())) {
             sleep(now - last_work);
         }
@@ -142,11 +146,11 @@ bool PollCore::turn(Time now) {
     calls_.pop({&call, 1});
     engine_.begin_turn(now);
     // Before a call too, which has to come after the doorbells that its sender rang.
-    if ((!pollers_.empty() || clients_.has_parked()) && (now >= next_look_ || call != nullptr)) {
+    if ((!pollers_.empty() || contexts_.has_parked()) && (now >= next_look_ || call != nullptr)) {
         wait_for_wakeup(Time::min());
         next_look_ = now + look_interval;
     }
-    bool worked = clients_.answer_doorbells(now);
+    bool worked = contexts_.answer_doorbells(now);
     worked |= forwarder_.turn();
     engine_.end_turn();
     forwarder_.end_turn();
@@ -167,8 +171,8 @@ void PollCore::wait_for_wakeup(Time deadline) {
     std::array<epoll_event, 64> events{};
     const int count = wait_for_events(epoll_, events, deadline);
     for (const epoll_event& event : std::span{events}.first(std::max(count, 0))) {
-        if ((event.data.u64 & from_client) != 0) {
-            clients_.resume(static_cast<u32>(event.data.u64 >> 1), engine_.now());
+        if ((event.data.u64 & from_context) != 0) {
+            contexts_.resume(static_cast<u32>(event.data.u64 >> 1), engine_.now());
         } else if (event.data.u64 != 0) {
             static_cast<rm::Poller*>(event.data.ptr)->notice();
         }
@@ -176,27 +180,28 @@ void PollCore::wait_for_wakeup(Time deadline) {
 }
 
 bool PollCore::is_wanted() const {
-    return stopping_ || !calls_.empty() || forwarder_.has_mail() || clients_.has_rung();
+    return stopping_ || !calls_.empty() || forwarder_.has_mail() || contexts_.has_rung();
 }
 
 void PollCore::sleep(Duration idle_for) {
     if (!std::ranges::all_of(pollers_, &rm::Poller::rest)) return;
-    const auto show_asleep = [this](bool asleep) {
+    const auto set_asleep = [this](bool asleep) {
         mailbox_.asleep.store(asleep);
-        clients_.show_asleep(asleep);
+        contexts_.set_asleep(asleep);
     };
     // Whoever adds work does so and then looks at a flag; we set the flags and then look for work.
-    show_asleep(true);
+    set_asleep(true);
     std::atomic_thread_fence(std::memory_order_seq_cst);
     if (!is_wanted()) {
-        const Time next_look = clients_.scans() || forwarder_.must_poll() ? engine_.now() + nap_after(idle_for) : never;
+        const Time next_look =
+            contexts_.scans() || forwarder_.must_poll() ? engine_.now() + nap_after(idle_for) : never;
         const Time until = std::min(deadline(), next_look);
         grace_period.go_offline();
         turn_began_.store(never, std::memory_order_relaxed);
         wait_for_wakeup(until);
         grace_period.go_online();
     }
-    show_asleep(false);
+    set_asleep(false);
 }
 
 }  // namespace pvroce::pmd

@@ -4,7 +4,7 @@
 #include <semaphore>
 #include <thread>
 
-#include "pmd/client_set.hpp"
+#include "pmd/context_set.hpp"
 #include "pmd/eal.hpp"
 #include "pmd/forwarder.hpp"
 #include "pmd/grace_period.hpp"
@@ -23,14 +23,14 @@ public:
     void call(const std::function<void()>& work) { call(work, true); }
     // Returns false, and has not run `work`, if the core is stalled.
     bool try_call(const std::function<void()>& work) { return call(work, false); }
-    void wake_for(const rm::Context& client);
+    void wake_for(const rm::Context& context);
     [[nodiscard]] bool is_stalled() const;
     [[nodiscard]] Duration busy_time() const { return Duration{busy_nanoseconds_.value()}; }
 
     // For work that call() runs.
-    void watch(rm::Context& client);
-    void unwatch(rm::Context& client);
-    [[nodiscard]] const ClientSet& clients() const { return clients_; }
+    void watch(rm::Context& context);
+    void unwatch(rm::Context& context);
+    [[nodiscard]] const ContextSet& contexts() const { return contexts_; }
 
     // The simulator does not start the core, but gives it turns on virtual time. Returns whether there was work.
     bool turn(Time now);
@@ -58,9 +58,9 @@ private:
     Mailbox& mailbox_;
     roce::Engine engine_;
     Forwarder forwarder_;
-    ClientSet clients_;
+    ContextSet contexts_;
     std::vector<rm::Poller*> pollers_;
-    // When a core that stays awake next looks whether a poller or a parked client wants it.
+    // When a core that stays awake next looks whether a poller or a parked context wants it.
     Time next_look_;
     // A call may have given the core a ring to scan.
     bool has_run_call_ = false;

@@ -43,7 +43,7 @@ void DirectWrites::connect(ibv_qp* qp, const ibv_qp* peer) {
     attributes.ah_attr = harness::or_throw(card_->path(options_.card_address, wanted.address));
     for (const auto& [state, mask] : steps_to_rts(abi::QpType::rc)) {
         attributes.qp_state = static_cast<ibv_qp_state>(state);
-        harness::or_throw(card_->ask(
+        harness::or_throw(card_->call(
             "a QP's change", [&, bits = mask] { return ibv_modify_qp(qp, &attributes, static_cast<int>(bits)); }));
     }
 }

@@ -21,11 +21,11 @@ private:
     std::unique_ptr<offload::Card> card_;
     harness::WorkloadOptions options_;
     std::array<Mapping, 2> memory_;
-    offload::Held<ibv_pd> pd_;
-    offload::Held<ibv_cq> cq_;
+    offload::Tracked<ibv_pd> pd_;
+    offload::Tracked<ibv_cq> cq_;
     // The requester's, and the responder's.
-    std::array<offload::Held<ibv_mr>, 2> mrs_;
-    std::array<offload::Held<ibv_qp>, 2> qps_;
+    std::array<offload::Tracked<ibv_mr>, 2> mrs_;
+    std::array<offload::Tracked<ibv_qp>, 2> qps_;
 };
 
 }  // namespace pvroce::apps

@@ -74,7 +74,7 @@ json AdminCommands::statistics(bool with_clients) const {
     std::map<u64, host::Program> names;
     for (const host::Program& program : host_server_.programs()) names[program.client] = program;
     for (const auto& vm : vms_.all()) names[vm->client_id()] = {vm->client_id(), 0, vm->spec().name};
-    add_census(status, services_.plane->census(), names);
+    add_snapshot(status, services_.plane->snapshot(), names);
     return status;
 }
 

@@ -31,17 +31,17 @@ nlohmann::json with_totals(nlohmann::json row, const rm::QpTotals& totals) {
 
 }  // namespace
 
-void add_census(nlohmann::json& status, pmd::Census census, const std::map<u64, host::Program>& names) {
+void add_snapshot(nlohmann::json& status, pmd::StatsSnapshot snapshot, const std::map<u64, host::Program>& names) {
     constexpr std::size_t most_qps = 256;
     constexpr std::array types{"", "GSI", "RC", "UC", "UD"};
-    std::erase_if(census.qps, [&names](const pmd::Census::Qp& qp) { return !names.contains(qp.client); });
-    for (const pmd::Census::Qp& qp : census.qps) {
-        pmd::Census::Client& client = census.clients[qp.client];
+    std::erase_if(snapshot.qps, [&names](const pmd::StatsSnapshot::Qp& qp) { return !names.contains(qp.client); });
+    for (const pmd::StatsSnapshot::Qp& qp : snapshot.qps) {
+        pmd::StatsSnapshot::Client& client = snapshot.clients[qp.client];
         ++client.qps;
         for (const auto& [name, field] : qp_fields) client.totals.*field += qp.totals.*field;
     }
     nlohmann::json& clients = status["client_list"] = nlohmann::json::array();
-    for (const auto& [id, client] : census.clients) {
+    for (const auto& [id, client] : snapshot.clients) {
         const auto named = names.find(id);
         if (named == names.end()) continue;
         const host::Program& program = named->second;
@@ -52,13 +52,13 @@ void add_census(nlohmann::json& status, pmd::Census census, const std::map<u64, 
                                        {"qps", client.qps}},
                                       client.totals));
     }
-    std::ranges::stable_sort(census.qps, std::greater{},
-                             [](const pmd::Census::Qp& qp) { return qp.totals.tx_bytes + qp.totals.rx_bytes; });
+    std::ranges::stable_sort(snapshot.qps, std::greater{},
+                             [](const pmd::StatsSnapshot::Qp& qp) { return qp.totals.tx_bytes + qp.totals.rx_bytes; });
     nlohmann::json& qps = status["qp_list"] = nlohmann::json::array();
-    for (const pmd::Census::Qp& qp : std::span{census.qps}.first(std::min(census.qps.size(), most_qps))) {
+    for (const pmd::StatsSnapshot::Qp& qp : std::span{snapshot.qps}.first(std::min(snapshot.qps.size(), most_qps))) {
         const bool has_peer = !qp.peer.is_empty();
         qps.push_back(with_totals({{"client", qp.client},
-                                   {"device", census.clients[qp.client].device->name},
+                                   {"device", snapshot.clients[qp.client].device->name},
                                    {"number", raw(qp.number)},
                                    {"type", types.at(raw(qp.type))},
                                    {"state", qp_state_name(raw(qp.state))},

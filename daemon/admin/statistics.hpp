@@ -5,8 +5,8 @@
 
 #include "emu/host/server.hpp"
 #include "emu/offload/backend.hpp"
-#include "pmd/census.hpp"
 #include "pmd/port/uplink.hpp"
+#include "pmd/stats_snapshot.hpp"
 
 namespace pvroce::daemon {
 
@@ -14,7 +14,7 @@ nlohmann::json describe(const rm::Device& device);
 nlohmann::json describe(const offload::Backend& backend);
 // Sets `client_list` and `qp_list`. `names` gives each client's name by its id. The daemon's own client, for QP 1, is
 // left out.
-void add_census(nlohmann::json& status, pmd::Census census, const std::map<u64, host::Program>& names);
+void add_snapshot(nlohmann::json& status, pmd::StatsSnapshot snapshot, const std::map<u64, host::Program>& names);
 nlohmann::json describe(pmd::Uplink& uplink);
 
 }  // namespace pvroce::daemon

@@ -2,15 +2,15 @@
 
 namespace pvroce::offload {
 
-AddressHandles::Entries AddressHandles::make(Site& site, const Held<ibv_pd>& pd, const Path& path) {
-    Card& card = *site.card;
+AddressHandles::Entries AddressHandles::make(BackendContext& backend, const Tracked<ibv_pd>& pd, const Path& path) {
+    Card& card = *backend.card;
     const auto handle = card.path(path.source, path.address).and_then([&](ibv_ah_attr attributes) {
         return card.make(
             fmt::format("a path to {}", path.address.dgid.text()), [&] { return ibv_create_ah(pd.get(), &attributes); },
             ibv_destroy_ah);
     });
     if (handle) return {{path, {pd, *handle}}};
-    site.complain(handle.error());
+    backend.warn(handle.error());
     const Cause cause = handle.error().cause == Cause::gid_not_on_card ? Cause::gid_not_on_card : Cause::no_route;
     return {{path, {.failure = cause, .expiry = Clock::now() + std::chrono::seconds{1}}}};
 }

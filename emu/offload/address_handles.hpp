@@ -1,7 +1,7 @@
-// One UD QP's address handles. Making one can wait for a neighbour, so the attendant does it.
+// One UD QP's address handles. Making one can wait for a neighbour, so the slow-path thread does it.
 #pragma once
 
-#include "emu/offload/site.hpp"
+#include "emu/offload/backend_context.hpp"
 #include "emu/queue/shared_ring.hpp"
 
 namespace pvroce::offload {
@@ -19,8 +19,8 @@ public:
 
     struct Entry {
         // Keeps the PD, which the guest may have destroyed by the time that the handle is made.
-        Held<ibv_pd> pd;
-        Held<ibv_ah> handle;
+        Tracked<ibv_pd> pd;
+        Tracked<ibv_ah> handle;
         // Why there is no handle, and when to try again.
         Cause failure = Cause::none;
         Time expiry = never;
@@ -29,8 +29,8 @@ public:
     };
     using Entries = std::map<Path, Entry>;
 
-    // For the attendant. Gives one entry.
-    static Entries make(Site& site, const Held<ibv_pd>& pd, const Path& path);
+    // For the slow-path thread. Gives one entry.
+    static Entries make(BackendContext& backend, const Tracked<ibv_pd>& pd, const Path& path);
 
     // A failure serves the request that waited for it, however late that comes.
     Entry* find(const Path& path, Time now) {

@@ -13,7 +13,7 @@ namespace {
 
 struct Parts {
     std::unique_ptr<Card> card;
-    Fd attendant_wakeup;
+    Fd slow_path_wakeup;
     Fd epoll;
     u32 serial;
 };
@@ -21,31 +21,32 @@ struct Parts {
 class CardBackend final : public Backend {
 public:
     CardBackend(const Options& options, rm::Device& device, rm::Cores& cores, Parts parts)
-        : site_{device, cores, parts.serial % cores.count(), std::move(parts.card),
-                Attendant{std::move(parts.attendant_wakeup)}},
-          poller_{site_, std::move(parts.epoll)},
+        : context_{device, cores, parts.serial % cores.count(), std::move(parts.card),
+                   SlowPathThread{std::move(parts.slow_path_wakeup)}},
+          poller_{context_, std::move(parts.epoll)},
           watch_{poller_},
-          addresses_{*site_.card, options.managed},
+          addresses_{*context_.card, options.managed},
           member_{parts.serial, [this](const Datagram& datagram) { deliver(datagram); }},
           relay_{MadRelay::of(options.card)} {
         // Each VM sends through an agent of its own, because a MAD to a silent neighbour holds up those behind it.
         if (auto agent = relay_->works() ? MadAgent::open(options.card, false) : nullptr) agent_ = std::move(*agent);
-        if (watch_.look()) site_.attendant.start(site_.card->context->async_fd, [this] { return watch_.look(); });
+        if (watch_.check())
+            context_.slow_path.start(context_.card->context->async_fd, [this] { return watch_.check(); });
     }
     CardBackend(const CardBackend&) = delete;
     CardBackend& operator=(const CardBackend&) = delete;
-    ~CardBackend() override { site_.attendant.stop(); }
+    ~CardBackend() override { context_.slow_path.stop(); }
 
-    [[nodiscard]] const Counters& counters() const override { return site_.counters; }
-    [[nodiscard]] bool has_card() const override { return !site_.lost; }
+    [[nodiscard]] const Counters& counters() const override { return context_.counters; }
+    [[nodiscard]] bool has_card() const override { return !context_.lost; }
     [[nodiscard]] bool relays_mads() const override { return agent_ && relay_->works(); }
     [[nodiscard]] u64 unrouted_mads() const override { return relay_->unrouted(); }
 
     rm::Poller* poller() override { return &poller_; }
-    void narrow(abi::Capabilities& capabilities) const override { site_.card->narrow(capabilities); }
+    void narrow(abi::Capabilities& capabilities) const override { context_.card->narrow(capabilities); }
 
     Result<> admit(const mem::SharedRam& ram) override {
-        if (site_.lost) return fail(Cause::card_gone, "{} has gone", site_.card->name);
+        if (context_.lost) return fail(Cause::card_gone, "{} has gone", context_.card->name);
         if (std::ranges::none_of(ram.entries(), [](const auto& entry) { return entry.region->has_huge_pages; }))
             return {};
         return fail(
@@ -56,7 +57,7 @@ public:
     void follow_ram(rm::Context& client) override {
         for (rm::Region* const mr : client.mrs.all()) Domain::release_if_unmapped(*mr);
         for (const rm::Pd* const pd : client.pds.all()) {
-            if (const auto covered = domain_of(*pd).cover_ram(); !covered) site_.complain(covered.error());
+            if (const auto covered = domain_of(*pd).cover_ram(); !covered) context_.warn(covered.error());
         }
     }
 
@@ -72,9 +73,9 @@ public:
     }
 
     Result<> add_pd(rm::Pd& pd) override {
-        Card& card = *site_.card;
+        Card& card = *context_.card;
         PVROCE_LET(made, card.make("a PD", [&card] { return ibv_alloc_pd(card.context.get()); }, ibv_dealloc_pd));
-        pd.priv = std::make_unique<Domain>(site_, std::move(made));
+        pd.priv = std::make_unique<Domain>(context_, std::move(made));
         return {};
     }
 
@@ -85,7 +86,7 @@ public:
     Result<> arm_srq(rm::Srq& srq, u32 limit) override { return rm::priv_of<CardSrq>(srq).arm(limit); }
 
     void take_receives(rm::Srq& srq) override {
-        site_.on_core([&] {
+        context_.on_core([&] {
             rm::priv_of<CardSrq>(srq).post();
             poller_.completions.publish();
         });
@@ -94,7 +95,7 @@ public:
     Result<std::unique_ptr<rm::Qp>> create_qp(rm::QpSetup setup) override {
         PVROCE_LET(qp, setup.type == abi::QpType::gsi ? create_gsi(std::move(setup))
                                                       : CardQp::create(poller_, std::move(setup)));
-        site_.on_core([&] { poller_.add(*qp); });
+        context_.on_core([&] { poller_.add(*qp); });
         return std::move(qp);
     }
 
@@ -106,29 +107,30 @@ private:
         if (std::exchange(has_gsi_, true)) return fail(Cause::object_in_use, "QP 1 already exists");
         return std::make_unique<GsiQp>(poller_, std::move(setup), [this](const Datagram& datagram) {
             constexpr std::size_t longest_backlog = 1024;
-            if (!relays_mads() || site_.attendant.backlog() >= longest_backlog) return false;
-            site_.attendant.post([this, datagram] { send(datagram); });
+            if (!relays_mads() || context_.slow_path.backlog() >= longest_backlog) return false;
+            context_.slow_path.post([this, datagram] { send(datagram); });
             return true;
         });
     }
 
     void send(const Datagram& datagram) {
         relay_->note_sent(datagram, member_);
-        const Result<> sent = site_.card->path(datagram.local, datagram.peer).and_then([&](const ibv_ah_attr& path) {
+        const Result<> sent = context_.card->path(datagram.local, datagram.peer).and_then([&](const ibv_ah_attr& path) {
             return agent_->send(datagram.mad, path, datagram.peer_qp);
         });
-        ++(sent ? site_.counters.mads_sent : site_.counters.mads_dropped);
-        if (!sent) site_.complain(sent.error());
+        ++(sent ? context_.counters.mads_sent : context_.counters.mads_dropped);
+        if (!sent) context_.warn(sent.error());
     }
 
     void deliver(const Datagram& datagram) {
-        site_.on_core([&] {
+        context_.on_core([&] {
             auto* const gsi = static_cast<GsiQp*>(poller_.find(Qpn::gsi));
-            ++(gsi != nullptr && gsi->receive(datagram) ? site_.counters.mads_received : site_.counters.mads_dropped);
+            ++(gsi != nullptr && gsi->receive(datagram) ? context_.counters.mads_received
+                                                        : context_.counters.mads_dropped);
         });
     }
 
-    Site site_;
+    BackendContext context_;
     Poller poller_;
     CardWatch watch_;
     ManagedAddresses addresses_;

@@ -63,14 +63,14 @@ Result<std::unique_ptr<Card>> Card::open(const std::string& name) {
 }
 
 Result<> Card::start(ibv_device* device) {
-    context = holdings.make([device] { return ibv_open_device(device); }, ibv_close_device);
+    context = resources.make([device] { return ibv_open_device(device); }, ibv_close_device);
     if (!context) {
         return fail(Cause::system_error, "{} cannot be opened ({}): give this user access to /dev/infiniband/{}", name,
                     std::generic_category().message(errno), device->dev_name);
     }
     sysfs_path_ = device->dev_path;
     sysfs_inode_ = inode_of(sysfs_path_);
-    PVROCE_TRY(ask("a query", [this] { return ibv_query_device(context.get(), &limits_); }));
+    PVROCE_TRY(call("a query", [this] { return ibv_query_device(context.get(), &limits_); }));
     PVROCE_LET(attributes, query_port());
     gid_capacity_ = static_cast<u32>(attributes.gid_tbl_len) * limits_.phys_port_cnt;
     PVROCE_LET(table, gids());
@@ -137,13 +137,13 @@ bool Card::is_present() const { return inode_of(sysfs_path_) == sysfs_inode_; }
 
 Result<ibv_port_attr> Card::query_port() {
     ibv_port_attr attributes{};
-    PVROCE_TRY(ask("a query", [&] { return ibv_query_port(context.get(), port, &attributes); }));
+    PVROCE_TRY(call("a query", [&] { return ibv_query_port(context.get(), port, &attributes); }));
     return attributes;
 }
 
 Result<std::vector<ibv_gid_entry>> Card::gids() {
     std::vector<ibv_gid_entry> table(gid_capacity_);
-    PVROCE_TRY(ask("a query", [&] {
+    PVROCE_TRY(call("a query", [&] {
         const ssize_t count = ibv_query_gid_table(context.get(), table.data(), table.size(), 0);
         table.resize(static_cast<std::size_t>(std::max<ssize_t>(count, 0)));
         return static_cast<int>(-std::min<ssize_t>(count, 0));

@@ -6,7 +6,7 @@
 #include "emu/abi/pvrdma/device.hpp"
 #include "emu/abi/pvrdma/verbs.hpp"
 #include "emu/base/fail.hpp"
-#include "emu/offload/holdings.hpp"
+#include "emu/offload/resource_tracker.hpp"
 
 namespace pvroce::offload {
 
@@ -25,15 +25,15 @@ public:
     static Result<std::unique_ptr<Card>> open(const std::string& name);
 
     template <class T, class Create>
-    Result<Held<T>> make(std::string_view what, Create create, int (*destroy)(T*)) {
-        if (Held<T> object = holdings.make(create, destroy)) return object;
+    Result<Tracked<T>> make(std::string_view what, Create create, int (*destroy)(T*)) {
+        if (Tracked<T> object = resources.make(create, destroy)) return object;
         return refusal(what, errno);
     }
 
-    // `call` gives 0 or an errno.
-    template <class Call>
-    Result<> ask(std::string_view what, Call call) {
-        if (const int code = holdings.use(call)) return refusal(what, code);
+    // Calls a verb, which gives 0 or an errno, unless the card has gone.
+    template <class Verb>
+    Result<> call(std::string_view what, Verb verb) {
+        if (const int code = resources.use(verb)) return refusal(what, code);
         return {};
     }
 
@@ -47,9 +47,9 @@ public:
     Result<ibv_ah_attr> path(const Gid& source, const abi::AddressAttributes& address);
 
     const std::string name;
-    Holdings holdings;
-    Held<ibv_context> context;
-    Held<ibv_comp_channel> channel;
+    ResourceTracker resources;
+    Tracked<ibv_context> context;
+    Tracked<ibv_comp_channel> channel;
 
 private:
     explicit Card(std::string device_name) : name{std::move(device_name)} {}

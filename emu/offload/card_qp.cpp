@@ -56,11 +56,11 @@ Result<std::unique_ptr<QueuePair>> CardQp::create(Poller& poller, rm::QpSetup se
         if (made != nullptr) number = Qpn{made->qp_num};
         return made;
     };
-    PVROCE_LET(qp, poller.site.card->make("a QP", create, ibv_destroy_qp));
+    PVROCE_LET(qp, poller.backend.card->make("a QP", create, ibv_destroy_qp));
     return std::unique_ptr<QueuePair>{new CardQp{poller, std::move(setup), number, std::move(qp)}};
 }
 
-CardQp::CardQp(Poller& owner, rm::QpSetup setup, Qpn qpn, Held<ibv_qp> qp)
+CardQp::CardQp(Poller& owner, rm::QpSetup setup, Qpn qpn, Tracked<ibv_qp> qp)
     : QueuePair{owner, std::move(setup), qpn},
       card_send_cq_{card_cq(send_cq)},
       secret_{random_word()},
@@ -89,10 +89,10 @@ void CardQp::forget_posts() {
 
 Result<> CardQp::change_card(const rm::QpChange& change) {
     const QpState to = change.attributes.state;
-    if (site.lost && (to == QpState::error || to == QpState::reset)) return {};
+    if (backend.lost && (to == QpState::error || to == QpState::reset)) return {};
     ibv_qp_attr wanted = card_attributes(change.attributes);
     if ((change.mask & abi::qp_mask::address) != 0) {
-        PVROCE_LET(path, site.card->path(change.source.gid, change.attributes.address));
+        PVROCE_LET(path, backend.card->path(change.source.gid, change.attributes.address));
         wanted.ah_attr = path;
     }
     auto mask = static_cast<int>(change.mask & ~abi::qp_mask::current_state);
@@ -100,12 +100,12 @@ Result<> CardQp::change_card(const rm::QpChange& change) {
     if ((mask & IBV_QP_MAX_DEST_RD_ATOMIC) != 0) mask |= IBV_QP_ACCESS_FLAGS;
     const std::string what =
         (mask & IBV_QP_AV) != 0 ? "a QP's path to " + change.attributes.address.dgid.text() : "a QP's change";
-    return site.card->ask(what, [&] { return ibv_modify_qp(qp_.get(), &wanted, mask); });
+    return backend.card->call(what, [&] { return ibv_modify_qp(qp_.get(), &wanted, mask); });
 }
 
 Result<> CardQp::finish_modify(const rm::QpChange& change) {
     Result<> outcome = change_card(change);
-    site.on_core([&] {
+    backend.on_core([&] {
         const bool resets = outcome && change.attributes.state == QpState::reset;
         if (resets) {
             drain_cqs();
@@ -133,21 +133,21 @@ void CardQp::finish_query(abi::QpAttributes& shown) {
     const auto query = [&] {
         return ibv_query_qp(qp_.get(), &found, IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_RQ_PSN, &shape);
     };
-    if (!site.card->ask("a query", query)) return;
+    if (!backend.card->call("a query", query)) return;
     shown.sq_psn = found.sq_psn;
     shown.rq_psn = found.rq_psn;
     shown.sq_draining = found.sq_draining;
     // Not every card raises an event when a peer's request fails its QP.
     if (found.qp_state != IBV_QPS_ERR) return;
     shown.state = QpState::error;
-    site.on_core([this] { enter_error(std::nullopt); });
+    backend.on_core([this] { enter_error(std::nullopt); });
 }
 
 // The card is told even if the failure was its own: Soft-RoCE flushes a receive that came just after it only then.
 void CardQp::enter_error(std::optional<abi::Event> event) {
     if (state() == QpState::error) return;
     QueuePair::enter_error(event);
-    if (site.lost) return;
+    if (backend.lost) return;
     ibv_qp_attr failed{.qp_state = IBV_QPS_ERR};
     ibv_modify_qp(qp_.get(), &failed, IBV_QP_STATE);
 }
@@ -162,7 +162,7 @@ void CardQp::serve() {
         posted_sends_ = sq.head;
         if (!is_clear) return;
     }
-    if (state() == QpState::rts || (state() == QpState::error && !tail_is_signaled_ && !site.lost)) post_sends();
+    if (state() == QpState::rts || (state() == QpState::error && !tail_is_signaled_ && !backend.lost)) post_sends();
     flush_unposted();
 }
 
@@ -175,7 +175,7 @@ void CardQp::post_receives() {
         const int code = ibv_post_recv(qp_.get(), requests.data(), &refused);
         const u32 count = batch.taken(code, refused);
         posted_receives_ += count;
-        site.counters.posted_receives += count;
+        backend.counters.posted_receives += count;
         if (code == 0) continue;
         refused_receive_ = true;
         return fail({Cause::card_error, {PVRDMA_WC_LOC_QP_OP_ERR, static_cast<u64>(code)}});
@@ -185,12 +185,12 @@ void CardQp::post_receives() {
 // Completions keep their order, so this waits until the card has flushed all that it was given.
 void CardQp::flush_unposted() {
     const bool failed = state() == QpState::error;
-    if ((failed || state() == QpState::sqe) && (site.lost || sq.head == posted_sends_)) {
+    if ((failed || state() == QpState::sqe) && (backend.lost || sq.head == posted_sends_)) {
         send_refusal_ = {};
         flush(sq);
         posted_sends_ = sq.head;
     }
-    if (failed && (site.lost || rq.head == posted_receives_)) {
+    if (failed && (backend.lost || rq.head == posted_receives_)) {
         if (std::exchange(refused_receive_, false) && rq.head != rq.tail) {
             abi::Cqe entry = retire(rq, PVRDMA_WC_LOC_QP_OP_ERR);
             entry.vendor_err = raw(Cause::card_error);
@@ -253,7 +253,7 @@ void CardQp::deliver(rm::Cq& cq, u64 wr_id, u32 side, const ibv_wc& entry) {
 
 void CardQp::note_failure(const ibv_wc& entry, bool of_send) {
     if (entry.status != IBV_WC_WR_FLUSH_ERR) {
-        site.device.counters.count(cause_of(entry.status));
+        backend.device.counters.count(cause_of(entry.status));
         client->explain(number, {Cause::card_error, {entry.status, entry.vendor_err}});
     }
     if (state() == QpState::error) return;

@@ -28,7 +28,7 @@ private:
     static constexpr u64 is_extra = u64{1} << 33;
     static constexpr u64 is_marker = u64{1} << 34;
 
-    CardQp(Poller& owner, rm::QpSetup setup, Qpn qpn, Held<ibv_qp> qp);
+    CardQp(Poller& owner, rm::QpSetup setup, Qpn qpn, Tracked<ibv_qp> qp);
 
     Result<> change_card(const rm::QpChange& change);
     void drain_cqs();
@@ -63,7 +63,7 @@ private:
     bool changing_ = false;
     bool awaits_handle_ = false;
     AddressHandles handles_;
-    Held<ibv_qp> qp_;
+    Tracked<ibv_qp> qp_;
 };
 
 }  // namespace pvroce::offload

@@ -96,10 +96,10 @@ bool CardQp::post(SendBatch& batch) {
     // A card that fails as it is rung names no request.
     const auto count = static_cast<u32>(code == 0 || refused == nullptr ? requests.size() : refused - requests.data());
     posted_sends_ += count;
-    site.counters.posted_sends += count;
+    backend.counters.posted_sends += count;
     if (count != 0) tail_is_signaled_ = (requests[count - 1].send_flags & IBV_SEND_SIGNALED) != 0;
-    poller.expect(card_send_cq_);
-    poller.expect(rm::priv_of<CardCq>(*recv_cq));
+    poller.mark_busy(card_send_cq_);
+    poller.mark_busy(rm::priv_of<CardCq>(*recv_cq));
     if (code == 0) return true;
     const QpError error{Cause::card_error, {PVRDMA_WC_LOC_QP_OP_ERR, static_cast<u64>(code)}};
     for (const ibv_send_wr& left : requests.subspan(count)) {
@@ -140,7 +140,7 @@ bool CardQp::post_marker() {
                        .send_flags = IBV_SEND_SIGNALED};
     ibv_send_wr* refused = nullptr;
     tail_is_signaled_ = ibv_post_send(qp_.get(), &marker, &refused) == 0;
-    poller.expect(card_send_cq_);
+    poller.mark_busy(card_send_cq_);
     return tail_is_signaled_;
 }
 
@@ -155,7 +155,7 @@ void CardQp::finish_marker(const ibv_wc& entry) {
 
 // Returns false if the request has to wait for its handle.
 bool CardQp::find_handle(const queue::SendRequest& request, u32 index, ibv_ah*& found, QpError& error) {
-    AddressHandles::Path path{.gid_epoch = site.gid_epoch};
+    AddressHandles::Path path{.gid_epoch = backend.gid_epoch};
     error = address_of(request, path.source, path.address);
     if (error) return true;
     path.address.dmac = {};
@@ -172,9 +172,9 @@ bool CardQp::find_handle(const queue::SendRequest& request, u32 index, ibv_ah*& 
 
 void CardQp::fetch_handle(const AddressHandles::Path& path) {
     if (std::exchange(awaits_handle_, true)) return;
-    site.attendant.post([&owner = poller, domain = domain_of(*pd).pd, path, qpn = number, secret = secret_] {
-        AddressHandles::Entries exchanged = AddressHandles::make(owner.site, domain, path);
-        owner.site.on_core([&] {
+    backend.slow_path.post([&owner = poller, domain = domain_of(*pd).pd, path, qpn = number, secret = secret_] {
+        AddressHandles::Entries exchanged = AddressHandles::make(owner.backend, domain, path);
+        owner.backend.on_core([&] {
             auto* const qp = static_cast<CardQp*>(owner.find(qpn));
             if (qp == nullptr || qp->secret_ != secret) return;
             qp->handles_.add(exchanged, qp->sq);

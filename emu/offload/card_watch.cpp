@@ -2,37 +2,38 @@
 
 namespace pvroce::offload {
 
-bool CardWatch::look() {
-    Card& card = *site_.card;
+bool CardWatch::check() {
+    Card& card = *backend_.card;
     bool is_fatal = false;
     for (ibv_async_event event{}; ibv_get_async_event(card.context.get(), &event) == 0;) {
         is_fatal |= event.event_type == IBV_EVENT_DEVICE_FATAL;
-        pass_on(event);
+        forward(event);
         // A thread that is destroying the event's object waits for this.
         ibv_ack_async_event(&event);
     }
     // Soft-RoCE raises no event when it is removed. It only waits for its users to leave.
     const auto port = card.query_port();
     if (is_fatal || !card.is_present() || (!port && port.error().code == EIO)) {
-        let_go();
+        release_card();
         return false;
     }
     if (port) follow_port(*port);
     return true;
 }
 
-void CardWatch::pass_on(ibv_async_event& event) {
+void CardWatch::forward(ibv_async_event& event) {
     static_assert(raw(abi::Event::last_wqe_reached) == IBV_EVENT_QP_LAST_WQE_REACHED);
     const abi::Event kind{event.event_type};
     switch (event.event_type) {
-    case IBV_EVENT_GID_CHANGE: ++site_.gid_epoch; break;
+    case IBV_EVENT_GID_CHANGE: ++backend_.gid_epoch; break;
     case IBV_EVENT_CQ_ERR:
-        site_.device.counters.count(Cause::cq_overrun);
-        site_.on_core([&] { poller_.raise(kind, static_cast<CardCq*>(event.element.cq->cq_context)->guest.handle); });
+        backend_.device.counters.count(Cause::cq_overrun);
+        backend_.on_core(
+            [&] { poller_.raise(kind, static_cast<CardCq*>(event.element.cq->cq_context)->guest.handle); });
         break;
     case IBV_EVENT_SRQ_ERR:
     case IBV_EVENT_SRQ_LIMIT_REACHED:
-        site_.on_core([&] {
+        backend_.on_core([&] {
             rm::Srq& srq = static_cast<CardSrq*>(event.element.srq->srq_context)->guest;
             srq.limit = 0;
             poller_.raise(kind, srq.handle);
@@ -44,13 +45,13 @@ void CardWatch::pass_on(ibv_async_event& event) {
     case IBV_EVENT_COMM_EST:
     case IBV_EVENT_SQ_DRAINED:
     case IBV_EVENT_QP_LAST_WQE_REACHED:
-        site_.on_core([&] {
+        backend_.on_core([&] {
             QueuePair* const qp = poller_.find(Qpn{event.element.qp->qp_num});
             if (qp == nullptr) return;
             // The completions that came before the event are seen before it.
             for (const rm::Cq* const cq : {qp->send_cq, qp->recv_cq}) poller_.drain(rm::priv_of<CardCq>(*cq));
             if (kind <= abi::Event::qp_access_error) {
-                site_.device.counters.count(Cause::card_error);
+                backend_.device.counters.count(Cause::card_error);
                 qp->enter_error(std::nullopt);
             }
             poller_.raise(kind, qp->handle);
@@ -61,25 +62,25 @@ void CardWatch::pass_on(ibv_async_event& event) {
 }
 
 void CardWatch::follow_port(const ibv_port_attr& port) {
-    rm::Device& device = site_.device;
+    rm::Device& device = backend_.device;
     device.mtu = std::min(largest_mtu_, abi::mtu_bytes(port.active_mtu));
     const bool up = port.state == IBV_PORT_ACTIVE;
     if (device.link_up.exchange(up) == up) return;
     if (!up) {
-        site_.complain(fail(Cause::link_down, "the port of {} is down: bring its interface up, and check its cable",
-                            site_.card->name)
-                           .value());
+        backend_.warn(fail(Cause::link_down, "the port of {} is down: bring its interface up, and check its cable",
+                           backend_.card->name)
+                          .value());
     }
-    site_.on_core([&] { poller_.raise(abi::port_event(up), Card::port); });
+    backend_.on_core([&] { poller_.raise(abi::port_event(up), Card::port); });
 }
 
-void CardWatch::let_go() {
-    site_.device.link_up = false;
-    site_.on_core([this] { poller_.abandon_card(); });
-    site_.card->holdings.release_all();
-    site_.complain(fail(Cause::card_gone, "{} has gone: when it is back, use `pvroce vm remove` and `pvroce vm add`",
-                        site_.card->name)
-                       .value());
+void CardWatch::release_card() {
+    backend_.device.link_up = false;
+    backend_.on_core([this] { poller_.abandon_card(); });
+    backend_.card->resources.release_all();
+    backend_.warn(fail(Cause::card_gone, "{} has gone: when it is back, use `pvroce vm remove` and `pvroce vm add`",
+                       backend_.card->name)
+                      .value());
 }
 
 }  // namespace pvroce::offload

@@ -1,4 +1,5 @@
-// Passes on the card's async events and the state of its port, and notices when it goes. It runs on the attendant.
+// Passes on the card's async events and the state of its port, and notices when it goes. It runs on the slow-path
+// thread.
 #pragma once
 
 #include "emu/offload/poller.hpp"
@@ -7,18 +8,18 @@ namespace pvroce::offload {
 
 class CardWatch {
 public:
-    explicit CardWatch(Poller& poller) : poller_{poller}, site_{poller.site}, largest_mtu_{site_.device.mtu} {}
+    explicit CardWatch(Poller& poller) : poller_{poller}, backend_{poller.backend}, largest_mtu_{backend_.device.mtu} {}
 
     // Returns false once the card has gone.
-    bool look();
+    bool check();
 
 private:
-    void pass_on(ibv_async_event& event);
+    void forward(ibv_async_event& event);
     void follow_port(const ibv_port_attr& port);
-    void let_go();
+    void release_card();
 
     Poller& poller_;
-    Site& site_;
+    BackendContext& backend_;
     u32 largest_mtu_;
 };
 

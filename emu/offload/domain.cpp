@@ -6,18 +6,18 @@ namespace pvroce::offload {
 namespace {
 
 struct Registration final : rm::BackendData {
-    explicit Registration(Held<ibv_mr> made) : mr{std::move(made)} {}
+    explicit Registration(Tracked<ibv_mr> made) : mr{std::move(made)} {}
 
-    Held<ibv_mr> mr;
+    Tracked<ibv_mr> mr;
 };
 
-mem::MrCursor place_of(const rm::Region& region) { return {&region.layout, region.mpt.position}; }
+mem::MrCursor cursor_of(const rm::Region& region) { return {&region.layout, region.mpt.position}; }
 
 }  // namespace
 
-Result<Held<ibv_mr>> Domain::pin(Bytes bytes, u64 address, u32 access) const {
+Result<Tracked<ibv_mr>> Domain::pin(Bytes bytes, u64 address, u32 access) const {
     const auto create = [&] { return ibv_reg_mr_iova2(pd.get(), bytes.data(), bytes.size(), address, access); };
-    return site_.card->make("an MR", create, ibv_dereg_mr);
+    return backend_.card->make("an MR", create, ibv_dereg_mr);
 }
 
 Result<> Domain::add(rm::Region& region) {
@@ -31,9 +31,9 @@ Result<> Domain::add(rm::Region& region) {
         return {};
     }
     // The card keeps the pages themselves, so the view need not outlast the registration.
-    return mem::with_flat_view(place_of(region), mpt.length, [&](Bytes view) -> Result<> {
+    return mem::with_flat_view(cursor_of(region), mpt.length, [&](Bytes view) -> Result<> {
         PVROCE_LET(mr, pin(view, mpt.start, mpt.access & ~abi::access::bind_window));
-        PVROCE_TRY(site_.card->ask("an MR", [&] {
+        PVROCE_TRY(backend_.card->call("an MR", [&] {
             mpt.key = Key{mr->lkey};
             region.remote_key = Key{mr->rkey};
             return mpt.key != dma_key ? 0 : EAGAIN;
@@ -49,7 +49,7 @@ void Domain::withdraw(rm::Region& region) {
 }
 
 void Domain::release_if_unmapped(rm::Region& region) {
-    if (region.priv && !mem::is_mapped(place_of(region), region.mpt.length)) region.priv.reset();
+    if (region.priv && !mem::is_mapped(cursor_of(region), region.mpt.length)) region.priv.reset();
 }
 
 Result<> Domain::prepare_for_queues() {
@@ -76,7 +76,7 @@ Result<> Domain::cover(Dma wanted) {
             }
         }
     }
-    site_.on_core([&] { std::swap(dma_, wanted); });
+    backend_.on_core([&] { std::swap(dma_, wanted); });
     return outcome;
 }
 

@@ -1,7 +1,7 @@
 // A guest's PD on the card, and the MRs in it.
 #pragma once
 
-#include "emu/offload/site.hpp"
+#include "emu/offload/backend_context.hpp"
 #include "emu/queue/work_queue.hpp"
 #include "emu/rm/region.hpp"
 
@@ -12,7 +12,7 @@ inline constexpr Key dma_key{0xffff'ff00};
 
 class Domain final : public rm::BackendData {
 public:
-    Domain(Site& site, Held<ibv_pd> made) : pd{std::move(made)}, site_{site} {}
+    Domain(BackendContext& backend, Tracked<ibv_pd> made) : pd{std::move(made)}, backend_{backend} {}
 
     Result<> add(rm::Region& region);
     void withdraw(rm::Region& region);
@@ -29,12 +29,12 @@ public:
     QpError gather(const queue::SgeList& sges, Bytes to) const;
     QpError scatter(const queue::SgeList& sges, ConstBytes from) const;
 
-    const Held<ibv_pd> pd;
+    const Tracked<ibv_pd> pd;
 
 private:
     struct Part {
         std::shared_ptr<const mem::RamRegion> region;
-        Held<ibv_mr> mr;
+        Tracked<ibv_mr> mr;
         u32 access;
     };
     struct Dma {
@@ -43,12 +43,12 @@ private:
         std::vector<Part> parts;
     };
 
-    Result<Held<ibv_mr>> pin(Bytes bytes, u64 address, u32 access) const;
+    Result<Tracked<ibv_mr>> pin(Bytes bytes, u64 address, u32 access) const;
     Result<> cover(Dma wanted);
     template <class Copy>
     QpError copy(const queue::SgeList& sges, u64 size, u32 access, Copy move) const;
 
-    Site& site_;
+    BackendContext& backend_;
     u32 dma_mrs_ = 0;
     bool has_queues_ = false;
     // It changes only on the core.

@@ -69,7 +69,7 @@ QpError GsiQp::send(const queue::SendRequest& request) {
     if (mad) datagram.mad = *mad;
     const bool is_allowed = mad && is_honest(datagram);
     if (!is_allowed) client->report(number, {Cause::bad_mad});
-    if (!is_allowed || !sender_(datagram)) ++site.counters.mads_dropped;
+    if (!is_allowed || !sender_(datagram)) ++backend.counters.mads_dropped;
     return {};
 }
 

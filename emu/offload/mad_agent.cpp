@@ -9,7 +9,7 @@
 namespace pvroce::offload {
 namespace {
 
-struct HeaderTemplate {
+struct UmadBuffer {
     alignas(ib_user_mad) std::array<u8, sizeof(ib_user_mad) + wire::Mad::size> bytes{};
 
     ib_mad_addr_t& address() { return *umad_get_mad_addr(bytes.data()); }
@@ -50,17 +50,17 @@ MadAgent::~MadAgent() { umad_close_port(port_); }
 int MadAgent::fd() const { return umad_get_fd(port_); }
 
 Result<> MadAgent::send(const wire::Mad& mad, const ibv_ah_attr& path, Qpn qp) const {
-    HeaderTemplate header_template;
-    umad_set_addr(header_template.bytes.data(), 0, static_cast<int>(raw(qp)), path.sl, static_cast<int>(abi::gsi_qkey));
-    ib_mad_addr_t& address = header_template.address();
+    UmadBuffer buffer;
+    umad_set_addr(buffer.bytes.data(), 0, static_cast<int>(raw(qp)), path.sl, static_cast<int>(abi::gsi_qkey));
+    ib_mad_addr_t& address = buffer.address();
     address.grh_present = 1;
     address.gid_index = path.grh.sgid_index;
     address.hop_limit = path.grh.hop_limit;
     address.traffic_class = path.grh.traffic_class;
     address.flow_label = swap_bytes(path.grh.flow_label);
     store(address.gid, path.grh.dgid);
-    std::ranges::copy(mad.bytes(), header_template.mad());
-    for (int tries = 0; umad_send(port_, agent_, header_template.bytes.data(), wire::Mad::size, 0, 0) != 0; ++tries) {
+    std::ranges::copy(mad.bytes(), buffer.mad());
+    for (int tries = 0; umad_send(port_, agent_, buffer.bytes.data(), wire::Mad::size, 0, 0) != 0; ++tries) {
         // The kernel refuses a MAD while it is still sending another of the same transaction.
         if (errno != EINVAL || tries == 20) {
             return fail(Cause::no_route, "{} could not send a MAD to {}: {}", card_, load<Gid>(address.gid).text(),
@@ -72,17 +72,17 @@ Result<> MadAgent::send(const wire::Mad& mad, const ibv_ah_attr& path, Qpn qp) c
 }
 
 Result<std::optional<Datagram>> MadAgent::receive() const {
-    HeaderTemplate header_template;
+    UmadBuffer buffer;
     int length = wire::Mad::size;
-    if (umad_recv(port_, header_template.bytes.data(), &length, 0) < 0) {
+    if (umad_recv(port_, buffer.bytes.data(), &length, 0) < 0) {
         if (errno == EAGAIN || errno == EINTR) return std::nullopt;
         return system_failure("umad_recv");
     }
-    const ib_mad_addr_t& from = header_template.address();
-    const auto mad = wire::Mad::parse({header_template.mad(), static_cast<std::size_t>(length)});
+    const ib_mad_addr_t& from = buffer.address();
+    const auto mad = wire::Mad::parse({buffer.mad(), static_cast<std::size_t>(length)});
     // The index is that of the GID to which the MAD was sent.
     const auto local = gid_at(card_, from.gid_index);
-    if (!mad || !local || from.grh_present == 0 || umad_status(header_template.bytes.data()) != 0) return std::nullopt;
+    if (!mad || !local || from.grh_present == 0 || umad_status(buffer.bytes.data()) != 0) return std::nullopt;
     const abi::AddressAttributes peer{.dgid = load<Gid>(from.gid),
                                       .flow_label = swap_bytes(from.flow_label),
                                       .hop_limit = from.hop_limit,

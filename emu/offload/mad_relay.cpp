@@ -56,9 +56,9 @@ void MadRelay::note_sent(const Datagram& datagram, const Member& sender) {
     const Conversation conversation{datagram.local, datagram.mad.get(wire::cm::local_id)};
     if (conversation.second == 0) return;
     const std::lock_guard lock{mutex_};
-    if (speakers_.insert_or_assign(conversation, sender.serial).second) oldest_first_.push_back(conversation);
+    if (senders_.insert_or_assign(conversation, sender.serial).second) oldest_first_.push_back(conversation);
     if (oldest_first_.size() <= most_remembered) return;
-    speakers_.erase(oldest_first_.front());
+    senders_.erase(oldest_first_.front());
     oldest_first_.pop_front();
 }
 
@@ -70,8 +70,8 @@ bool MadRelay::route(const Datagram& datagram) {
     const Member& member = *found->second;
     if (const CmMessage type = datagram.mad.message(); type != CmMessage::req && type != CmMessage::sidr_req) {
         const u32 id = datagram.mad.get(type == CmMessage::sidr_rep ? wire::cm::local_id : wire::cm::remote_id);
-        const auto speaker = speakers_.find({datagram.local, id});
-        if (speaker != speakers_.end() && speaker->second != member.serial) return false;
+        const auto sender = senders_.find({datagram.local, id});
+        if (sender != senders_.end() && sender->second != member.serial) return false;
     }
     member.deliver(datagram);
     return true;

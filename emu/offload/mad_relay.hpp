@@ -47,7 +47,7 @@ private:
     std::atomic<u64> unrouted_{0};
     std::mutex mutex_;
     std::multimap<Gid, const Member*> members_;
-    std::map<Conversation, u64> speakers_;
+    std::map<Conversation, u64> senders_;
     std::deque<Conversation> oldest_first_;
     Fd stop_;
     std::thread thread_;

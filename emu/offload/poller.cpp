@@ -12,9 +12,9 @@ constexpr Duration longest_polling = std::chrono::milliseconds{1};
 
 }  // namespace
 
-Poller::Poller(Site& shared, Fd epoll) : rm::Poller{shared.core}, site{shared}, epoll_{std::move(epoll)} {
+Poller::Poller(BackendContext& shared, Fd epoll) : rm::Poller{shared.core}, backend{shared}, epoll_{std::move(epoll)} {
     epoll_event event{EPOLLIN, {}};
-    epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, site.card->channel->fd, &event);
+    epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, backend.card->channel->fd, &event);
 }
 
 bool Poller::poll(Time now) {
@@ -42,16 +42,16 @@ bool Poller::rest() {
     return !worked && runnable_.empty();
 }
 
-bool Poller::poll_cqs(Duration patience) {
+bool Poller::poll_cqs(Duration quiet_after) {
     bool any = false;
     for (const CardCq* const last = busy_.last(); !busy_.empty();) {
         CardCq& cq = busy_.pop();
-        const bool is_quiet = now_ - cq.last_entry >= patience;
+        const bool is_quiet = now_ - cq.last_entry >= quiet_after;
         // Arming comes before the last look, so that no entry falls between the two.
         if (is_quiet && !cq.armed) cq.armed = ibv_req_notify_cq(cq.cq.get(), 0) == 0;
         if (take_entries(cq) != 0) {
             any = true;
-            expect(cq);
+            mark_busy(cq);
         } else if (!is_quiet) {
             busy_.push(cq);
         }
@@ -63,10 +63,10 @@ bool Poller::poll_cqs(Duration patience) {
 void Poller::notice() {
     ibv_cq* signalled = nullptr;
     void* context = nullptr;
-    while (!site.lost && ibv_get_cq_event(site.card->channel.get(), &signalled, &context) == 0) {
+    while (!backend.lost && ibv_get_cq_event(backend.card->channel.get(), &signalled, &context) == 0) {
         auto& cq = *static_cast<CardCq*>(context);
         cq.armed = false;
-        expect(cq);
+        mark_busy(cq);
         // A thread that is destroying the CQ waits for this.
         ibv_ack_cq_events(signalled, 1);
     }
@@ -84,12 +84,12 @@ u32 Poller::take_entries(CardCq& cq) const {
 
 void Poller::drain(CardCq& cq) {
     const u32 most = cq.guest.ring.depth() + Card::spare_entries;
-    for (u32 taken = 0; taken <= most && !site.lost && take_entries(cq) != 0;) taken += entries_per_poll;
+    for (u32 taken = 0; taken <= most && !backend.lost && take_entries(cq) != 0;) taken += entries_per_poll;
     completions.publish();
 }
 
-void Poller::expect(CardCq& cq) {
-    if (cq.closing || site.lost) return;
+void Poller::mark_busy(CardCq& cq) {
+    if (cq.closing || backend.lost) return;
     cq.last_entry = now_;
     busy_.push(cq);
 }
@@ -114,7 +114,7 @@ void Poller::raise(abi::Event event, u32 handle) const {
 }
 
 void Poller::abandon_card() {
-    site.lost = true;
+    backend.lost = true;
     while (!busy_.empty()) busy_.pop();
     raise(abi::Event::device_fatal, 0);
     for (const auto& [number, qp] : qps_) {

@@ -10,7 +10,7 @@ namespace pvroce::offload {
 
 class Poller final : public rm::Poller {
 public:
-    Poller(Site& shared, Fd epoll);
+    Poller(BackendContext& shared, Fd epoll);
 
     void serve(rm::Context* client) override { client_ = client; }
     bool poll(Time now) override;
@@ -24,7 +24,7 @@ public:
     void schedule(QueuePair& qp) { runnable_.push(qp); }
 
     // The CQ is polled on every turn until it has been quiet for a while. Then it is armed instead.
-    void expect(CardCq& cq);
+    void mark_busy(CardCq& cq);
     void forget(CardCq& cq);
     // Passes on all that the CQ holds now.
     void drain(CardCq& cq);
@@ -38,12 +38,12 @@ public:
 
     [[nodiscard]] Time now() const { return now_; }
 
-    Site& site;
+    BackendContext& backend;
     queue::CompletionWriter completions;
 
 private:
     u32 take_entries(CardCq& cq) const;
-    bool poll_cqs(Duration patience);
+    bool poll_cqs(Duration quiet_after);
 
     // It holds the card's completion channel, and outlives it.
     Fd epoll_;

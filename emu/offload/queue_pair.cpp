@@ -5,7 +5,7 @@ namespace pvroce::offload {
 using abi::QpState;
 
 QueuePair::QueuePair(Poller& owner, rm::QpSetup setup, Qpn qpn)
-    : Qp{std::move(setup), qpn}, poller{owner}, site{owner.site} {}
+    : Qp{std::move(setup), qpn}, poller{owner}, backend{owner.backend} {}
 
 void QueuePair::wake() { poller.schedule(*this); }
 
@@ -42,7 +42,7 @@ void QueuePair::look_for_posts() {
 
 QpError QueuePair::read_send(u32 index, queue::SendRequest& request) const {
     if (const QpError error = sq.read(index, request)) return error;
-    if (const QpError error = request.check(type, site.device.mtu)) return error;
+    if (const QpError error = request.check(type, backend.device.mtu)) return error;
     // The guest has no key that these could change, and the card might let them change someone else's.
     if (abi::is_local(request.wqe.opcode)) return {Cause::bad_binding, {request.wqe.ex.invalidate_rkey}};
     return {};
@@ -51,7 +51,7 @@ QpError QueuePair::read_send(u32 index, queue::SendRequest& request) const {
 QpError QueuePair::address_of(const queue::SendRequest& request, Gid& source, abi::AddressAttributes& address) const {
     const abi::AddressVector& vector = request.wqe.wr.ud.av;
     address = abi::attributes_of(vector);
-    const rm::GidEntry* const entry = site.device.gids.at(vector.gid_index);
+    const rm::GidEntry* const entry = backend.device.gids.at(vector.gid_index);
     if (entry == nullptr || entry->gid.is_ipv4() != address.dgid.is_ipv4()) return {Cause::bad_gid, {vector.gid_index}};
     source = entry->gid;
     return {};
@@ -110,7 +110,7 @@ void QueuePair::complete(rm::Cq& cq, abi::Cqe entry) {
         if (!had_failed) client->report(number, error);
         return enter_error(abi::Event::qp_fatal);
     }
-    diag::Traffic& traffic = site.device.counters.on_core(site.core);
+    diag::Traffic& traffic = backend.device.counters.on_core(backend.core);
     traffic.completions += 1;
     if (entry.status == PVRDMA_WC_SUCCESS) return;
     traffic.error_completions += 1;

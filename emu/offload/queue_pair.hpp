@@ -43,7 +43,7 @@ protected:
     void complete(rm::Cq& cq, abi::Cqe entry);
 
     Poller& poller;
-    Site& site;
+    BackendContext& backend;
 
 private:
     bool flush_oldest(queue::WorkQueue& queue);

@@ -3,7 +3,7 @@
 namespace pvroce::offload {
 
 Result<> CardCq::add_to(rm::Cq& guest_cq, Poller& poller) {
-    Card& card = *poller.site.card;
+    Card& card = *poller.backend.card;
     auto made = std::make_unique<CardCq>(guest_cq, poller);
     const auto create = [&] {
         return ibv_create_cq(card.context.get(), static_cast<int>(guest_cq.ring.depth() + Card::spare_entries),
@@ -12,13 +12,13 @@ Result<> CardCq::add_to(rm::Cq& guest_cq, Poller& poller) {
     };
     PVROCE_LET(cq, card.make("a CQ", create, ibv_destroy_cq));
     made->cq = std::move(cq);
-    poller.site.on_core([&] { poller.expect(*made); });
+    poller.backend.on_core([&] { poller.mark_busy(*made); });
     guest_cq.priv = std::move(made);
     return {};
 }
 
 CardCq::~CardCq() {
-    poller.site.on_core([this] { poller.forget(*this); });
+    poller.backend.on_core([this] { poller.forget(*this); });
 }
 
 Result<> CardSrq::add_to(rm::Srq& guest_srq, Poller& poller) {
@@ -26,7 +26,7 @@ Result<> CardSrq::add_to(rm::Srq& guest_srq, Poller& poller) {
     PVROCE_TRY(domain.prepare_for_queues());
     auto made = std::make_unique<CardSrq>(guest_srq, poller);
     ibv_srq_init_attr shape{made.get(), {guest_srq.queue.depth(), std::max(guest_srq.queue.max_sges, 1U), 0}};
-    PVROCE_LET(srq, poller.site.card->make(
+    PVROCE_LET(srq, poller.backend.card->make(
                         "an SRQ", [&] { return ibv_create_srq(domain.pd.get(), &shape); }, ibv_destroy_srq));
     made->srq = std::move(srq);
     guest_srq.priv = std::move(made);
@@ -35,24 +35,24 @@ Result<> CardSrq::add_to(rm::Srq& guest_srq, Poller& poller) {
 
 Result<> CardSrq::arm(u32 limit) {
     ibv_srq_attr attributes{0, 0, limit};
-    return poller_.site.card->ask("an SRQ's limit",
-                                  [&] { return ibv_modify_srq(srq.get(), &attributes, IBV_SRQ_LIMIT); });
+    return poller_.backend.card->call("an SRQ's limit",
+                                      [&] { return ibv_modify_srq(srq.get(), &attributes, IBV_SRQ_LIMIT); });
 }
 
 void CardSrq::post() {
     queue::WorkQueue& queue = guest.queue;
-    Site& site = poller_.site;
+    BackendContext& backend = poller_.backend;
     if (const QpError error = queue.refresh_tail(); error && !std::exchange(failed_, true)) {
-        site.device.counters.count(error.cause);
+        backend.device.counters.count(error.cause);
         poller_.raise(abi::Event::srq_error, guest.handle);
     }
-    for (int code = 0; queue.head != queue.tail && code == 0 && !site.lost;) {
+    for (int code = 0; queue.head != queue.tail && code == 0 && !backend.lost;) {
         ReceiveBatch batch{queue, queue.head, domain_of(*guest.pd)};
         ibv_recv_wr* refused = nullptr;
         code = ibv_post_srq_recv(srq.get(), batch.requests().data(), &refused);
         const u32 count = batch.taken(code, refused);
         for (u32 i = 0; i < count; ++i) poller_.completions.retire(queue);
-        site.counters.posted_receives += count;
+        backend.counters.posted_receives += count;
     }
 }
 

@@ -25,7 +25,7 @@ struct CardCq final : rm::BackendData {
     u32 extra_entries = 0;
     bool armed = false;
     bool closing = false;
-    Held<ibv_cq> cq;
+    Tracked<ibv_cq> cq;
 };
 
 class CardSrq final : public rm::BackendData {
@@ -44,7 +44,7 @@ private:
     bool failed_ = false;
 
 public:
-    Held<ibv_srq> srq;
+    Tracked<ibv_srq> srq;
 };
 
 // Receives on their way from a ring to the card.

@@ -86,7 +86,7 @@ Result<abi::HandleReply> Verbs::run(const abi::CreatePd& /*command*/) {
     return abi::HandleReply{handle};
 }
 
-Result<std::unique_ptr<rm::Cq>> Verbs::lay_cq(const abi::CreateCq& command) const {
+Result<std::unique_ptr<rm::Cq>> Verbs::build_cq(const abi::CreateCq& command) const {
     PVROCE_TRY(check_depth("cqe", command.depth, limits::cq_depth));
     PVROCE_LET(memory, conventions_.find_memory(command.directory, command.pages));
     PVROCE_LET(ring, init_ring(memory, conventions_.layout.recv, 1, command.pages, command.depth, sizeof(abi::Cqe)));
@@ -97,15 +97,15 @@ Result<std::unique_ptr<rm::Cq>> Verbs::lay_cq(const abi::CreateCq& command) cons
 }
 
 Result<abi::CreateCq::Reply> Verbs::run(const abi::CreateCq& command, u32 channel) {
-    PVROCE_LET(cq, lay_cq(command));
+    PVROCE_LET(cq, build_cq(command));
     cq->channel = channel;
-    if (conventions_.mapped_doorbells && command.context != 0) cq->unread = rm::Cq::Unread{};
+    if (conventions_.mapped_doorbells && command.context != 0) cq->moderation = rm::Cq::Moderation{};
     PVROCE_LET(handle, client_.add_cq(std::move(cq), conventions_.arm_word));
     return abi::CreateCq::Reply{handle, command.depth};
 }
 
 Result<> Verbs::resize(u32 handle, const abi::CreateCq& replacement, u32 entries) {
-    PVROCE_LET(cq, lay_cq(replacement));
+    PVROCE_LET(cq, build_cq(replacement));
     cq->arm = &conventions_.arm_word(handle, cq->memory.header());
     return client_.resize_cq(handle, *cq, std::min(entries, replacement.depth));
 }
@@ -140,7 +140,7 @@ Result<abi::CreateQp::Reply> Verbs::run(const abi::CreateQp& command) {
     return abi::CreateQp::Reply{qp->number, qp->handle, capacity};
 }
 
-Result<std::unique_ptr<rm::Srq>> Verbs::lay_srq(const abi::CreateSrq& command) const {
+Result<std::unique_ptr<rm::Srq>> Verbs::build_srq(const abi::CreateSrq& command) const {
     const abi::SrqAttributes& attributes = command.attributes;
     if (command.type != 0) return fail(Cause::unsupported, "only basic SRQs are supported");
     PVROCE_TRY(check_depth("max_wr", attributes.max_wr, limits::queue_depth));
@@ -155,12 +155,12 @@ Result<std::unique_ptr<rm::Srq>> Verbs::lay_srq(const abi::CreateSrq& command) c
 }
 
 Result<> Verbs::resize(u32 handle, const abi::CreateSrq& replacement) {
-    PVROCE_LET(srq, lay_srq(replacement));
+    PVROCE_LET(srq, build_srq(replacement));
     return client_.resize_srq(handle, *srq);
 }
 
 Result<abi::HandleReply> Verbs::run(const abi::CreateSrq& command) {
-    PVROCE_LET(srq, lay_srq(command));
+    PVROCE_LET(srq, build_srq(command));
     PVROCE_LET(handle, client_.add_srq(command.pd, std::move(srq)));
     return abi::HandleReply{handle};
 }

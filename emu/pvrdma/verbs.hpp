@@ -77,8 +77,8 @@ public:
     Result<> resize(u32 handle, const abi::CreateSrq& replacement);
 
 private:
-    [[nodiscard]] Result<std::unique_ptr<rm::Srq>> lay_srq(const abi::CreateSrq& command) const;
-    [[nodiscard]] Result<std::unique_ptr<rm::Cq>> lay_cq(const abi::CreateCq& command) const;
+    [[nodiscard]] Result<std::unique_ptr<rm::Srq>> build_srq(const abi::CreateSrq& command) const;
+    [[nodiscard]] Result<std::unique_ptr<rm::Cq>> build_cq(const abi::CreateCq& command) const;
 
     rm::Context& client_;
     QueueConventions conventions_;

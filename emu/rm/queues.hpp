@@ -42,16 +42,16 @@ struct SharedQueue {
 
 struct Cq : SharedQueue, queue::Cq {
     // What a RingScan keeps for a CQ whose doorbell is mapped.
-    struct Unread {
+    struct Moderation {
         // When to look whether the entries before `awaited` have been read.
         Time due = never;
-        Duration patience{0};
+        Duration interval{0};
         u32 awaited = 0;
         // The entries before this have been read, or notified.
-        u32 announced = 0;
-        u32 head_when_announced = 0;
+        u32 notified = 0;
+        u32 head_when_notified = 0;
     };
-    std::optional<Unread> unread;
+    std::optional<Moderation> moderation;
     std::unique_ptr<BackendData> priv;
 };
 

@@ -5,8 +5,8 @@ namespace {
 
 // So that a guest with very many QPs does not lengthen the turns of the others.
 constexpr std::size_t qps_per_step = 128;
-constexpr Duration least_patience = std::chrono::microseconds{8};
-constexpr Duration most_patience = std::chrono::milliseconds{1};
+constexpr Duration shortest_interval = std::chrono::microseconds{8};
+constexpr Duration longest_interval = std::chrono::milliseconds{1};
 
 bool has_posts(const Qp& qp) {
     // An impossible index is news once, for the QP to fail.
@@ -19,25 +19,25 @@ bool has_posts(const Qp& qp) {
 // An arm is overwritten by the next empty poll, so the device cannot know who sleeps. It notifies whenever entries
 // have lain unread for a while. That while grows for a program that polls, and shrinks for one that does not.
 void notify_if_unread(Cq& cq, Time now) {
-    if (!cq.unread || cq.ring.head == cq.ring.tail) return;
-    Cq::Unread& unread = *cq.unread;
-    if (unread.due == never) {
-        unread.due = now + std::max(unread.patience, least_patience);
-        unread.awaited = cq.ring.tail;
+    if (!cq.moderation || cq.ring.head == cq.ring.tail) return;
+    Cq::Moderation& moderation = *cq.moderation;
+    if (moderation.due == never) {
+        moderation.due = now + std::max(moderation.interval, shortest_interval);
+        moderation.awaited = cq.ring.tail;
     }
-    if (now < unread.due) return;
-    unread.due = never;
+    if (now < moderation.due) return;
+    moderation.due = never;
     (void)cq.ring.refresh_head();
     const auto is_past = [](u32 count, u32 other) { return static_cast<std::int32_t>(count - other) > 0; };
-    const bool is_new = is_past(unread.awaited, unread.announced);
-    if (!is_past(unread.awaited, cq.ring.head)) {
-        if (is_new) unread.announced = unread.awaited;
-        unread.patience = std::clamp(2 * unread.patience, least_patience, most_patience);
-    } else if (is_new || cq.ring.head != unread.head_when_announced) {
+    const bool is_new = is_past(moderation.awaited, moderation.notified);
+    if (!is_past(moderation.awaited, cq.ring.head)) {
+        if (is_new) moderation.notified = moderation.awaited;
+        moderation.interval = std::clamp(2 * moderation.interval, shortest_interval, longest_interval);
+    } else if (is_new || cq.ring.head != moderation.head_when_notified) {
         // A program that has read only some of the entries may have gone back to sleep.
-        unread.announced = cq.ring.tail;
-        unread.head_when_announced = cq.ring.head;
-        unread.patience /= 4;
+        moderation.notified = cq.ring.tail;
+        moderation.head_when_notified = cq.ring.head;
+        moderation.interval /= 4;
         cq.events->notify_cq(cq.handle, cq.channel);
     }
 }

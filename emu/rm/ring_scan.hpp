@@ -8,7 +8,7 @@ namespace pvroce::rm {
 // One client's QPs on one core. Only that core touches it.
 class RingScan {
 public:
-    static bool covers(const Qp& qp) { return qp.send_cq->unread || qp.recv_cq->unread; }
+    static bool covers(const Qp& qp) { return qp.send_cq->moderation || qp.recv_cq->moderation; }
     // Both pass over a QP that it does not cover.
     void add(Qp& qp);
     void remove(Qp& qp);

@@ -130,7 +130,7 @@ TEST_F(Cores, IdleClientsAreNotPolledAndTheirNextPostIsStillSeen) {
     for (int round = 0; round < 2; ++round) {
         cores.pass(10ms);
         cores.pass(10ms);
-        EXPECT_EQ(cores.core(0).clients().polled(), pmd::ClientSet::always_polled);
+        EXPECT_EQ(cores.core(0).contexts().polled(), pmd::ContextSet::always_polled);
         post(near, far, one, PVRDMA_WR_RDMA_WRITE, 8);
         cores.pass(10us);
         EXPECT_EQ(statuses(cq), successes(1));

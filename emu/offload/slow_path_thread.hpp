@@ -11,30 +11,30 @@
 
 namespace pvroce::offload {
 
-class Attendant {
+class SlowPathThread {
 public:
-    using Errand = std::function<void()>;
+    using Task = std::function<void()>;
 
-    explicit Attendant(Fd wakeup) : wakeup_{std::move(wakeup)} {}
-    Attendant(const Attendant&) = delete;
-    Attendant& operator=(const Attendant&) = delete;
-    ~Attendant() { stop(); }
+    explicit SlowPathThread(Fd wakeup) : wakeup_{std::move(wakeup)} {}
+    SlowPathThread(const SlowPathThread&) = delete;
+    SlowPathThread& operator=(const SlowPathThread&) = delete;
+    ~SlowPathThread() { stop(); }
 
     // Calls `watch` when `fd` is readable, and twice a second, until it returns false.
     void start(int fd, std::function<bool()> watch);
-    // Errands that are waiting are dropped.
+    // Tasks that are waiting are dropped.
     void stop();
     // Any thread may call these.
-    void post(Errand errand);
+    void post(Task task);
     [[nodiscard]] std::size_t backlog();
 
 private:
     void run(int fd, const std::function<bool()>& watch);
-    Errand take();
+    Task take();
 
     Fd wakeup_;
     std::mutex mutex_;
-    std::deque<Errand> errands_;
+    std::deque<Task> tasks_;
     std::atomic<bool> stopping_{false};
     std::thread thread_;
 };

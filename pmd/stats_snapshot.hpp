@@ -7,7 +7,7 @@
 
 namespace pvroce::pmd {
 
-struct Census {
+struct StatsSnapshot {
     struct Client {
         const rm::Device* device = nullptr;
         u64 qps = 0;

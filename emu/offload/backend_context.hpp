@@ -3,19 +3,19 @@
 
 #include "emu/base/log.hpp"
 #include "emu/base/rate_limit.hpp"
-#include "emu/offload/attendant.hpp"
 #include "emu/offload/card.hpp"
 #include "emu/offload/counters.hpp"
+#include "emu/offload/slow_path_thread.hpp"
 #include "emu/rm/cores.hpp"
 #include "emu/rm/device.hpp"
 
 namespace pvroce::offload {
 
-struct Site {
+struct BackendContext {
     void on_core(const std::function<void()>& work) const { cores.run_on(core, work); }
 
     // For failures that no command reports. Not for poll cores.
-    void complain(const Error& error) {
+    void warn(const Error& error) {
         device.counters.count(error.cause);
         const std::lock_guard lock{log_mutex};
         if (log_limit.allow()) log::warning("{}: {}", device.name, error.message);
@@ -25,7 +25,7 @@ struct Site {
     rm::Cores& cores;
     const u32 core;
     const std::unique_ptr<Card> card;
-    Attendant attendant;
+    SlowPathThread slow_path;
     Counters counters;
     // Goes up when the card's GID table changes, which makes address handles stale.
     std::atomic<u32> gid_epoch{0};

@@ -11,15 +11,15 @@
 
 namespace pvroce::offload {
 
-// Once all is released the pointer dangles, so it is for use in Holdings::use(), or on a core that knows better.
+// Once all is released the pointer dangles, so it is for use in ResourceTracker::use(), or on a core that knows better.
 template <class T>
-using Held = std::shared_ptr<T>;
+using Tracked = std::shared_ptr<T>;
 
-class Holdings {
+class ResourceTracker {
 public:
     // Gives null, with errno set, if `create` does.
     template <class T, class Create>
-    Held<T> make(Create create, int (*destroy)(T*)) {
+    Tracked<T> make(Create create, int (*destroy)(T*)) {
         const std::shared_lock in_use{use_mutex_};
         errno = ENODEV;
         T* const object = released_ ? nullptr : create();

@@ -1,4 +1,4 @@
-#include "pmd/client_set.hpp"
+#include "pmd/context_set.hpp"
 
 #include <mutex>
 
@@ -9,29 +9,29 @@ constexpr std::chrono::milliseconds parks_after{1};
 
 }  // namespace
 
-void ClientSet::add(rm::Context& client) { polled_.push_back(&(all_[client.serial()] = {&client})); }
+void ContextSet::add(rm::Context& context) { polled_.push_back(&(all_[context.serial()] = {&context})); }
 
-void ClientSet::remove(const rm::Context& client) {
-    std::erase_if(polled_, [&client](const Entry* entry) { return entry->client == &client; });
-    all_.erase(client.serial());
+void ContextSet::remove(const rm::Context& context) {
+    std::erase_if(polled_, [&context](const Entry* entry) { return entry->context == &context; });
+    all_.erase(context.serial());
 }
 
-void ClientSet::resume(u32 serial, Time now) {
+void ContextSet::resume(u32 serial, Time now) {
     const auto found = all_.find(serial);
     if (found == all_.end() || std::exchange(found->second.is_polled, true)) return;
     Entry& entry = found->second;
     entry.last_rung = now;
-    entry.client->doorbells(core_).set_asleep(false);
+    entry.context->doorbells(core_).set_asleep(false);
     polled_.push_back(&entry);
 }
 
-void ClientSet::announce(u32 serial) {
+void ContextSet::announce(u32 serial) {
     const std::lock_guard lock{announced_lock_};
     announced_.insert(serial);
     has_announced_ = true;
 }
 
-void ClientSet::take_announcements(Time now) {
+void ContextSet::take_announcements(Time now) {
     // The flag stays set, so a holder that has lost its CPU delays nothing else.
     const std::unique_lock lock{announced_lock_, std::try_to_lock};
     if (!lock) return;
@@ -40,19 +40,19 @@ void ClientSet::take_announcements(Time now) {
     has_announced_ = false;
 }
 
-bool ClientSet::answer_doorbells(Time now) {
+bool ContextSet::answer_doorbells(Time now) {
     if (has_announced_.load(std::memory_order_relaxed)) take_announcements(now);
     bool any = false;
     scans_ = is_mid_scan_ = false;
     for (std::size_t index = 0; index < polled_.size();) {
         Entry& entry = *polled_[index];
-        rm::RingScan& scan = entry.client->scan(core_);
+        rm::RingScan& scan = entry.context->scan(core_);
         if (!scan.empty()) {
             scans_ = true;
             is_mid_scan_ |= scan.step(now);
         }
-        if (entry.client->doorbells(core_).rung()) {
-            entry.client->answer_doorbells(core_);
+        if (entry.context->doorbells(core_).rung()) {
+            entry.context->answer_doorbells(core_);
             entry.last_rung = now;
             any = true;
         } else if (polled_.size() > always_polled && scan.empty() && now - entry.last_rung >= parks_after &&
@@ -66,9 +66,9 @@ bool ClientSet::answer_doorbells(Time now) {
     return any;
 }
 
-// A client rings and then looks at the flag; we set the flag and then look at the doorbells.
-bool ClientSet::park(Entry& entry) const {
-    abi::Doorbells& doorbells = entry.client->doorbells(core_);
+// A context rings and then looks at the flag; we set the flag and then look at the doorbells.
+bool ContextSet::park(Entry& entry) const {
+    abi::Doorbells& doorbells = entry.context->doorbells(core_);
     doorbells.set_asleep(true);
     std::atomic_thread_fence(std::memory_order_seq_cst);
     entry.is_polled = doorbells.rung();
@@ -76,25 +76,25 @@ bool ClientSet::park(Entry& entry) const {
     return !entry.is_polled;
 }
 
-bool ClientSet::has_rung() const {
+bool ContextSet::has_rung() const {
     return has_announced_ ||
-           std::ranges::any_of(polled_, [this](const Entry* entry) { return entry->client->doorbells(core_).rung(); });
+           std::ranges::any_of(polled_, [this](const Entry* entry) { return entry->context->doorbells(core_).rung(); });
 }
 
-void ClientSet::show_asleep(bool asleep) const {
-    for (const Entry* const entry : polled_) entry->client->doorbells(core_).set_asleep(asleep);
+void ContextSet::set_asleep(bool asleep) const {
+    for (const Entry* const entry : polled_) entry->context->doorbells(core_).set_asleep(asleep);
 }
 
-bool ClientSet::add_to(std::vector<Census::Qp>& qps, Cursor& cursor) const {
+bool ContextSet::add_to(std::vector<StatsSnapshot::Qp>& qps, Cursor& cursor) const {
     u32 steps = 0;
     for (auto next = all_.lower_bound(cursor.serial); next != all_.end(); ++next) {
         if (next->first != cursor.serial) cursor = {next->first, 0};
-        const rm::Context& client = *next->second.client;
-        for (; cursor.handle < client.qps.end_of_used(); ++cursor.handle) {
-            if (steps++ == census_step) return true;
-            const rm::Qp* const qp = client.qps.find(cursor.handle);
+        const rm::Context& context = *next->second.context;
+        for (; cursor.handle < context.qps.end_of_used(); ++cursor.handle) {
+            if (steps++ == snapshot_step) return true;
+            const rm::Qp* const qp = context.qps.find(cursor.handle);
             if (qp == nullptr || qp->core != core_) continue;
-            qps.push_back({client.id(), qp->number, qp->type, qp->state(), core_, qp->attributes.address.dgid,
+            qps.push_back({context.id(), qp->number, qp->type, qp->state(), core_, qp->attributes.address.dgid,
                            qp->attributes.dest_qpn, qp->totals});
         }
     }
