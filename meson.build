@@ -13,6 +13,11 @@ add_project_arguments(
   language: 'cpp',
 )
 
+# This is what --buildtype=debug sets. The option 'buildtype' itself reads 'debug' whenever nobody has given it.
+if get_option('asserts') or (get_option('debug') and get_option('optimization') == '0')
+  add_project_arguments('-DPVROCE_ASSERTS', language: 'cpp')
+endif
+
 root = include_directories('.')
 threads = dependency('threads')
 fmt = dependency('fmt', include_type: 'system')
