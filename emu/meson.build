@@ -35,7 +35,7 @@ device_library = static_library(
 offload_library = static_library(
   'offload',
   offload_sources,
-  dependencies: [base, fmt, ibverbs, ibumad, netlink],
+  dependencies: [base, boost, fmt, ibverbs, ibumad, netlink],
 )
 
 vfio_library = static_library(

@@ -21,10 +21,11 @@ bool Poller::poll(Time now) {
     now_ = now;
     flushes_left_ = flushes_per_turn;
     bool worked = poll_cqs(longest_polling) || !runnable_.empty();
-    for (const QueuePair* const last = runnable_.last(); !runnable_.empty() && flushes_left_ != 0;) {
-        QueuePair& qp = runnable_.pop();
+    // A QP that is scheduled again meanwhile waits for the next turn.
+    for (std::size_t left = runnable_.size(); left != 0 && flushes_left_ != 0; --left) {
+        QueuePair& qp = runnable_.front();
+        runnable_.pop_front();
         qp.serve();
-        if (&qp == last) break;
     }
     completions.publish();
     return worked;
@@ -44,8 +45,9 @@ bool Poller::rest() {
 
 bool Poller::poll_cqs(Duration quiet_after) {
     bool any = false;
-    for (const CardCq* const last = busy_.last(); !busy_.empty();) {
-        CardCq& cq = busy_.pop();
+    for (std::size_t left = busy_.size(); left != 0; --left) {
+        CardCq& cq = busy_.front();
+        busy_.pop_front();
         const bool is_quiet = now_ - cq.last_entry >= quiet_after;
         // Arming comes before the last look, so that no entry falls between the two.
         if (is_quiet && !cq.armed) cq.armed = ibv_req_notify_cq(cq.cq.get(), 0) == 0;
@@ -53,9 +55,8 @@ bool Poller::poll_cqs(Duration quiet_after) {
             any = true;
             mark_busy(cq);
         } else if (!is_quiet) {
-            busy_.push(cq);
+            busy_.push_back(cq);
         }
-        if (&cq == last) break;
     }
     return any;
 }
@@ -91,17 +92,21 @@ void Poller::drain(CardCq& cq) {
 void Poller::mark_busy(CardCq& cq) {
     if (cq.closing || backend.lost) return;
     cq.last_entry = now_;
-    busy_.push(cq);
+    if (!cq.busy_hook.is_linked()) busy_.push_back(cq);
 }
 
 void Poller::forget(CardCq& cq) {
     cq.closing = true;
-    busy_.remove(cq);
+    if (cq.busy_hook.is_linked()) busy_.erase(busy_.iterator_to(cq));
 }
 
 void Poller::forget(QueuePair& qp) {
     qps_.erase(qp.number);
-    runnable_.remove(qp);
+    if (qp.runnable_hook.is_linked()) runnable_.erase(runnable_.iterator_to(qp));
+}
+
+void Poller::schedule(QueuePair& qp) {
+    if (!qp.runnable_hook.is_linked()) runnable_.push_back(qp);
 }
 
 QueuePair* Poller::find(Qpn qpn) const {
@@ -115,7 +120,7 @@ void Poller::raise(abi::Event event, u32 handle) const {
 
 void Poller::abandon_card() {
     backend.lost = true;
-    while (!busy_.empty()) busy_.pop();
+    busy_.clear();
     raise(abi::Event::device_fatal, 0);
     for (const auto& [number, qp] : qps_) {
         qp->enter_error(std::nullopt);

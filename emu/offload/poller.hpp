@@ -21,7 +21,7 @@ public:
     void add(QueuePair& qp) { qps_[qp.number] = &qp; }
     void forget(QueuePair& qp);
     [[nodiscard]] QueuePair* find(Qpn qpn) const;
-    void schedule(QueuePair& qp) { runnable_.push(qp); }
+    void schedule(QueuePair& qp);
 
     // The CQ is polled on every turn until it has been quiet for a while. Then it is armed instead.
     void mark_busy(CardCq& cq);
@@ -42,6 +42,10 @@ public:
     queue::CompletionWriter completions;
 
 private:
+    using Hook = boost::intrusive::list_member_hook<>;
+    template <class T, Hook T::* Member>
+    using List = boost::intrusive::list<T, boost::intrusive::member_hook<T, Hook, Member>>;
+
     u32 take_entries(CardCq& cq) const;
     bool poll_cqs(Duration quiet_after);
 
@@ -51,8 +55,8 @@ private:
     Time now_;
     u32 flushes_left_ = 0;
     std::unordered_map<Qpn, QueuePair*> qps_;
-    IntrusiveQueue<QueuePair, &QueuePair::link> runnable_;
-    IntrusiveQueue<CardCq, &CardCq::link> busy_;
+    List<QueuePair, &QueuePair::runnable_hook> runnable_;
+    List<CardCq, &CardCq::busy_hook> busy_;
 };
 
 }  // namespace pvroce::offload

@@ -20,7 +20,8 @@ public:
     virtual void finish(const ibv_wc& /*entry*/) {}
     virtual void enter_error(std::optional<abi::Event> event);
 
-    QueueLink<QueuePair> link;
+    // For the poller's list of QPs that have work.
+    boost::intrusive::list_member_hook<> runnable_hook;
 
 protected:
     // Takes on the attributes, and on a reset empties the rings.

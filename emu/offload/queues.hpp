@@ -1,7 +1,8 @@
 // A guest's CQs and SRQs on the card.
 #pragma once
 
-#include "emu/base/intrusive_queue.hpp"
+#include <boost/intrusive/list.hpp>
+
 #include "emu/offload/domain.hpp"
 #include "emu/rm/queues.hpp"
 
@@ -19,7 +20,7 @@ struct CardCq final : rm::BackendData {
     rm::Cq& guest;
     Poller& poller;
     // The rest is the core's.
-    QueueLink<CardCq> link;
+    boost::intrusive::list_member_hook<> busy_hook;
     Time last_entry;
     // Completions on their way that only the daemon asked for.
     u32 extra_entries = 0;
