@@ -9,7 +9,7 @@
 namespace pvroce::mem {
 namespace {
 
-// Views share half of the mappings that the kernel allows a process, so that nothing else extents short.
+// Views share half of the mappings that the kernel allows a process, so that nothing else runs short.
 class MappingAllowance {
 public:
     static u64 total() {
