@@ -198,10 +198,12 @@ Result<abi::CreateMr::Reply> Session::run(const abi::host::RegisterMr& command) 
         .valid = true, .access = access, .start = iova, .length = command.length, .position = command.address};
     region->layout = {*parts_.process, std::move(parts)};
     if (command.replaces == 0) return client_.add_region(command.pd, std::move(region)).map(pvrdma::keys_of);
+    // In version 1 this field was padding, which the library did not clear.
+    const bool is_remapping = setup_.version != 1 && command.is_remapping != 0;
     // First, because the replacement waits for the copies that have begun.
-    const bool was_remapping = parts_.process->set_remapping(command.is_remapping != 0);
+    const bool was_remapping = parts_.process->set_remapping(is_remapping);
     auto replaced = client_.replace_mr(command.replaces, command.pd, std::move(region));
-    if (!replaced && command.is_remapping != 0) {
+    if (!replaced && is_remapping) {
         parts_.process->set_remapping(was_remapping);
         // The library asked, as the program forked, so there is nothing to explain to the program.
         replaced.error().cause = Cause::none;

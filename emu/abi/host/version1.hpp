@@ -1,7 +1,7 @@
 // What a library that speaks version 1 of the host protocol does differently.
 //
 // It maps one segment, and never asks for another. It makes QPs and SRQs with PVRDMA's own commands. There and here, a
-// queue's `directory` is its offset in that segment.
+// queue's `directory` is its offset in that segment. Its RegisterMr has no `is_remapping`.
 #pragma once
 
 #include "emu/abi/host/protocol.hpp"

@@ -1,3 +1,3 @@
 unit_tests += files(
-  'ring_test.cpp',
+  'ring_test.cpp', 'version_test.cpp',
 )
