@@ -141,6 +141,8 @@ Result<> run_daemon(const DaemonOptions& options) {
     PVROCE_LET(folder, RuntimeDir::open());
     PVROCE_LET(lock, options.inherited_lock >= 0 ? Result<Fd>{Fd{options.inherited_lock}} : folder.lock());
     PVROCE_LET(stop_signals, catch_stop_signals());
+    // Growing any file past `ulimit -f`, even a memfd or the log, then only fails.
+    (void)std::signal(SIGXFSZ, SIG_IGN);
     allow_all_descriptors();
     PVROCE_LET(cores, pmd::start_eal(options.eal));
     PVROCE_LET(loop, EventLoop::create());

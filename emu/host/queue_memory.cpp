@@ -17,7 +17,7 @@ std::atomic<u32> added_segments{0};
 
 GuestAddress start_of(u32 segment) { return GuestAddress{segment * segment_spacing}; }
 
-// Making a larger file, even a memfd, would end the daemon with SIGXFSZ.
+// The limit that `ulimit -f` sets holds for a memfd too.
 u64 largest_file() {
     rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
     getrlimit(RLIMIT_FSIZE, &limit);
