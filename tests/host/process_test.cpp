@@ -1,9 +1,11 @@
-// What POSIX lets a program do to its own process: its threads, its privileges, its children and its descriptors.
+// What POSIX lets a program do to its own process: its threads, its privileges, its children, its descriptors and its
+// limits.
 #include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/eventfd.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -89,6 +91,53 @@ struct Process : testing::Test {
             status = pair.write_to(address_of(pair.target.data), pair.target_mr->rkey, pattern(5000, i));
         }
         return status;
+    }
+
+    static constexpr size_t mib = size_t{1} << 20;
+    // A CQ of this many entries takes a little over 4 MiB.
+    static constexpr int large_cq = 65'536;
+
+    static size_t address_space() {
+        size_t pages = 0;
+        std::ifstream{"/proc/self/statm"} >> pages;
+        return pages * getpagesize();
+    }
+
+    static size_t queue_memory() {
+        size_t bytes = 0;
+        std::ifstream maps{"/proc/self/maps"};
+        for (std::string line; std::getline(maps, line);) {
+            if (line.find("memfd:pvroce-rings") == std::string::npos) continue;
+            bytes += std::stoull(line.substr(line.find('-') + 1), nullptr, 16) - std::stoull(line, nullptr, 16);
+        }
+        return bytes;
+    }
+
+    // Through new QPs, whose completions go to `cq`.
+    static void expect_usable(const Loopback& pair, ibv_cq* cq) {
+        ibv_wc stale{};
+        EXPECT_EQ(ibv_poll_cq(cq, 1, &stale), 0);
+        const auto qp = pair.make_qp(cq);
+        bring_up(qp.get(), address(pair.gid, 0), qp->qp_num);
+        ibv_send_wr write = request(IBV_WR_RDMA_WRITE, address_of(pair.target.data), pair.target_mr->rkey);
+        write.wr_id = qp->qp_num;
+        post(qp.get(), write, {sge(*pair.source_mr, 0, 8)});
+        const ibv_wc done = await(cq);
+        EXPECT_EQ(done.status, IBV_WC_SUCCESS);
+        EXPECT_EQ(done.wr_id, qp->qp_num);
+        EXPECT_EQ(ibv_poll_cq(cq, 1, &stale), 0);
+    }
+
+    // Stops at the first that is refused.
+    static std::vector<Owned<ibv_cq>> make_cqs(const Loopback& pair, size_t most, int entries) {
+        std::vector<Owned<ibv_cq>> cqs;
+        cqs.reserve(most);
+        while (cqs.size() < most) {
+            ibv_cq* const cq = ibv_create_cq(pair.context.get(), entries, nullptr, nullptr, 0);
+            if (cq == nullptr) break;
+            cqs.emplace_back(cq, ibv_destroy_cq);
+        }
+        return cqs;
     }
 };
 
@@ -279,6 +328,86 @@ TEST_F(Process, AContextOpenedAfterClosingEverythingOutlivesTheOldOne) {
         EXPECT_NE(fcntl(fresh.context->cmd_fd, F_GETFD), -1);
         EXPECT_EQ(write_until_failure(fresh, 10), IBV_WC_SUCCESS);
     });
+}
+
+TEST_F(Process, AnOpenContextAddsLittleAddressSpace) {
+    isolated([] {
+        const size_t before = address_space();
+        const OwnLoopback pair;
+        const CmEnd end;
+        expect_transfers(pair);
+        EXPECT_LT(address_space() - before, 8 * mib);
+    });
+}
+
+TEST_F(Process, QueueMemoryComesAndGoesWithTheQueues) {
+    isolated([] {
+        const OwnLoopback pair;
+        const size_t before = queue_memory();
+        for (int round = 0; round < 2; ++round) {
+            auto cqs = make_cqs(pair, 64, large_cq);
+            ASSERT_EQ(cqs.size(), 64U);
+            EXPECT_GT(queue_memory() - before, 256 * mib);
+            EXPECT_LT(queue_memory() - before, 384 * mib);
+            for (const auto& cq : cqs) expect_usable(pair, cq.get());
+            cqs.clear();
+            // The smallest empty segment is kept.
+            EXPECT_LT(queue_memory() - before, 8 * mib);
+        }
+    });
+}
+
+TEST_F(Process, QueuesCanFillALimitedAddressSpace) {
+    isolated([] {
+        const OwnLoopback pair;
+        const rlimit limit{address_space() + 100 * mib, address_space() + 100 * mib};
+        ASSERT_EQ(setrlimit(RLIMIT_AS, &limit), 0);
+        for (int round = 0; round < 2; ++round) {
+            const auto cqs = make_cqs(pair, 25, large_cq);
+            EXPECT_EQ(errno, ENOMEM);
+            ASSERT_GE(cqs.size(), 20U);
+            EXPECT_LT(cqs.size(), 25U);
+            expect_usable(pair, cqs.back().get());
+        }
+    });
+}
+
+TEST_F(Process, ItWorksWithAllNewMemoryLocked) {
+    // Linux's default, which is all that an ordinary user may lock.
+    const rlimit usual{8 * mib, 8 * mib};
+    if (rlimit now{}; getrlimit(RLIMIT_MEMLOCK, &now) == 0 && now.rlim_max < usual.rlim_max)
+        GTEST_SKIP() << "`ulimit -l` is under 8 MiB";
+    isolated([&usual] {
+        ASSERT_EQ(setrlimit(RLIMIT_MEMLOCK, &usual), 0);
+        ASSERT_EQ(mlockall(MCL_FUTURE), 0);
+        const OwnLoopback pair;
+        const CmEnd end;
+        expect_transfers(pair);
+        // The kernel will not free locked pages, and the later queues lie where the first ones did.
+        for (int round = 0; round < 3; ++round) expect_usable(pair, pair.make_cq(16).get());
+    });
+}
+
+// These need a daemon or a library that test_limits.py has prepared.
+struct Prepared : Process {};
+
+TEST_F(Prepared, TheDaemonsFilesAreLimitedTo8MiB) {
+    const OwnLoopback pair;
+    const auto cqs = make_cqs(pair, 20, large_cq);
+    ASSERT_EQ(cqs.size(), 20U);
+    EXPECT_TRUE(make_cqs(pair, 1, 4 * large_cq).empty());
+    EXPECT_EQ(errno, ENOMEM);
+    expect_usable(pair, cqs.back().get());
+}
+
+// Freeing a queue clears whole pages of the kernel's, so no two may share one.
+TEST_F(Prepared, TheKernelsPagesHave64KiB) {
+    const auto context = open_first_device();
+    const size_t before = queue_memory();
+    std::vector<Owned<ibv_cq>> cqs;
+    while (cqs.size() < 100) cqs.push_back(own(ibv_create_cq(context.get(), 1, nullptr, nullptr, 0), ibv_destroy_cq));
+    // The first MiB of queues comes with the context.
+    EXPECT_GE(queue_memory() - before + mib, cqs.size() * 65'536);
 }
 
 }  // namespace verbs

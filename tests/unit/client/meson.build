@@ -1,0 +1,3 @@
+unit_tests += files(
+  'tables_test.cpp',
+)
