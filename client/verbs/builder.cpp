@@ -34,6 +34,34 @@ void with_atomic(ibv_qp_ex* qp, u32 opcode, u32 rkey, u64 address, u64 compare_a
     start_request(qp, opcode, [=](abi::SendWqe& wqe) { wqe.wr.atomic = {address, compare_add, swap, rkey, 0}; });
 }
 
+void with_operands(ibv_qp_ex* qp, u32 opcode, const abi::RemoteOperands& operands) {
+    start_request(qp, opcode, [&](abi::SendWqe& wqe) { store(writable_bytes_of(wqe.wr).data(), operands); });
+}
+
+void add_atomic_write(ibv_qp_ex* qp, u32 rkey, u64 address, const void* data) {
+    abi::RemoteOperands operands{.address = address, .rkey = Key{rkey}};
+    std::memcpy(operands.data.data(), data, operands.data.size());
+    with_operands(qp, abi::wr_atomic_write, operands);
+}
+
+// A packet has only a few bits for the placement and the selectivity, and 32 for the length. A value that was cut to
+// fit would flush something else, so it is refused.
+void add_flush(ibv_qp_ex* extended, u32 rkey, u64 address, std::size_t length, u8 placement, u8 selectivity) {
+    const auto sent_length = static_cast<u32>(std::min<std::size_t>(length, ~u32{0}));
+    with_operands(extended, abi::wr_flush, {address, Key{rkey}, sent_length, placement, selectivity, {}});
+    build(extended, [=](const Qp& qp, abi::SendWqe& /*wqe*/) {
+        const ibv_qp& base = qp.qp_base;
+        if (placement == 0 || (placement & ~(flush::global | flush::persistent)) != 0 || selectivity > flush::whole_mr)
+            return refuse_post(base.context, EINVAL, "QP %u: a FLUSH cannot have placement type %u and selectivity %u",
+                               base.qp_num, placement, selectivity);
+        if (selectivity != flush::whole_mr && sent_length != length)
+            return refuse_post(base.context, EINVAL,
+                               "QP %u: a FLUSH of a range cannot have %zu bytes: keep under 4 GiB, or use IBV_FLUSH_MR",
+                               base.qp_num, length);
+        return 0;
+    });
+}
+
 void add_sges(ibv_qp_ex* extended, std::size_t count, const ibv_sge* sges) {
     build(extended, [=](const Qp& qp, abi::SendWqe& wqe) { return set_sges(qp, wqe, sges, count); });
 }
@@ -125,12 +153,17 @@ void install_builder_calls(Qp& qp) {
     };
     qp.wr_send_tso = unsupported;
     qp.wr_set_xrc_srqn = unsupported;
+    qp.wr_atomic_write = add_atomic_write;
+    // wr_flush comes next. It is set by its place, so that it works for a program that has a newer verbs.h than ours.
+    auto* call = reinterpret_cast<u8*>(&qp.wr_atomic_write + 1);
+    store(call, &add_flush);
+#ifdef PVROCE_VERBS_HAS_FLUSH
+    static_assert(offsetof(ibv_qp_ex, wr_flush) == offsetof(ibv_qp_ex, wr_atomic_write) + sizeof qp.wr_atomic_write &&
+                  std::is_same_v<decltype(qp.wr_flush), decltype(&add_flush)>);
+#endif
     // The rest of the structure is calls that we lack, however many this verbs.h or a newer one has.
     void (*const lacking)(ibv_qp_ex*) = unsupported;
-    for (auto* call = reinterpret_cast<u8*>(&qp.wr_abort + 1); call < reinterpret_cast<u8*>(qp.newer_calls.end());
-         call += sizeof lacking) {
-        store(call, lacking);
-    }
+    while ((call += sizeof lacking) < reinterpret_cast<u8*>(qp.newer_calls.end())) store(call, lacking);
 }
 
 }  // namespace pvroce::client

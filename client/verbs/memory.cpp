@@ -16,13 +16,15 @@ namespace {
 
 // Flags in this range are hints, which a device may ignore.
 constexpr unsigned optional_access = IBV_ACCESS_OPTIONAL_FIRST * 0x3ffU;
-constexpr unsigned known_access = (IBV_ACCESS_HUGETLB << 1) - 1;
+constexpr unsigned known_access = ((IBV_ACCESS_HUGETLB << 1) - 1) | abi::access::flush_global;
 
 // Takes the place of the registration that `mr` holds, if any, or leaves that as it was.
 int register_into(Mr& mr, ibv_pd* pd, void* start, std::size_t length, u64 iova, unsigned access) {
     Context& context = context_of(pd->context);
     const auto address = reinterpret_cast<u64>(start);
     if ((access & IBV_ACCESS_ON_DEMAND) != 0) return EOPNOTSUPP;
+    // The daemon cannot tell whether a store has reached persistent memory.
+    if ((access & abi::access::flush_persistent) != 0) return EOPNOTSUPP;
     if (length > context.capabilities.max_mr_size || (access & ~(known_access | optional_access)) != 0)
         return refuse(pd->context, EINVAL, "ibv_reg_mr: an MR cannot have %zu bytes and access flags %#x", length,
                       access);

@@ -48,6 +48,13 @@ constexpr u64 send_ops_flags_of(abi::QpType type) {
     return flags;
 }
 
+// ibv_placement_type and ibv_selectivity_level, which rdma-core 44's headers lack.
+namespace flush {
+inline constexpr u8 global = 1;
+inline constexpr u8 persistent = 2;
+inline constexpr u8 whole_mr = 1;
+}  // namespace flush
+
 // The table has plain numbers, so they are checked here against every name that rdma-core 44 has.
 constexpr bool has_numbers(u32 wqe_opcode, ibv_wr_opcode wr, ibv_wc_opcode wc, u64 send_ops_flag) {
     const queue::Opcode& row = queue::opcode_of(wqe_opcode);
@@ -70,6 +77,10 @@ static_assert(has_numbers(PVRDMA_WR_BIND_MW, IBV_WR_BIND_MW, IBV_WC_BIND_MW, IBV
 static_assert(has_numbers(abi::wr_atomic_write, IBV_WR_ATOMIC_WRITE, IBV_WC_ATOMIC_WRITE, IBV_QP_EX_WITH_ATOMIC_WRITE));
 #ifdef PVROCE_VERBS_HAS_FLUSH
 static_assert(has_numbers(abi::wr_flush, IBV_WR_FLUSH, IBV_WC_FLUSH, IBV_QP_EX_WITH_FLUSH));
+static_assert(flush::global == IBV_FLUSH_GLOBAL && flush::persistent == IBV_FLUSH_PERSISTENT &&
+              flush::whole_mr == IBV_FLUSH_MR);
+static_assert(abi::access::flush_global == IBV_ACCESS_FLUSH_GLOBAL &&
+              abi::access::flush_persistent == IBV_ACCESS_FLUSH_PERSISTENT);
 #endif
 
 }  // namespace pvroce::client

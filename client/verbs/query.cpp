@@ -9,6 +9,10 @@ namespace {
 
 constexpr u32 only_port = 1;
 
+// Linux's IB_UVERBS_DEVICE_FLUSH_GLOBAL and IB_UVERBS_DEVICE_ATOMIC_WRITE, for which verbs.h has no names.
+constexpr u64 has_global_flush = u64{1} << 38;
+constexpr u64 has_atomic_write = u64{1} << 40;
+
 ibv_device_attr device_attributes(const abi::Capabilities& all) {
     ibv_device_attr device{};
     std::snprintf(device.fw_ver, sizeof device.fw_ver, "%s", PVROCE_VERSION);
@@ -59,7 +63,7 @@ int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input
     if (input != nullptr && input->comp_mask != 0) return error_code(EINVAL);
     ibv_device_attr_ex extended{};
     extended.orig_attr = device_attributes(context_of(context).capabilities);
-    extended.device_cap_flags_ex = extended.orig_attr.device_cap_flags;
+    extended.device_cap_flags_ex = extended.orig_attr.device_cap_flags | has_global_flush | has_atomic_write;
     extended.phys_port_cnt_ex = extended.orig_attr.phys_port_cnt;
     copy_out(to, size, extended);
     return 0;

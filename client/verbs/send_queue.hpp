@@ -19,6 +19,7 @@ inline int begin_request(Qp& qp, const queue::Opcode& opcode, u64 wr_id, unsigne
     if (!opcode.works_on(static_cast<abi::QpType>(base.qp_type)))
         return refuse_post(base.context, EINVAL, "QP %u: %s", base.qp_num,
                            base.qp_type == IBV_QPT_UD ? "a UD QP can only SEND"
+                           : opcode.is_host_only()    ? "a UC QP has no FLUSH or ATOMIC WRITE"
                                                       : "a UC QP has no READ, atomics or SEND with invalidate");
     if (!qp.sq.has_room())
         return refuse_post(base.context, ENOMEM,

@@ -186,7 +186,9 @@ Result<> Session::run(const abi::DestroySrq& command) {
 }
 
 Result<abi::CreateMr::Reply> Session::run(const abi::host::RegisterMr& command) {
-    PVROCE_LET(access, pvrdma::checked_mr_access(command.access));
+    PVROCE_LET(common_access, pvrdma::checked_mr_access(command.access));
+    // No MR ever allows a FLUSH to persistence, and only a host program's allows one to global visibility.
+    const u32 access = common_access | (command.access & abi::access::flush_global);
     const u64 iova = (command.access & abi::access::zero_based) != 0 ? 0 : command.iova;
     if (command.length > abi::host::largest_mr || command.address + command.length < command.address ||
         (command.length != 0 && iova + (command.length - 1) < iova)) {
