@@ -66,7 +66,7 @@ void run_mads(const Script& script) { converse(script); }
 std::vector<Script> mad_seeds() {
     const auto command = [](u32 code, const auto& body) { return step(CmAction::command, code, body); };
     const Step pass_on = step(CmAction::mad, 0, std::array<u8, wire::Mad::size>{});
-    const sockaddr_in6 address = host::SocketAddress{HostSide::address, 7471}.to_sockaddr();
+    const sockaddr_in6 address = SocketAddress{HostSide::address, 7471}.to_sockaddr();
     const rdma_ucm_conn_param parameters{.qp_num = 20, .valid = 1};
     std::vector<Script> seeds;
     for (const u16 space : {RDMA_PS_TCP, RDMA_PS_UDP}) {
