@@ -238,8 +238,10 @@ TEST_F(Conformance, AWritePastAnMrIsRefusedAndTheRestIsFlushed) {
 }
 
 TEST_F(Conformance, ABadRequestFailsInItsTurn) {
-    for (const auto& [opcode, status] :
-         {std::pair{99U, PVRDMA_WC_LOC_QP_OP_ERR}, {PVRDMA_WR_LOCAL_INV, PVRDMA_WC_MW_BIND_ERR}}) {
+    for (const auto& [opcode, status] : {std::pair{99U, PVRDMA_WC_LOC_QP_OP_ERR},
+                                         {abi::wr_flush, PVRDMA_WC_LOC_QP_OP_ERR},
+                                         {abi::wr_atomic_write, PVRDMA_WC_LOC_QP_OP_ERR},
+                                         {PVRDMA_WR_LOCAL_INV, PVRDMA_WC_MW_BIND_ERR}}) {
         Endpoint writer{a};
         Endpoint target{b};
         connect(writer, target);

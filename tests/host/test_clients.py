@@ -22,9 +22,17 @@ def scenario(name):
     return f"exec host-tests --gtest_filter=Scenario.{name}"
 
 
-@pytest.mark.parametrize("group", ["Verbs", "Events", "Memory", "Cm", "Loader", "Posting", "Process"])
+@pytest.mark.parametrize("group", ["Verbs", "Events", "Memory", "Cm", "Loader", "Posting", "Process", "AtomicWrite",
+                                   "Flush"])
 def test_our_verbs_tests(host, group):
     assert re.search(r"PASSED  \] [1-9]", host.run(f"host-tests --gtest_filter='{group}.*'", 120))
+
+
+def test_flush_and_atomic_write_between_two_programs_through_faults(host):
+    faulty = Host(host.namespace, host.daemon, host.memory, ["--fault", "drop=1%,duplicate=2%,reorder=2%"])
+    for each in host, faulty:
+        for output in each.run_pair("verbs-check flush 0 18600", "verbs-check flush 0 18600 127.0.0.1", 120):
+            assert "flush: 30 operations, every byte right" in output
 
 
 def test_every_advertised_object_can_be_made(copy_host, full):

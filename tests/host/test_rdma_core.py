@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from support import pyverbs
 from vmlab import perftest
 
 ROOT = Path(__file__).parents[2]
@@ -111,6 +112,20 @@ def test_the_new_verbs(host, home, current):
                     "-o", home / "new-verbs"], check=True, timeout=120)
     number = re.search(r"gives vendor_err (\d+)", host.run(f"{current.loader} ./new-verbs"))[1]
     assert f"\n{number} bad_key\n" in (ROOT / "tests/data/released/vendor-errors.txt").read_text()
+
+
+@pytest.fixture(scope="module")
+def current_suite(home, current):
+    pyverbs.unpack(home / "current/python/share/doc/rdma-core/tests", home / "current/tests", home)
+    return home / "current/tests"
+
+
+def test_rdma_cores_own_tests_of_flush_and_atomic_write(host, home, current, current_suite):
+    """test_pyverbs.py runs those that the system's suite has, but Debian 12's has none of FLUSH."""
+    names = {f"test_qpex.QpExTestCase.test_qp_ex_rc_{name}" for name in ("atomic_write", "flush", "flush_type_violate")}
+    prefix = home / "current/python"
+    python = f"PYTHONHOME={prefix} PYTHONPATH={prefix}/lib/python3/dist-packages {current.loader} {prefix}/bin/python3"
+    assert pyverbs.run(host, python, current_suite, sorted(names)) == names
 
 
 def test_a_verb_that_we_do_not_know_fails(copy_host, release):

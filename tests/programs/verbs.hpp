@@ -111,6 +111,39 @@ inline void post(ibv_qp* qp, ibv_send_wr wr, Sges sges) {
     require(ibv_post_send(qp, &wr, &bad) == 0, "ibv_post_send failed");
 }
 
+// Debian 12's verbs.h lacks FLUSH, so these are rdma-core's numbers for it.
+namespace flush {
+inline constexpr int access_global = 1 << 8;
+inline constexpr int access_persistent = 1 << 9;
+inline constexpr uint64_t send_op = 1 << 11;
+inline constexpr int completion = 8;
+inline constexpr uint8_t global = 1;
+inline constexpr uint8_t persistent = 2;
+inline constexpr uint8_t range = 0;
+inline constexpr uint8_t whole_mr = 1;
+}  // namespace flush
+
+// As ibv_wr_flush(), whose call follows ibv_wr_atomic_write()'s in the structure.
+inline void wr_flush(ibv_qp_ex* qp, uint32_t rkey, uint64_t remote_address, size_t length, uint8_t type,
+                     uint8_t level) {
+    decltype(&wr_flush) call = nullptr;
+    std::memcpy(&call, reinterpret_cast<const char*>(qp) + offsetof(ibv_qp_ex, wr_atomic_write) + sizeof call,
+                sizeof call);
+    call(qp, rkey, remote_address, length, type, level);
+}
+
+// Posts the requests that `build` makes with the ibv_wr_*() calls, and gives an errno or 0.
+template <class Build>
+int post_batch(ibv_qp* qp, uint64_t wr_id, Build build) {
+    ibv_qp_ex* const extended = ibv_qp_to_qp_ex(qp);
+    require(extended != nullptr, "the QP was made without send_ops_flags");
+    ibv_wr_start(extended);
+    extended->wr_id = wr_id;
+    extended->wr_flags = IBV_SEND_SIGNALED;
+    build(extended);
+    return ibv_wr_complete(extended);
+}
+
 inline void expect(ibv_qp* qp, Sges sges, uint64_t wr_id = 0) {
     ibv_recv_wr wr{wr_id, nullptr, sges.data(), static_cast<int>(sges.size())};
     ibv_recv_wr* bad = nullptr;

@@ -1,5 +1,6 @@
 // Runs every opcode between two processes, on any RoCE device, and compares every byte of both buffers after each.
-// Usage: verbs-check TYPES GID_INDEX PORT [SERVER], where TYPES lists any of rc, uc and ud.
+// Usage: verbs-check TYPES GID_INDEX PORT [SERVER], where TYPES lists any of rc, uc, ud and flush. The last is an
+// RC QP with ATOMIC WRITE and FLUSH, which not every device has.
 #include <algorithm>
 #include <iostream>
 #include <random>
@@ -26,10 +27,16 @@ using Pieces = std::vector<Piece>;
 // Both sides draw the same random numbers, so each knows what the other holds.
 class Checker {
 public:
-    Checker(const Channel& channel, bool is_client, ibv_qp_type type, int gid_index)
-        : channel_{channel}, is_client_{is_client}, type_{type} {
-        ibv_qp_init_attr shape{nullptr, cq_.get(), cq_.get(), nullptr, {4, 4, most_sges, most_sges, 0}, type, 0};
-        qp_ = own(ibv_create_qp(pd_.get(), &shape), ibv_destroy_qp);
+    Checker(const Channel& channel, bool is_client, ibv_qp_type type, bool flushes, int gid_index)
+        : channel_{channel}, is_client_{is_client}, type_{type}, flushes_{flushes} {
+        ibv_qp_init_attr_ex shape{nullptr, cq_.get(), cq_.get(),           nullptr,  {4, 4, most_sges, most_sges, 0},
+                                  type,    0,         IBV_QP_INIT_ATTR_PD, pd_.get()};
+        // With no more than that, libibverbs calls ibv_create_qp(), which every provider has.
+        if (flushes) {
+            shape.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+            shape.send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_ATOMIC_WRITE | flush::send_op;
+        }
+        qp_ = own(ibv_create_qp_ex(context_.get(), &shape), ibv_destroy_qp);
         ibv_port_attr port{};
         Identity own_identity{{}, reinterpret_cast<uintptr_t>(mr_->addr), mr_->rkey, qp_->qp_num, {}};
         require(ibv_query_port(context_.get(), 1, &port) == 0 &&
@@ -40,11 +47,20 @@ public:
         const ibv_mtu mtu = std::min(peer_.mtu, port.active_mtu);
         mtu_ = size_t{128} << mtu;
         ibv_ah_attr route = address(peer_.gid, gid_index);
-        bring_up(qp_.get(), route, peer_.qpn, mtu);
+        ibv_qp_attr settings = usual_settings(route, peer_.qpn, mtu, 18);
+        settings.qp_access_flags = access_;
+        bring_up(qp_.get(), settings);
         if (type == IBV_QPT_UD) ah_ = own(ibv_create_ah(pd_.get(), &route), ibv_destroy_ah);
     }
 
     size_t run() {
+        if (flushes_) {
+            for (int round = 0; round < 10; ++round) {
+                for (const size_t size : {size_t{1}, mtu_ + 1, size_t{39'999}})
+                    commit(size, round % 2 == 0 ? flush::range : flush::whole_mr);
+            }
+            return steps_;
+        }
         std::vector<ibv_wr_opcode> opcodes{IBV_WR_SEND, IBV_WR_SEND_WITH_IMM};
         if (type_ != IBV_QPT_UD) opcodes.insert(opcodes.end(), {IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM});
         if (type_ == IBV_QPT_RC) opcodes.push_back(IBV_WR_RDMA_READ);
@@ -167,6 +183,34 @@ private:
         compare();
     }
 
+    // As a log is committed: a WRITE of the record, a FLUSH of it, and an ATOMIC WRITE of the word that points to it.
+    void commit(size_t size, uint8_t selectivity) {
+        const uint64_t start = is_client_ ? peer_.address : reinterpret_cast<uintptr_t>(mr_->addr);
+        const Piece word{((start + 8 + random_() % 1000) & ~uint64_t{7}) - start, 8};
+        const Piece record{2000 + random_() % 1000, size};
+        const Data data = pattern(size, static_cast<uint32_t>(++steps_));
+        const Data pointer = pattern(word.length, static_cast<uint32_t>(random_()));
+        if (is_client_) {
+            preset({record}, data);
+        } else {
+            place(model_, {record}, data);
+            place(model_, {word}, pointer);
+        }
+        channel_.meet();
+        if (is_client_) {
+            const int error = post_batch(qp_.get(), steps_, [&](ibv_qp_ex* qp) {
+                ibv_wr_rdma_write(qp, peer_.rkey, start + record.offset);
+                ibv_wr_set_sge(qp, mr_->lkey, sges({record})[0].addr, static_cast<uint32_t>(size));
+                wr_flush(qp, peer_.rkey, start + record.offset, size, flush::global, selectivity);
+                ibv_wr_atomic_write(qp, peer_.rkey, start + word.offset, pointer.data());
+            });
+            check(error == 0, "ibv_wr_complete failed");
+            for (const int opcode : {int{IBV_WC_RDMA_WRITE}, flush::completion, int{IBV_WC_ATOMIC_WRITE}})
+                complete(static_cast<ibv_wc_opcode>(opcode));
+        }
+        compare();
+    }
+
     void compare() {
         channel_.meet();
         // Nothing tells the server when a UC WRITE has landed.
@@ -185,12 +229,14 @@ private:
     const Channel& channel_;
     bool is_client_;
     ibv_qp_type type_;
+    bool flushes_;
+    int access_ = all_access | (flushes_ ? flush::access_global : 0);
     Data memory_ = pattern(buffer_size + 2 * margin, is_client_ ? 1000 : 2000);
     Data model_ = memory_;
     Data grh_ = Data(grh_size);
     Owned<ibv_context> context_ = open_first_device();
     Owned<ibv_pd> pd_ = own(ibv_alloc_pd(context_.get()), ibv_dealloc_pd);
-    Owned<ibv_mr> mr_ = own(ibv_reg_mr(pd_.get(), &memory_[margin], buffer_size, all_access), ibv_dereg_mr);
+    Owned<ibv_mr> mr_ = own(ibv_reg_mr(pd_.get(), &memory_[margin], buffer_size, access_), ibv_dereg_mr);
     Owned<ibv_mr> grh_mr_ = own(ibv_reg_mr(pd_.get(), grh_.data(), grh_size, all_access), ibv_dereg_mr);
     Owned<ibv_cq> cq_ = own(ibv_create_cq(context_.get(), 16, nullptr, nullptr, 0), ibv_destroy_cq);
     Owned<ibv_qp> qp_{nullptr, ibv_destroy_qp};
@@ -207,9 +253,11 @@ int main(int count, char** arguments) {
     try {
         require(count == 4 || count == 5, "usage: verbs-check TYPES GID_INDEX PORT [SERVER]");
         const Channel channel{arguments[4], arguments[3]};
-        for (const auto& [name, type] : {std::pair{"rc", IBV_QPT_RC}, {"uc", IBV_QPT_UC}, {"ud", IBV_QPT_UD}}) {
+        for (const auto& [name, type] :
+             {std::pair{"rc", IBV_QPT_RC}, {"uc", IBV_QPT_UC}, {"ud", IBV_QPT_UD}, {"flush", IBV_QPT_RC}}) {
             if (std::strstr(arguments[1], name) == nullptr) continue;
-            const size_t steps = Checker{channel, count == 5, type, std::stoi(arguments[2])}.run();
+            const bool flushes = std::strcmp(name, "flush") == 0;
+            const size_t steps = Checker{channel, count == 5, type, flushes, std::stoi(arguments[2])}.run();
             std::cout << name << ": " << steps << " operations, every byte right\n";
         }
         return 0;

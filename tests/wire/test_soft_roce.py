@@ -164,6 +164,15 @@ def test_every_byte_through_every_fault(wire):
         wire.host.daemon.tool("fault", "off")
 
 
+@pytest.mark.parametrize("client", CLIENTS)
+def test_flush_and_atomic_write(wire, client):
+    both = ends(wire, "ipv4", 1024)
+    command = "verbs-check flush {gid} 18600"
+    assert "flush: 30 operations, every byte right" in exchange(*both, client, command)
+    with losing(wire.host.daemon):
+        assert "flush: 30 operations, every byte right" in exchange(*both, client, command)
+
+
 class TestAPvrdmaGuest:
     @pytest.fixture(scope="class")
     def guest(self, wire):
