@@ -16,6 +16,8 @@ add_project_arguments(
 # This is what --buildtype=debug sets. The option 'buildtype' itself reads 'debug' whenever nobody has given it.
 if get_option('asserts') or (get_option('debug') and get_option('optimization') == '0')
   add_project_arguments('-DPVROCE_ASSERTS', language: 'cpp')
+else
+  add_project_arguments('-DBOOST_DISABLE_ASSERTS', language: 'cpp')
 endif
 
 root = include_directories('.')
@@ -24,6 +26,7 @@ fmt = dependency('fmt', include_type: 'system')
 spdlog = dependency('spdlog', include_type: 'system')
 isal = dependency('libisal', include_type: 'system')
 boost = dependency('boost', include_type: 'system')
+boost_context = dependency('boost', modules: 'context', include_type: 'system')
 tbb = dependency('tbb', include_type: 'system')
 dpdk = dependency('libdpdk', include_type: 'system')
 netlink = dependency('libnl-route-3.0', include_type: 'system')

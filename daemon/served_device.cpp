@@ -13,7 +13,7 @@ Result<std::unique_ptr<ServedDevice>> ServedDevice::open(pmd::DataPlane& plane, 
                                                          const offload::Options& options) {
     if (options.card.empty()) return std::make_unique<ServedDevice>(plane, std::move(name), mac, path_mtu);
     std::unique_ptr<ServedDevice> served{new ServedDevice{NoBackend{}, plane, std::move(name), mac, path_mtu}};
-    PVROCE_LET(backend, offload::Backend::open(options, served->device_, plane));
+    PVROCE_LET(backend, offload::Backend::open(options, served->device_, plane, plane));
     served->offloaded_ = std::move(backend);
     return served;
 }
@@ -23,7 +23,8 @@ ServedDevice::~ServedDevice() {
 }
 
 rm::DeviceContext ServedDevice::device_context() {
-    return {device_, soft_ ? static_cast<rm::Backend&>(*soft_) : *offloaded_, plane_};
+    if (soft_) return {device_, *soft_, plane_};
+    return {device_, *offloaded_, plane_, *offloaded_};
 }
 
 }  // namespace pvroce::daemon

@@ -31,7 +31,7 @@ Vm::Vm(Services& services, const VmSpec& spec, std::unique_ptr<ServedDevice> ser
 }
 
 void Vm::follow_link(const LinkMonitor& monitor) {
-    if (offloaded() != nullptr) return;
+    if (device().has_own_port) return;
     monitor.apply(device(), spec_.path_mtu);
     const bool up = device().port_is_up();
     if (std::exchange(port_was_up_, up) != up) server_.function().device().events().raise(abi::port_event(up), 1);

@@ -21,8 +21,9 @@ data_path_library = static_library(
   'data_path',
   wire_data_path_sources, mem_data_path_sources, queue_sources, rm_data_path_sources, roce_sources,
   diag_data_path_sources,
-  dependencies: [base, fmt, isal],
-  cpp_args: '-fno-semantic-interposition',
+  dependencies: [base, boost, fmt, isal],
+  # Joining neighbouring fields into one vector load stalls the CPU when they have only just been stored one by one.
+  cpp_args: ['-fno-semantic-interposition', '-fno-tree-slp-vectorize'],
   override_options: get_option('optimization') == '2' ? ['optimization=3'] : [],
 )
 
@@ -54,5 +55,5 @@ host_library = static_library(
 
 emu = declare_dependency(
   link_with: [host_library, vfio_library, offload_library, device_library, data_path_library, service_library],
-  dependencies: [base, fmt, isal, threads],
+  dependencies: [base, boost, fmt, isal, threads],
 )

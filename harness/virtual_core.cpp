@@ -4,7 +4,7 @@ namespace pvroce::harness {
 
 void VirtualCore::run_on(u32 /*core*/, const std::function<void()>& work) {
     work();
-    engine.completions.publish();
+    engine.environment.completions.publish();
 }
 
 void VirtualCore::begin_turn() {

@@ -6,7 +6,7 @@
 
 namespace pvroce::harness {
 
-class VirtualCore : public rm::Cores {
+class VirtualCore : public rm::Cores, public roce::Platform {
 public:
     [[nodiscard]] u32 count() const override { return 1; }
     void run_on(u32 core, const std::function<void()>& work) override;
@@ -18,7 +18,7 @@ public:
 
     Time now{};
     rm::GidClaims claims;
-    roce::Engine engine;
+    roce::Engine engine{*this};
     const std::array<roce::Engine*, 1> engines{&engine};
     // By the last byte of their MACs.
     std::array<roce::Adapter*, 256> adapters{};
@@ -31,6 +31,8 @@ protected:
     void receive(ConstBytes frame);
 
 private:
+    // The thread that makes it is its core for as long as it lasts.
+    rm::OnCore on_core_{0};
     std::vector<rm::Context*> clients_;
     roce::TxBatch tx_batch_;
     std::vector<std::array<u8, wire::buffer_size>> buffers_{roce::TxBatch::capacity};

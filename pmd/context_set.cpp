@@ -90,12 +90,12 @@ bool ContextSet::add_to(std::vector<StatsSnapshot::Qp>& qps, Cursor& cursor) con
     for (auto next = all_.lower_bound(cursor.serial); next != all_.end(); ++next) {
         if (next->first != cursor.serial) cursor = {next->first, 0};
         const rm::Context& context = *next->second.context;
-        for (; cursor.handle < context.qps.end_of_used(); ++cursor.handle) {
+        for (; cursor.handle < context.end_of_qp_handles(); ++cursor.handle) {
             if (steps++ == snapshot_step) return true;
-            const rm::Qp* const qp = context.qps.find(cursor.handle);
+            const rm::Qp* const qp = context.find_qp(cursor.handle);
             if (qp == nullptr || qp->core != core_) continue;
             qps.push_back({context.id(), qp->number, qp->type, qp->state(), core_, qp->attributes.address.dgid,
-                           qp->attributes.dest_qpn, qp->totals});
+                           qp->attributes.dest_qpn, qp->observer.totals()});
         }
     }
     return false;

@@ -25,7 +25,7 @@ public:
         for (u32 id = 0; id < count; ++id) {
             PVROCE_LET(epoll, Fd::adopt(epoll_create1(EPOLL_CLOEXEC), "epoll_create1"));
             cores_.push_back(std::make_unique<PollCore>(fabric_, id, std::move(epoll)));
-            engines_.push_back(&cores_.back()->engine());
+            engines_.push_back(&cores_.back()->forwarder.engine);
         }
         for (u32 id = 0; id < count; ++id) cores_[id]->start(pinnings[id], idle);
         return {};
@@ -64,23 +64,20 @@ public:
         has_garbage_ = true;
     }
 
-    void add_client(const rm::Context& client) override {
+    void add_context(const rm::Context& client) override {
         const std::lock_guard lock{mutex_};
         clients_.insert(&client);
     }
 
-    void remove_client(const rm::Context& client) override {
+    void remove_context(const rm::Context& client) override {
         const std::lock_guard lock{mutex_};
         clients_.erase(&client);
     }
 
-    void watch(rm::Context& client, u32 core) override {
-        run_on(core, [&] { cores_[core]->watch(client); });
-    }
-
-    void unwatch(rm::Context& client, u32 core) override {
-        run_on(core, [&] { cores_[core]->unwatch(client); });
-    }
+    void watch(rm::Context& client, u32 core) override { cores_[core]->watch(client); }
+    void unwatch(rm::Context& client, u32 core) override { cores_[core]->unwatch(client); }
+    void add_poller(rm::Poller& poller, u32 core) override { cores_[core]->add_poller(poller); }
+    void remove_poller(rm::Poller& poller, u32 core) override { cores_[core]->remove_poller(poller); }
 
     // Incidents that find the ring full are only counted.
     void report(const diag::Incident& incident) override {
@@ -127,7 +124,7 @@ public:
     void fail_qps(diag::FaultRule& rule) override {
         for (u32 core = 0; core < count(); ++core) {
             const auto strike = [&rule, core](roce::QueuePair& qp) {
-                if (qp.core != core || qp.number == Qpn::gsi || !rule.covers(qp.client->endpoint(qp.number))) return;
+                if (qp.core != core || qp.number == Qpn::gsi || !rule.covers(qp.observer.endpoint())) return;
                 if (qp.state() == abi::QpState::reset || qp.state() == abi::QpState::error) return;
                 qp.fail({Cause::injected});
                 ++rule.hits;

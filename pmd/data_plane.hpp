@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "emu/rm/context.hpp"
+#include "emu/rm/poller.hpp"
 #include "emu/roce/adapter.hpp"
 #include "pmd/eal.hpp"
 #include "pmd/idle_policy.hpp"
@@ -13,7 +14,7 @@
 
 namespace pvroce::pmd {
 
-class DataPlane : public rm::Cores {
+class DataPlane : public rm::Cores, public rm::PollerRegistry {
 public:
     // The EAL has been started. The uplink is its port, if it has one, or the interface `netdev`.
     static Result<std::unique_ptr<DataPlane>> start(const std::vector<Pinning>& cores, Idle idle,

@@ -3,140 +3,170 @@
 #include "emu/base/log.hpp"
 
 namespace pvroce::pmd {
+namespace {
 
-Result<> Fabric::prepare(u32 cores) {
-    // For each core: a full inbox, the outbox, the frames that wait for other cores, and those that the uplink holds.
-    const u32 waiting = cores > 1 ? Mailbox::most_waiting : 0;
-    const u32 buffers = Mailbox::size + roce::TxBatch::capacity + waiting +
-                        (port ? Port::queue_size + Port::descriptors + 2 * roce::TxBatch::capacity : 0);
-    PVROCE_LET(made, make_pool(cores * buffers, wire::buffer_size, cores));
-    pool = std::move(made);
-    for (u32 id = 0; id < cores; ++id) {
-        PVROCE_LET(wakeup, make_eventfd());
-        mailboxes.emplace_back().wakeup = std::move(wakeup);
-    }
-    return {};
-}
+// A blocked copy, with a reference to each buffer that it uses.
+struct CopyWithBuffers final : roce::BlockedCopy {
+    [[nodiscard]] bool is_over() const override { return copy->is_over(); }
 
-Forwarder::Forwarder(Fabric& fabric, u32 id, roce::Engine& engine)
-    : fabric_{fabric}, id_{id}, engine_{engine}, port_{fabric.port.get()}, outbound_(fabric.mailboxes.size()) {
-    for (Outbound& outbound : outbound_) outbound.waiting.reserve(roce::TxBatch::capacity);
-    engine.find_backlog = std::bind_front(&Forwarder::find_backlog, this);
-    engine.find_adapter = [&fabric](const Mac& mac) {
-        const FdbEntry* const entry = fabric.roce_switch.find(mac);
-        return entry != nullptr ? entry->adapter : nullptr;
-    };
+    std::vector<std::unique_ptr<rte_mbuf, decltype(&rte_pktmbuf_free)>> buffers;
+    std::unique_ptr<roce::BlockedCopy> copy;
+};
+
+}  // namespace
+
+Forwarder::Forwarder(Fabric& fabric, u32 id)
+    : fabric_{fabric},
+      id_{id},
+      port_{fabric.port.get()},
+      links_{fabric},
+      inspector_{fabric, id, [this](const FdbEntry& device, Qpn qpn) {
+                     deliver({nullptr, {device.id, qpn}, Delivery::Kind::failure}, device);
+                 }} {
     for_uplink_.reserve(roce::TxBatch::capacity + Port::burst_size);
 }
 
-bool Forwarder::turn() {
-    const Instruments::Set& set = fabric_.instruments.get();
-    instruments_ = set.faults.empty() && set.captures.empty() ? nullptr : &set;
-    engine_.injector = set.fails_requests ? &fabric_.instruments : nullptr;
+void Forwarder::begin_turn(Time now) {
+    inspector_.begin_turn(now);
+    has_unblocked_ = engine.begin_turn(now);
+}
 
-    bool worked = has_outbound_ && hand_over();
-    const u64 full = full_egresses();
-    const bool takes_more = !is_pushed_back();
+bool Forwarder::poll() {
+    bool worked = links_.hand_over(now()) || has_unblocked_;
+    const bool is_uplink_full = port_ != nullptr && port_->is_full(id_);
+    engine.set_full_egresses(links_.full_egresses(now()) |
+                             (is_uplink_full ? roce::egress::bit(roce::egress::uplink) : 0));
+    const bool takes_more = !links_.pushes_back(now());
+
     worked |= receive_from_other_cores();
-    if (takes_more && delayed_.deadline() <= engine_.now()) worked |= release_delayed();
+    if (takes_more && inspector_.deadline() <= now()) worked |= receive_delayed();
     if (takes_more && port_ != nullptr) worked |= receive_from_uplink();
-    engine_.set_full_egresses(full);
-    if (replace_buffers() && engine_.has_work()) worked |= transmit();
-    // Others are told of frames only now, when this core has finished reading them.
-    if (has_outbound_) hand_over();
-    if (port_ == nullptr) return worked;
-    if (!for_uplink_.empty()) port_->enqueue(id_, for_uplink_);
-    note_uplink_burst(for_uplink_.size());
-    for_uplink_.clear();
-    return port_->drain(id_, engine_.now()) || worked;
+    if (replace_buffers() && engine.has_work()) {
+        tx_batch_.reset(frames_);
+        engine.transmit(tx_batch_);
+        worked |= switch_tx_batch();
+    }
+
+    // Others are given frames only now, when this core has finished reading them.
+    links_.hand_over(now());
+    if (port_ != nullptr) worked |= drain_uplink();
+    engine.end_turn();
+    // A timer may have left a question for another core.
+    links_.hand_over(now());
+    return worked;
+}
+
+rm::Poller::IdleState Forwarder::idle_state() const {
+    return {.has_work = engine.has_work(),
+            .is_held_up = links_.pushes_back(now()) || buffers_missing_,
+            .last_stream = last_stream_};
+}
+
+bool Forwarder::has_mail() const {
+    return !fabric_.mailboxes[id_].inbox.empty() || (port_ != nullptr && port_->has_fresh_backlog(id_)) ||
+           engine.has_unblocked();
 }
 
 bool Forwarder::must_poll() const {
-    if (has_outbound_ || engine_.is_holding()) return true;
+    if (links_.has_waiting() || engine.is_holding()) return true;
     if (port_ == nullptr) return false;
     const bool listens = id_ < port_->queues && port_->wakeup_fd() < 0 && port_->up;
     return listens || port_->has_backlog(id_);
 }
 
-bool Forwarder::has_mail() const {
-    return !fabric_.mailboxes[id_].inbox.empty() || (port_ != nullptr && port_->has_fresh_backlog(id_));
-}
-
 bool Forwarder::receive_from_other_cores() {
-    Ring<Mailbox::Delivery>& inbox = fabric_.mailboxes[id_].inbox;
+    Ring<Delivery>& inbox = fabric_.mailboxes[id_].inbox;
     if (inbox.empty()) return false;
-    std::array<Mailbox::Delivery, roce::tunables::burst> burst;
+    std::array<Delivery, roce::tunables::burst> burst;
+    std::array<rte_mbuf*, roce::tunables::burst> buffers;
     const std::span deliveries{burst.data(), inbox.pop(burst)};
+    std::ranges::transform(deliveries, buffers.begin(), &Delivery::buffer);
+    rx_burst_ = {buffers.data(), deliveries.size()};
     for (const Delivery& delivery : deliveries) {
         const FdbEntry* const entry = fabric_.roce_switch.find(delivery.to.device);
         entry != nullptr ? (void)deliver(delivery, *entry) : take_notice(delivery, nullptr);
     }
-    engine_.end_receiving();
-    for (const Mailbox::Delivery& delivery : deliveries) rte_pktmbuf_free(delivery.buffer);
+    end_rx_burst();
     return true;
+}
+
+bool Forwarder::receive_delayed() {
+    std::array<rte_mbuf*, roce::tunables::burst> buffers{};
+    rx_burst_ = buffers;
+    for (rte_mbuf*& buffer : buffers) {
+        buffer = inspector_.deadline() <= now() ? rte_pktmbuf_alloc(fabric_.pool.get()) : nullptr;
+        if (buffer == nullptr) break;
+        if (const std::optional<const roce::Adapter*> origin = inspector_.release(buffer))
+            route(buffer, *origin, nullptr);
+    }
+    end_rx_burst();
+    return buffers[0] != nullptr;
 }
 
 bool Forwarder::receive_from_uplink() {
     if (!port_->up.load(std::memory_order_acquire)) return false;
     bool any = false;
-    for (u32 queue = id_; queue < port_->queues; queue += outbound_.size()) {
+    for (u32 queue = id_; queue < port_->queues; queue += fabric_.mailboxes.size()) {
         std::array<rte_mbuf*, Port::burst_size> room;
-        const Burst frames = port_->receive(queue, room);
-        for (rte_mbuf* const buffer : frames) {
+        rx_burst_ = port_->receive(queue, room);
+        for (rte_mbuf* const buffer : rx_burst_) {
             u8* const start = bytes_in(buffer).data();
             if (port_->tap_mac && wire::destination_mac(start) == port_->mac) store(start, *port_->tap_mac);
             // Some ports, and some networks, show us our own frames.
             if (fabric_.roce_switch.find(wire::source_mac(start)) != nullptr) {
                 port_->counters.count(Cause::foreign_frame);
-            } else if (instruments_ == nullptr || inspect(bytes_in(buffer), nullptr)) {
+            } else if (inspector_.admits(bytes_in(buffer), nullptr)) {
                 route(buffer, nullptr, nullptr);
             }
         }
-        engine_.end_receiving();
-        rte_pktmbuf_free_bulk(frames.data(), frames.size());
-        note_uplink_burst(frames.size());
-        any = any || !frames.empty();
+        note_uplink_burst(rx_burst_.size());
+        any = any || !rx_burst_.empty();
+        end_rx_burst();
     }
     return any;
 }
 
-bool Forwarder::transmit() {
-    tx_batch_.reset(frames_);
-    engine_.transmit(tx_batch_);
+void Forwarder::end_rx_burst() {
+    engine.end_receiving();
+    rte_pktmbuf_free_bulk(rx_burst_.data(), rx_burst_.size());
+    rx_burst_ = {};
+}
+
+// Frames for this core's QPs are received here, while they are still in cache.
+bool Forwarder::switch_tx_batch() {
     for (u32 index = 0; index < tx_batch_.size();) {
         const auto& [descriptor, sender] = tx_batch_.frames()[index];
-        rte_mbuf*& buffer = buffers_[index++];
+        rte_mbuf* const buffer = buffers_[index++];
         last_receiver_ = nullptr;
         buffer->data_off = static_cast<u16>(descriptor.frame - static_cast<u8*>(buffer->buf_addr));
         set_size(buffer, descriptor.size);
-        if (instruments_ == nullptr || inspect(bytes_in(buffer), sender)) route(buffer, &sender->adapter, sender);
+        if (inspector_.admits(bytes_in(buffer), sender)) route(buffer, &sender->adapter, sender);
+        if (rte_mbuf_refcnt_read(buffer) != 1) maybe_shared_ = std::max(maybe_shared_, index);
         // All of a connected QP's frames have one address, so a run of them for this core is switched once.
-        if (last_receiver_ != nullptr && engine_.uses_fast_paths && !sender->is_datagram() &&
+        if (last_receiver_ != nullptr && engine.environment.uses_fast_paths && !sender->is_datagram() &&
             !wire::destination_mac(descriptor.frame).is_group()) {
             receive_run(*last_receiver_, index);
         }
-        if (rte_mbuf_refcnt_read(buffer) == 1) continue;
-        rte_pktmbuf_free(std::exchange(buffer, nullptr));
-        buffers_missing_ = true;
     }
-    engine_.end_receiving();
+    engine.end_receiving();
+    let_go_of_shared_buffers();
     return tx_batch_.size() != 0;
 }
 
 // Takes the frames from `index` on that have the same sender as the one before.
 void Forwarder::receive_run(roce::QueuePair& receiver, u32& index) {
     // Such a fault acts on a QP as it sees a frame, so the frames before have to have been received.
-    if (instruments_ != nullptr && instruments_->fails_qps) return;
+    if (inspector_.may_fail_qps()) return;
     const auto frames = tx_batch_.frames();
-    roce::QueuePair* const sender = frames[index - 1].sender;
+    const roce::QueuePair* const sender = frames[index - 1].sender;
     u32 start = index;
     for (; index < frames.size() && frames[index].sender == sender; ++index) {
         const wire::TxDescriptor& descriptor = frames[index].descriptor;
-        if (instruments_ == nullptr || inspect({descriptor.frame, descriptor.size}, sender)) continue;
-        engine_.receive(receiver, frames.subspan(start, index - start));
+        if (inspector_.admits({descriptor.frame, descriptor.size}, sender)) continue;
+        engine.receive(receiver, frames.subspan(start, index - start));
         start = index + 1;
     }
-    engine_.receive(receiver, frames.subspan(start, index - start));
+    engine.receive(receiver, frames.subspan(start, index - start));
 }
 
 // Whoever keeps the buffer takes a reference. A frame from the uplink has no origin, and a delayed one no sender.
@@ -144,7 +174,7 @@ void Forwarder::route(rte_mbuf* buffer, const roce::Adapter* origin, roce::Queue
     const ConstBytes frame = bytes_in(buffer);
     const auto to_qp = [&](const FdbEntry& entry, Qpn qpn, const wire::KnownIcrc& known) {
         const u8 egress = deliver({buffer, {entry.id, qpn}}, entry, known);
-        if (sender != nullptr) sender->last_egress = egress;
+        if (sender != nullptr) sender->last_egress.number = egress;
     };
     if (fabric_.roce_switch.route(origin, frame, to_qp)) return;
     if (origin != nullptr && port_ != nullptr && !origin->device.isolated) return send_out(buffer, *origin, sender);
@@ -163,13 +193,13 @@ u8 Forwarder::deliver(const Delivery& delivery, const FdbEntry& entry, const wir
     roce::QueuePair* const qp = entry.adapter->find(qpn);
     const u32 owner = qp != nullptr ? qp->core.load(std::memory_order_acquire) : id_;
     if (owner != id_) {
-        queue_for(owner, delivery, entry);
+        if (!links_.push(owner, delivery)) entry.adapter->device.counters.count(Cause::core_overflow);
         return static_cast<u8>(owner);
     }
     if (delivery.kind != Delivery::Kind::frame) {
         take_notice(delivery, qp);
     } else if (qp != nullptr) {
-        engine_.receive(*(last_receiver_ = qp), bytes_in(delivery.buffer), known);
+        engine.receive(*(last_receiver_ = qp), bytes_in(delivery.buffer), known);
     } else {
         // In a damaged frame, the QP number means nothing.
         wire::Packet packet;
@@ -181,11 +211,24 @@ u8 Forwarder::deliver(const Delivery& delivery, const FdbEntry& entry, const wir
     return roce::egress::none;
 }
 
-void Forwarder::send_out(rte_mbuf* buffer, const roce::Adapter& origin, roce::QueuePair* sender) {
-    if (sender != nullptr) {
-        sender->last_egress = roce::egress::uplink;
-        sender->uplink_position = port_->next_position(id_) + static_cast<u32>(for_uplink_.size());
+// For a delivery that is not a frame. `qp` is this core's, or null if it has gone.
+void Forwarder::take_notice(const Delivery& delivery, roce::QueuePair* qp) {
+    using enum Delivery::Kind;
+    engine.end_receiving();
+    if (delivery.kind == backlog_query) {
+        const bool waiting = qp != nullptr && engine.owes_answers(*qp, delivery.from.qpn);
+        if (const FdbEntry* const home = fabric_.roce_switch.find(delivery.from.device))
+            deliver({nullptr, delivery.from, waiting ? backlog_waiting : backlog_none}, *home);
+    } else if (qp != nullptr && delivery.kind != failure) {
+        engine.on_backlog_report(*qp, delivery.kind == backlog_waiting);
+    } else if (qp != nullptr && qp->state() != abi::QpState::error) {
+        qp->fail({Cause::injected});
     }
+}
+
+void Forwarder::send_out(rte_mbuf* buffer, const roce::Adapter& origin, roce::QueuePair* sender) {
+    if (sender != nullptr)
+        sender->last_egress = {roce::egress::uplink, port_->next_position(id_) + static_cast<u32>(for_uplink_.size())};
     if (port_->fits(bytes_in(buffer))) {
         rte_mbuf_refcnt_update(buffer, 1);
         for_uplink_.push_back(buffer);
@@ -196,8 +239,23 @@ void Forwarder::send_out(rte_mbuf* buffer, const roce::Adapter& origin, roce::Qu
     }
 }
 
+bool Forwarder::drain_uplink() {
+    if (!for_uplink_.empty()) port_->enqueue(id_, for_uplink_);
+    note_uplink_burst(for_uplink_.size());
+    for_uplink_.clear();
+    return port_->drain(id_, now());
+}
+
 void Forwarder::note_uplink_burst(std::size_t frames) {
-    if (frames >= Port::burst_size && port_->wakeup_fd() < 0) last_stream_ = engine_.now();
+    if (frames >= Port::burst_size && port_->wakeup_fd() < 0) last_stream_ = now();
+}
+
+void Forwarder::let_go_of_shared_buffers() {
+    for (rte_mbuf*& buffer : std::span{buffers_}.first(std::exchange(maybe_shared_, 0))) {
+        if (rte_mbuf_refcnt_read(buffer) == 1) continue;
+        rte_pktmbuf_free(std::exchange(buffer, nullptr));
+        buffers_missing_ = true;
+    }
 }
 
 bool Forwarder::replace_buffers() {
@@ -209,6 +267,48 @@ bool Forwarder::replace_buffers() {
     }
     buffers_missing_ = false;
     return true;
+}
+
+const roce::Adapter* Forwarder::find_adapter(const Mac& mac) const {
+    const FdbEntry* const entry = fabric_.roce_switch.find(mac);
+    return entry != nullptr ? entry->adapter : nullptr;
+}
+
+roce::Backlog Forwarder::find_backlog(roce::QueuePair& qp, bool may_ask) {
+    using roce::Backlog;
+    const auto verdict = [](bool waiting) { return waiting ? Backlog::waiting : Backlog::none; };
+    if (qp.last_egress.number == roce::egress::uplink) return verdict(port_->still_holds(id_, qp.last_egress.position));
+    const FdbEntry* const far = fabric_.roce_switch.find(qp.attributes.address.dmac);
+    const FdbEntry* const home = fabric_.roce_switch.find(qp.device.mac);
+    const roce::QueuePair* const peer = far != nullptr ? far->adapter->find(Qpn{qp.attributes.dest_qpn}) : nullptr;
+    if (peer == nullptr || home == nullptr) return Backlog::none;
+    const u32 core = peer->core.load(std::memory_order_acquire);
+    if (core == id_) return verdict(engine.owes_answers(*peer, qp.number));
+    // Questions must leave room for ACKs.
+    const std::size_t waiting = links_.waiting_for(core);
+    if (!may_ask || waiting > roce::TxBatch::capacity) return verdict(waiting != 0);
+    links_.push(core, {nullptr, {far->id, peer->number}, Delivery::Kind::backlog_query, {home->id, qp.number}});
+    return Backlog::asked;
+}
+
+std::unique_ptr<roce::BlockedCopy> Forwarder::run(mem::Copier& copier) {
+    std::unique_ptr<roce::BlockedCopy> copy = run_copier ? run_copier(copier) : Platform::run(copier);
+    if (!copy) [[likely]]
+        return nullptr;
+    auto blocked = std::make_unique<CopyWithBuffers>();
+    blocked->copy = std::move(copy);
+    const auto holds = [&](rte_mbuf* buffer) {
+        if (buffer == nullptr || !copier.uses({static_cast<const u8*>(buffer->buf_addr), buffer->buf_len}))
+            return false;
+        rte_mbuf_refcnt_update(buffer, 1);
+        blocked->buffers.emplace_back(buffer, rte_pktmbuf_free);
+        return true;
+    };
+    std::ranges::for_each(rx_burst_, holds);
+    for (u32 index = 0; index < buffers_.size(); ++index) {
+        if (holds(buffers_[index])) maybe_shared_ = std::max(maybe_shared_, index + 1);
+    }
+    return blocked;
 }
 
 }  // namespace pvroce::pmd

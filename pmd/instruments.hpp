@@ -28,8 +28,7 @@ public:
     struct Set {
         std::vector<std::shared_ptr<diag::FaultRule>> faults;
         std::vector<std::shared_ptr<Capture>> captures;
-        // change() works these out.
-        bool fails_requests = false;
+        // change() works this out.
         bool fails_qps = false;
     };
 
@@ -41,7 +40,7 @@ public:
         Set set = get();
         edit(set);
         const auto any = [&set](auto test) { return std::ranges::any_of(set.faults, test); };
-        set.fails_requests = any([](const auto& rule) { return rule->spec.completion != PVRDMA_WC_SUCCESS; });
+        fails_requests = any([](const auto& rule) { return rule->spec.completion != PVRDMA_WC_SUCCESS; });
         set.fails_qps = any([](const auto& rule) { return rule->spec.qp_error; });
         std::unique_lock lock{mutex_};
         auto old = set_.replace(std::move(set));

@@ -1,12 +1,12 @@
 subdir('port')
 
 pmd_sources = files(
-  'context_set.cpp', 'data_plane.cpp', 'eal.cpp', 'forwarder.cpp', 'forwarder_backlog.cpp',
-  'forwarder_instruments.cpp', 'idle_policy.cpp', 'poll_core.cpp',
+  'context_set.cpp', 'core_links.cpp', 'data_plane.cpp', 'eal.cpp', 'forwarder.cpp', 'idle_policy.cpp',
+  'inspector.cpp', 'poll_core.cpp', 'poll_thread.cpp',
 )
 
 pmd = declare_dependency(
-  link_with: static_library('data_plane', pmd_sources, port_sources, dependencies: [emu, dpdk],
+  link_with: static_library('data_plane', pmd_sources, port_sources, dependencies: [emu, dpdk, boost_context],
                             cpp_args: '-fno-semantic-interposition'),
   dependencies: emu,
 )

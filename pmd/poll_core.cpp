@@ -1,7 +1,6 @@
 #include "pmd/poll_core.hpp"
 
 #include <sys/epoll.h>
-#include <sys/prctl.h>
 
 namespace pvroce::pmd {
 namespace {
@@ -41,32 +40,22 @@ Duration nap_after(Duration idle_for) {
 }  // namespace
 
 PollCore::PollCore(Fabric& fabric, u32 id, Fd epoll)
-    : id_{id},
-      mailbox_{fabric.mailboxes[id]},
-      forwarder_{fabric, id, engine_},
-      contexts_{id},
-      epoll_{std::move(epoll)} {
+    : forwarder{fabric, id}, id_{id}, mailbox_{fabric.mailboxes[id]}, contexts_{id}, epoll_{std::move(epoll)} {
     add_wakeup(epoll_, mailbox_.wakeup.get());
-    if (id == 0 && fabric.port && fabric.port->wakeup_fd() >= 0) add_wakeup(epoll_, fabric.port->wakeup_fd());
+    add_poller(forwarder);
 }
 
 void PollCore::start(const Pinning& pinning, Idle idle) {
-    thread_ = std::thread{[this, pinning, idle] {
-        pthread_setname_np(pthread_self(), fmt::format("pvroce-poll{}", id_).c_str());
-        if (pinning) sched_setaffinity(0, sizeof *pinning, &*pinning);
-        // Recovery timers are tens of microseconds, which the default slack would double.
-        prctl(PR_SET_TIMERSLACK, 1000);
-        // Gives the thread its own cache in the mbuf pool.
-        rte_thread_register();
-        run(IdlePolicy{idle, pinning.has_value()});
-        rte_thread_unregister();
-    }};
+    forwarder.run_copier = [this](mem::Copier& copier) { return thread_.run(copier); };
+    thread_.start(
+        id_, pinning, [this, idle, is_pinned = pinning.has_value()] { run(IdlePolicy{idle, is_pinned}); },
+        [this] { mailbox_.wake(); });
 }
 
 void PollCore::stop() {
     stopping_ = true;
     mailbox_.wake();
-    if (thread_.joinable()) thread_.join();
+    thread_.join();
 }
 
 bool PollCore::call(const std::function<void()>& work, bool waits_for_stall) {
@@ -100,22 +89,27 @@ bool PollCore::is_stalled() const { return turn_began_.load(std::memory_order_re
 void PollCore::watch(rm::Context& context) {
     contexts_.add(context);
     if (!context.wake_fds().empty()) add_wakeup(epoll_, context.wake_fds()[id_], wakeup_tag(context));
-    if (rm::Poller* const poller = context.backend().poller(); poller != nullptr && poller->core == id_) {
-        poller->serve(&context);
-        pollers_.push_back(poller);
-        add_wakeup(epoll_, poller->wakeup_fd(), reinterpret_cast<u64>(poller));
-    }
 }
 
 void PollCore::unwatch(rm::Context& context) {
     contexts_.remove(context);
     if (!context.wake_fds().empty()) epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, context.wake_fds()[id_], nullptr);
-    if (rm::Poller* const poller = context.backend().poller(); std::erase(pollers_, poller) != 0) {
-        poller->serve(nullptr);
-        epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, poller->wakeup_fd(), nullptr);
-    }
 }
 
+void PollCore::add_poller(rm::Poller& poller) {
+    pollers_.push_back(&poller);
+    pollers_needing_wakeups_ += poller.needs_wakeups_while_busy() ? 1 : 0;
+    if (poller.wakeup_fd() >= 0) add_wakeup(epoll_, poller.wakeup_fd(), reinterpret_cast<u64>(&poller));
+}
+
+void PollCore::remove_poller(rm::Poller& poller) {
+    std::erase(pollers_, &poller);
+    pollers_needing_wakeups_ -= poller.needs_wakeups_while_busy() ? 1 : 0;
+    if (poller.wakeup_fd() >= 0) epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, poller.wakeup_fd(), nullptr);
+}
+
+// A turn may end on another thread than it began on. It and idle() are never inlined here, so that the compiler cannot
+// keep the address of a thread's errno from one turn to the next.
 void PollCore::run(IdlePolicy policy) {
     grace_period.go_online();
     Time last_work = Clock::now();
@@ -125,46 +119,64 @@ void PollCore::run(IdlePolicy policy) {
         if (worked) busy_nanoseconds_ += (now - last_work).count();
         worked = turn(now);
         grace_period.note_quiescent();
-        if (worked) {
-            last_work = now;
-        } else if (forwarder_.is_held_up()) {
-            // The core that holds us up may be waiting for this CPU.
-            std::this_thread::yield();
-        } else if (!engine_.has_work() && !contexts_.is_mid_scan() && !has_run_call_ &&
-                   policy.should_sleep(now, last_work, forwarder_.last_stream())) {
-            sleep(now - last_work);
-        }
+        worked ? (void)(last_work = now) : idle(policy, last_work);
     }
     grace_period.go_offline();
 }
 
-bool PollCore::turn(Time now) {
+[[gnu::noinline]] bool PollCore::turn(Time now) {
     constexpr std::chrono::microseconds look_interval{50};
+    const rm::OnCore on_core{id_};
+    now_ = now;
     // A call is taken first and run last. By then the ACKs are out for all that its sender can have seen complete,
     // so destroying a QP does not strand its peer.
     Call* call = nullptr;
     calls_.pop({&call, 1});
-    engine_.begin_turn(now);
+    for (rm::Poller* const poller : pollers_) poller->begin_turn(now);
     // Before a call too, which has to come after the doorbells that its sender rang.
-    if ((!pollers_.empty() || contexts_.has_parked()) && (now >= next_look_ || call != nullptr)) {
+    if ((pollers_needing_wakeups_ != 0 || contexts_.has_parked()) && (now >= next_look_ || call != nullptr)) {
         wait_for_wakeup(Time::min());
         next_look_ = now + look_interval;
     }
     bool worked = contexts_.answer_doorbells(now);
-    worked |= forwarder_.turn();
-    engine_.end_turn();
-    forwarder_.end_turn();
-    for (rm::Poller* const poller : pollers_) worked |= poller->poll(now);
+    for (rm::Poller* const poller : pollers_) worked |= poller->poll();
     has_run_call_ = call != nullptr;
-    if (call == nullptr) return worked;
+    if (call != nullptr) finish_call(call);
+    return worked;
+}
+
+[[gnu::noinline]] void PollCore::finish_call(Call* call) {
     if (call->is_claimed.exchange(true)) {
         delete call;
-    } else {
-        call->work();
-        engine_.completions.publish();
-        call->done.release();
+        return;
     }
-    return worked;
+    run_between_turns(call->work);
+    call->done.release();
+}
+
+void PollCore::run_between_turns(const std::function<void()>& work) {
+    const rm::OnCore on_core{id_};
+    work();
+    for (rm::Poller* const poller : pollers_) poller->publish_completions();
+}
+
+[[gnu::noinline]] void PollCore::idle(IdlePolicy& policy, Time last_work) {
+    bool has_work = contexts_.is_mid_scan() || has_run_call_;
+    Time last_stream;
+    for (const rm::Poller* const poller : pollers_) {
+        const rm::Poller::IdleState state = poller->idle_state();
+        // The core that holds us up may be waiting for this CPU.
+        if (state.is_held_up) return std::this_thread::yield();
+        has_work |= state.has_work;
+        last_stream = std::max(last_stream, state.last_stream);
+    }
+    if (!has_work && policy.should_sleep(now_, last_work, last_stream)) sleep(now_ - last_work);
+}
+
+Time PollCore::deadline() const {
+    Time first = never;
+    for (rm::Poller* const poller : pollers_) first = std::min(first, poller->deadline());
+    return first;
 }
 
 void PollCore::wait_for_wakeup(Time deadline) {
@@ -172,19 +184,19 @@ void PollCore::wait_for_wakeup(Time deadline) {
     const int count = wait_for_events(epoll_, events, deadline);
     for (const epoll_event& event : std::span{events}.first(std::max(count, 0))) {
         if ((event.data.u64 & from_context) != 0) {
-            contexts_.resume(static_cast<u32>(event.data.u64 >> 1), engine_.now());
+            contexts_.resume(static_cast<u32>(event.data.u64 >> 1), now_);
         } else if (event.data.u64 != 0) {
-            static_cast<rm::Poller*>(event.data.ptr)->notice();
+            static_cast<rm::Poller*>(event.data.ptr)->on_wakeup();
         }
     }
 }
 
 bool PollCore::is_wanted() const {
-    return stopping_ || !calls_.empty() || forwarder_.has_mail() || contexts_.has_rung();
+    return stopping_ || !calls_.empty() || std::ranges::any_of(pollers_, &rm::Poller::has_mail) || contexts_.has_rung();
 }
 
 void PollCore::sleep(Duration idle_for) {
-    if (!std::ranges::all_of(pollers_, &rm::Poller::rest)) return;
+    if (!std::ranges::all_of(pollers_, &rm::Poller::prepare_to_sleep)) return;
     const auto set_asleep = [this](bool asleep) {
         mailbox_.asleep.store(asleep);
         contexts_.set_asleep(asleep);
@@ -193,8 +205,9 @@ void PollCore::sleep(Duration idle_for) {
     set_asleep(true);
     std::atomic_thread_fence(std::memory_order_seq_cst);
     if (!is_wanted()) {
-        const Time next_look =
-            contexts_.scans() || forwarder_.must_poll() ? engine_.now() + nap_after(idle_for) : never;
+        const Time next_look = contexts_.scans() || std::ranges::any_of(pollers_, &rm::Poller::must_poll)
+                                   ? now_ + nap_after(idle_for)
+                                   : never;
         const Time until = std::min(deadline(), next_look);
         grace_period.go_offline();
         turn_began_.store(never, std::memory_order_relaxed);

@@ -2,13 +2,13 @@
 #pragma once
 
 #include <semaphore>
-#include <thread>
 
 #include "pmd/context_set.hpp"
 #include "pmd/eal.hpp"
 #include "pmd/forwarder.hpp"
 #include "pmd/grace_period.hpp"
 #include "pmd/idle_policy.hpp"
+#include "pmd/poll_thread.hpp"
 
 namespace pvroce::pmd {
 
@@ -30,15 +30,18 @@ public:
     // For work that call() runs.
     void watch(rm::Context& context);
     void unwatch(rm::Context& context);
+    void add_poller(rm::Poller& poller);
+    void remove_poller(rm::Poller& poller);
     [[nodiscard]] const ContextSet& contexts() const { return contexts_; }
 
     // The simulator does not start the core, but gives it turns on virtual time. Returns whether there was work.
     bool turn(Time now);
+    void run_between_turns(const std::function<void()>& work);
     // When a core that has no work next has some of its own accord.
-    [[nodiscard]] Time deadline() { return std::min(engine_.deadline(), forwarder_.deadline()); }
+    [[nodiscard]] Time deadline() const;
     [[nodiscard]] bool is_wanted() const;
 
-    roce::Engine& engine() { return engine_; }
+    Forwarder forwarder;
     GracePeriod grace_period;
 
 private:
@@ -51,15 +54,19 @@ private:
 
     bool call(const std::function<void()>& work, bool waits_for_stall);
     void run(IdlePolicy policy);
+    void finish_call(Call* call);
+    void idle(IdlePolicy& policy, Time last_work);
     void wait_for_wakeup(Time deadline);
     void sleep(Duration idle_for);
 
     const u32 id_;
     Mailbox& mailbox_;
-    roce::Engine engine_;
-    Forwarder forwarder_;
     ContextSet contexts_;
+    // The forwarder is the first.
     std::vector<rm::Poller*> pollers_;
+    u32 pollers_needing_wakeups_ = 0;
+    // The time of the present turn.
+    Time now_;
     // When a core that stays awake next looks whether a poller or a parked context wants it.
     Time next_look_;
     // A call may have given the core a ring to scan.
@@ -70,7 +77,7 @@ private:
     std::atomic<Time> turn_began_{never};
     Fd epoll_;
     std::atomic<bool> stopping_{false};
-    std::thread thread_;
+    PollThread thread_;
 };
 
 }  // namespace pvroce::pmd

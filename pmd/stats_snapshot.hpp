@@ -11,7 +11,7 @@ struct StatsSnapshot {
     struct Client {
         const rm::Device* device = nullptr;
         u64 qps = 0;
-        rm::QpTotals totals;
+        diag::QpTotals totals;
     };
     struct Qp {
         u64 client;
@@ -21,7 +21,7 @@ struct StatsSnapshot {
         u32 core;
         Gid peer;
         u32 peer_number;
-        rm::QpTotals totals;
+        diag::QpTotals totals;
     };
 
     // By their ids in incidents.

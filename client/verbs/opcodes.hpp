@@ -48,12 +48,7 @@ constexpr u64 send_ops_flags_of(abi::QpType type) {
     return flags;
 }
 
-// ibv_placement_type and ibv_selectivity_level, which rdma-core 44's headers lack.
-namespace flush {
-inline constexpr u8 global = 1;
-inline constexpr u8 persistent = 2;
-inline constexpr u8 whole_mr = 1;
-}  // namespace flush
+namespace flush = abi::flush;
 
 // The table has plain numbers, so they are checked here against every name that rdma-core 44 has.
 constexpr bool has_numbers(u32 wqe_opcode, ibv_wr_opcode wr, ibv_wc_opcode wc, u64 send_ops_flag) {

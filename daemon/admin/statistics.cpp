@@ -16,15 +16,15 @@ nlohmann::json errors_in(const diag::Counters& counters) {
     return errors;
 }
 
-constexpr std::array<std::pair<const char*, u64 rm::QpTotals::*>, 6> qp_fields{
-    {{"tx_packets", &rm::QpTotals::tx_packets},
-     {"tx_bytes", &rm::QpTotals::tx_bytes},
-     {"rx_packets", &rm::QpTotals::rx_packets},
-     {"rx_bytes", &rm::QpTotals::rx_bytes},
-     {"retransmissions", &rm::QpTotals::retransmissions},
-     {"error_completions", &rm::QpTotals::error_completions}}};
+constexpr std::array<std::pair<const char*, u64 diag::QpTotals::*>, 6> qp_fields{
+    {{"tx_packets", &diag::QpTotals::tx_packets},
+     {"tx_bytes", &diag::QpTotals::tx_bytes},
+     {"rx_packets", &diag::QpTotals::rx_packets},
+     {"rx_bytes", &diag::QpTotals::rx_bytes},
+     {"retransmissions", &diag::QpTotals::retransmissions},
+     {"error_completions", &diag::QpTotals::error_completions}}};
 
-nlohmann::json with_totals(nlohmann::json row, const rm::QpTotals& totals) {
+nlohmann::json with_totals(nlohmann::json row, const diag::QpTotals& totals) {
     for (const auto& [name, field] : qp_fields) row[name] = totals.*field;
     return row;
 }

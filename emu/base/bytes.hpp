@@ -83,6 +83,12 @@ Bytes writable_bytes_of(T& value) {
 
 // Copies from memory that a client may be changing. The barrier stops the compiler from reading it again later.
 template <class T>
+void load_once(T& value, const u8* shared) {
+    std::memcpy(&value, shared, sizeof value);
+    asm volatile("" ::: "memory");
+}
+
+template <class T>
 T load_once(const u8* shared) {
     T value = load<T>(shared);
     asm volatile("" ::: "memory");

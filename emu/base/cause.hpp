@@ -87,7 +87,8 @@ namespace pvroce {
     X(refused_verb, EINVAL, "") \
     X(bad_usage, EINVAL, "") \
     X(injected, ENOMEM, "it failed on purpose, as --fault or `pvroce fault` asked") \
-    X(core_overflow, ENOBUFS, "")
+    X(core_overflow, ENOBUFS, "") \
+    X(bad_flush, EINVAL, "there is no FLUSH with placement type {0} and selectivity level {1}")
 // clang-format on
 
 enum class Cause : std::uint8_t {

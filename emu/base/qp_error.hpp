@@ -55,6 +55,17 @@ enum class Work : std::uint8_t {
     peers_atomic_write
 };
 
+constexpr Work seen_by_responder(Work request) {
+    switch (request) {
+    case Work::send: return Work::receive;
+    case Work::write: return Work::peers_write;
+    case Work::read: return Work::peers_read;
+    case Work::flush: return Work::peers_flush;
+    case Work::atomic_write: return Work::peers_atomic_write;
+    default: return Work::peers_atomic;
+    }
+}
+
 struct [[nodiscard]] QpError {
     Cause cause = Cause::none;
     std::array<std::uint64_t, 4> values{};

@@ -1,4 +1,4 @@
-// A data-path fault, on its way to be explained by the control thread.
+// An error on a QP, on its way to be explained by the control thread.
 #pragma once
 
 #include "emu/base/qp_error.hpp"
@@ -10,6 +10,13 @@ struct Incident {
     QpError error;
     u64 client;
     Qpn qpn;
+};
+
+class IncidentSink {
+public:
+    virtual ~IncidentSink() = default;
+    // It never waits, so a poll core may call it.
+    virtual void report(const Incident& incident) = 0;
 };
 
 }  // namespace pvroce::diag

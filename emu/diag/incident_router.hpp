@@ -1,4 +1,4 @@
-// Hands each data-path fault, explained, to whoever speaks for its client. For the control thread only.
+// Hands each error on a QP, explained, to whoever speaks for its client. For the control thread only.
 #pragma once
 
 #include <functional>

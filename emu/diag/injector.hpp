@@ -1,6 +1,7 @@
 // Where the faults that users ask for reach a device's commands and completions.
 #pragma once
 
+#include <atomic>
 #include <string_view>
 
 #include "emu/abi/host/runs.hpp"
@@ -29,6 +30,9 @@ public:
 
     // For poll cores. Gives the status that a request is to complete with. One without a kind is a receive.
     virtual abi::WcStatus injects_error(const Endpoint& owner, std::optional<wire::Kind> kind) = 0;
+
+    // Whether it is worth calling injects_error() at present.
+    std::atomic<bool> fails_requests{false};
 };
 
 }  // namespace pvroce::diag

@@ -51,11 +51,11 @@ MadPort::MadPort(EventLoop& loop, rm::DeviceContext device_context, const Addres
       verbs_{client_, memory_->conventions()} {}
 
 Result<> MadPort::make_queues() {
-    PVROCE_LET(pd, client_.create_pd());
+    PVROCE_LET(pd, client_.regions.create_pd());
     auto region = std::make_unique<rm::Region>();
     region->mpt = {.valid = true, .access = abi::access::local_write, .length = memory_bytes};
     region->layout = mem::Layout{memory_->ram};
-    PVROCE_LET(mr, client_.add_region(pd, std::move(region)));
+    PVROCE_LET(mr, client_.regions.add(pd, std::move(region)));
     key_ = mr->mpt.key;
     PVROCE_LET(cq, verbs_.run(abi::CreateCq{GuestAddress{cq_offset}, 0, cq_depth, cq_pages}));
     PVROCE_LET(qp, verbs_.run(abi::CreateQp{.directory = GuestAddress{qp_offset},
@@ -80,7 +80,7 @@ Result<> MadPort::make_queues() {
 }
 
 Result<> MadPort::move_to(abi::QpState state, u32 mask) {
-    return client_.modify_qp(qp_->handle, abi::qp_mask::state | mask, {.state = state, .qkey = abi::gsi_qkey});
+    return client_.qps.modify(qp_->handle, abi::qp_mask::state | mask, {.state = state, .qkey = abi::gsi_qkey});
 }
 
 void MadPort::post_receive(u64 slot) {
@@ -101,7 +101,7 @@ void MadPort::send(const cm::Path& path, const wire::Mad& mad) {
     store(place, wqe);
     store(place + sizeof wqe, mad);
     sq_.publish_tail();
-    client_.ring(qp_->core, qp_->handle);
+    client_.context().ring(qp_->core, qp_->handle);
 }
 
 void MadPort::take_completions() {

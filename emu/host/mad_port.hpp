@@ -38,7 +38,7 @@ private:
     std::unique_ptr<QueueMemory> memory_;
     Fd wakeup_;
     EventLoop::Watch watch_;
-    rm::Context client_;
+    rm::Resources client_;
     pvrdma::Verbs verbs_;
     const rm::Qp* qp_ = nullptr;
     Key key_{};

@@ -167,7 +167,7 @@ Result<abi::CreateCq::Reply> Session::run(const abi::host::version1::CreateCq& c
 }
 
 Result<> Session::run(const abi::DestroyCq& command) {
-    PVROCE_LET(cq, client_.cqs.get(command.handle));
+    PVROCE_LET(cq, client_.queues.cqs().get(command.handle));
     Channel* const channel = channels_.find(cq->channel);
     PVROCE_TRY(verbs_.run(command));
     withdraw_events(abi::Subject::cq, command.handle);
@@ -199,12 +199,12 @@ Result<abi::CreateMr::Reply> Session::run(const abi::host::RegisterMr& command) 
     region->mpt = {
         .valid = true, .access = access, .start = iova, .length = command.length, .position = command.address};
     region->layout = {*parts_.process, std::move(parts)};
-    if (command.replaces == 0) return client_.add_region(command.pd, std::move(region)).map(pvrdma::keys_of);
+    if (command.replaces == 0) return client_.regions.add(command.pd, std::move(region)).map(pvrdma::keys_of);
     // In version 1 this field was padding, which the library did not clear.
     const bool is_remapping = setup_.version != 1 && command.is_remapping != 0;
     // First, because the replacement waits for the copies that have begun.
     const bool was_remapping = parts_.process->set_remapping(is_remapping);
-    auto replaced = client_.replace_mr(command.replaces, command.pd, std::move(region));
+    auto replaced = client_.regions.replace_mr(command.replaces, command.pd, std::move(region));
     if (!replaced && is_remapping) {
         parts_.process->set_remapping(was_remapping);
         // The library asked, as the program forked, so there is nothing to explain to the program.
@@ -218,7 +218,7 @@ Result<abi::CreateMr::Reply> Session::run(const abi::host::CreateWindow& command
         return fail(Cause::bad_argument, "there is no memory window type {}", command.type);
     auto region = std::make_unique<rm::Region>();
     region->kind = command.type == 1 ? queue::RegionKind::window_type1 : queue::RegionKind::window_type2;
-    return client_.add_region(command.pd, std::move(region)).map(pvrdma::keys_of);
+    return client_.regions.add(command.pd, std::move(region)).map(pvrdma::keys_of);
 }
 
 }  // namespace pvroce::host

@@ -46,9 +46,9 @@ public:
     Result<abi::CreateQp::Reply> run(const abi::host::CreateQp& command);
     Result<abi::CreateMr::Reply> run(const abi::host::RegisterMr& command);
     Result<abi::CreateMr::Reply> run(const abi::host::CreateWindow& command);
-    Result<> run(const abi::host::DestroyWindow& command) { return client_.destroy_window(command.handle); }
-    Result<> run(const abi::host::Attach& command) { return client_.attach(command.qp, command.group); }
-    Result<> run(const abi::host::Detach& command) { return client_.detach(command.qp, command.group); }
+    Result<> run(const abi::host::DestroyWindow& command) { return client_.regions.destroy_window(command.handle); }
+    Result<> run(const abi::host::Attach& command) { return client_.qps.attach(command.qp, command.group); }
+    Result<> run(const abi::host::Detach& command) { return client_.qps.detach(command.qp, command.group); }
 
     // Version 1's forms of some of those. The later forms end here too.
     Result<abi::CreateCq::Reply> run(const abi::host::version1::CreateCq& command);
@@ -83,7 +83,7 @@ private:
     SessionSetup setup_;
     Parts parts_;
     rm::Handles<Channel> channels_{"completion channel", abi::host::most_channels + 1};
-    rm::Context client_;
+    rm::Resources client_;
     pvrdma::Verbs verbs_;
     // The one being executed.
     Exchange* exchange_ = nullptr;

@@ -1,80 +1,162 @@
 #include "emu/mem/copier.hpp"
 
+#include <climits>
 #include <mutex>
+#include <thread>
 
 namespace pvroce::mem {
+namespace {
 
-void Copier::defer(MrCursor place, Bytes packet, Direction direction) {
-    const ProcessMemory* const process = place.layout->process();
-    if (process_ != nullptr && (process_ != process || direction_ != direction || local_count_ == capacity)) flush();
-    process_ = process;
+// NOLINTNEXTLINE(readability-non-const-parameter): the word is written.
+u64 apply_to_mapped(u8* address, const AtomicOperation& operation) {
+    const std::atomic_ref word{*reinterpret_cast<u64*>(address)};
+    if (operation.kind == AtomicOperation::Kind::fetch_add) return word.fetch_add(operation.operand);
+    if (operation.kind == AtomicOperation::Kind::store) return word.exchange(operation.operand);
+    u64 original = operation.compare;
+    word.compare_exchange_strong(original, operation.operand);
+    return original;
+}
+
+bool transfer_word(const ProcessMemory& process, u64 address, u64& word, Direction direction) {
+    std::array<iovec, 2> local{iovec{}, iovec{&word, sizeof word}};
+    std::array<iovec, 2> remote{iovec{}, remote_range(address, sizeof word)};
+    return process.transfer(direction, local, remote) == sizeof word;
+}
+
+}  // namespace
+
+void Copier::queue(MrCursor at, Bytes local, Direction direction) {
+    process_ = at.layout->process();
     direction_ = direction;
-    size_ += packet.size();
-    deferred_ += packet.size();
-    local_[local_count_++] = {packet.data(), packet.size()};
-    iovec& previous = remote_[remote_count_ - 1];
-    if (remote_count_ > 1 && reinterpret_cast<u64>(previous.iov_base) + previous.iov_len == place.position) {
-        previous.iov_len += packet.size();
+    if (std::exchange(ends_step_, false) || steps_.empty() || steps_.back().kind != Step::Kind::system_call ||
+        steps_.back().local_count == IOV_MAX) {
+        steps_.push_back({Step::Kind::system_call, 0, nullptr, static_cast<u32>(local_.size()), 1,
+                          static_cast<u32>(remote_.size()), 1});
+        local_.emplace_back();
+        remote_.emplace_back();
+    }
+    Step& step = steps_.back();
+    step.size += local.size();
+    queued_ += local.size();
+    local_.push_back({local.data(), local.size()});
+    ++step.local_count;
+    // The kernel pins pages once for each remote iovec, so neighbours are joined.
+    iovec& previous = remote_.back();
+    if (step.remote_count > 1 && reinterpret_cast<u64>(previous.iov_base) + previous.iov_len == at.position) {
+        previous.iov_len += local.size();
     } else {
-        remote_[remote_count_++] = remote_range(place.position, packet.size());
+        remote_.push_back(remote_range(at.position, local.size()));
+        ++step.remote_count;
     }
 }
 
-void Copier::flush() {
-    // Nothing lands after a failure, or a polled last byte could announce a message with a hole in it.
-    if (!failed_) {
-        const u64 copied =
-            process_->transfer(direction_, {local_.data(), local_count_}, {remote_.data(), remote_count_});
-        failed_ = copied != size_;
-        copied_before_failure_ = deferred_ - size_ + copied;
-    }
-    process_ = nullptr;
-    size_ = 0;
-    local_count_ = remote_count_ = 1;
+[[gnu::noinline]] bool Copier::write_extents(MrCursor to, ConstBytes from, Step::Kind if_mapped) {
+    return each_extent(to, {const_cast<u8*>(from.data()), from.size()}, [&](MrCursor at, u8* client, Bytes local) {
+        if (client == nullptr) return queue(at, local, Direction::to_client);
+        if (is_idle()) {
+            return if_mapped == Step::Kind::mapped_word ? store_word(client, local.data(), local.size())
+                                                        : copy_short(client, local.data(), local.size());
+        }
+        steps_.push_back({if_mapped, local.size(), client, static_cast<u32>(local_.size()), 1});
+        local_.push_back({local.data(), local.size()});
+        queued_ += local.size();
+    });
 }
 
-bool Copier::write_tail_last(MrCursor to, ConstBytes from) {
-    if (from.empty()) return true;
-    if (const Extent piece = to.layout->locate(to.position, from.size());
-        piece.data != nullptr && piece.length == from.size() && idle()) {
-        copy_tail_last(piece.data, from);
-        return true;
-    }
+[[gnu::noinline]] bool Copier::write_words_last(MrCursor to, ConstBytes from) {
     u64 done = from.size() - tail_size(to.position, from.size());
-    if (!write(to, from.first(done))) return false;
+    std::atomic_thread_fence(std::memory_order_release);
+    if (!write_extents(to, from.first(done), Step::Kind::mapped_bytes)) return false;
     // The kernel copies each word by itself too, because each has an iovec of its own.
     for (u64 size = 0; done != from.size(); done += size) {
         size = word_size(to.position + done, from.size() - done);
-        if (!each_piece(to + done, const_cast<u8*>(&from[done]), size, Direction::to_client, store_word)) return false;
+        ends_step_ = fences_system_calls;
+        if (!write_extents(to + done, from.subspan(done, size), Step::Kind::mapped_word)) return false;
     }
+    ends_step_ = fences_system_calls;
+    std::atomic_thread_fence(std::memory_order_release);
     return true;
 }
 
-bool Copier::copy_word(MrCursor place, u64& word, Direction direction) {
-    std::array<iovec, 2> local{iovec{}, iovec{&word, sizeof word}};
-    std::array<iovec, 2> remote{iovec{}, remote_range(place.position, sizeof word)};
-    return place.layout->process()->transfer(direction, local, remote) == sizeof word;
+bool Copier::atomic(MrCursor word, const AtomicOperation& operation, AtomicLocks& locks) {
+    const Extent extent = word.layout->locate(word.position, sizeof(u64));
+    if (extent.length != sizeof(u64)) return false;
+    process_ = word.layout->process();
+    atomic_ = {operation, word.position, extent.data, &locks.of(word.position), 0};
+    // A word that is mapped for this MR may be copied for another, so it needs the lock too. A guest's never is.
+    std::unique_lock lock{*atomic_.lock, std::defer_lock};
+    if (extent.data != nullptr && (process_ == nullptr || lock.try_lock())) {
+        atomic_.original = apply_to_mapped(extent.data, operation);
+        return true;
+    }
+    steps_.push_back({Step::Kind::atomic, sizeof(u64)});
+    queued_ += sizeof(u64);
+    return true;
 }
 
-std::optional<u64> Copier::atomic(MrCursor place, const AtomicOperation& operation, AtomicLocks& locks) {
-    if (process_ != nullptr) flush();
-    const Extent piece = place.layout->locate(place.position, sizeof(u64));
-    if (failed_ || piece.length != sizeof(u64)) return std::nullopt;
-    // A word that is mapped for this MR may be copied for another. A guest's memory never is.
-    std::unique_lock lock{locks.of(place.position), std::defer_lock};
-    if (place.layout->process() != nullptr) lock.lock();
-    u64 original = operation.compare;
-    if (piece.data != nullptr) {
-        const std::atomic_ref word{*reinterpret_cast<u64*>(piece.data)};
-        if (!operation.is_swap) return word.fetch_add(operation.operand);
-        word.compare_exchange_strong(original, operation.operand);
-        return original;
+bool Copier::run_atomic() {
+    // If the holder's copy is blocked, this one has to sleep too, so that it is seen to be blocked.
+    constexpr u32 quick_tries = 1000;
+    std::unique_lock lock{*atomic_.lock, std::defer_lock};
+    for (u32 tries = 0; !lock.try_lock(); ++tries)
+        tries < quick_tries ? std::this_thread::yield() : std::this_thread::sleep_for(std::chrono::milliseconds{1});
+    const AtomicOperation& operation = atomic_.operation;
+    u64& original = atomic_.original;
+    if (atomic_.mapped != nullptr) {
+        original = apply_to_mapped(atomic_.mapped, operation);
+        return true;
     }
-    if (!copy_word(place, original, Direction::from_client)) return std::nullopt;
-    if (operation.is_swap && original != operation.compare) return original;
-    u64 updated = operation.is_swap ? operation.operand : original + operation.operand;
-    if (!copy_word(place, updated, Direction::to_client)) return std::nullopt;
-    return original;
+    using enum AtomicOperation::Kind;
+    if (operation.kind != store && !transfer_word(*process_, atomic_.address, original, Direction::from_client))
+        return false;
+    if (operation.kind == compare_swap && original != operation.compare) return true;
+    u64 updated = operation.kind == fetch_add ? original + operation.operand : operation.operand;
+    return transfer_word(*process_, atomic_.address, updated, Direction::to_client);
+}
+
+u64 Copier::run(const Step& step) {
+    if (step.kind == Step::Kind::atomic) return run_atomic() ? step.size : 0;
+    const std::span local{&local_[step.local_start], step.local_count};
+    if (step.kind == Step::Kind::system_call)
+        return process_->transfer(direction_, local, {&remote_[step.remote_start], step.remote_count});
+    const auto* const from = static_cast<const u8*>(local[0].iov_base);
+    step.kind == Step::Kind::mapped_word ? store_word(step.client, from, step.size)
+                                         : copy_short(step.client, from, step.size);
+    return step.size;
+}
+
+[[gnu::noinline]] void Copier::run() {
+    copied_ = 0;
+    for (const Step& step : steps_) {
+        std::atomic_thread_fence(std::memory_order_release);
+        const u64 copied = run(step);
+        copied_ += copied;
+        // Nothing lands after a failure, or a polled last byte could announce a message with a hole in it.
+        if (copied != step.size) break;
+    }
+    release_regions();
+}
+
+const u8* Copier::first_unfilled() const {
+    u64 skipped = copied_;
+    if (skipped == queued_) return nullptr;
+    for (const Step& step : steps_) {
+        for (const iovec& part : std::span{local_}.subspan(step.local_start + 1, step.local_count - 1)) {
+            if (skipped < part.iov_len) return static_cast<const u8*>(part.iov_base) + skipped;
+            skipped -= part.iov_len;
+        }
+    }
+    return nullptr;
+}
+
+bool Copier::uses(ConstBytes local) const {
+    return std::ranges::any_of(steps_, [&](const Step& step) {
+        const u32 spare = step.kind == Step::Kind::system_call ? 1 : 0;
+        const auto parts = std::span{local_}.subspan(step.local_start + spare, step.local_count - spare);
+        return std::ranges::any_of(parts, [local](const iovec& part) {
+            return contains(reinterpret_cast<u64>(local.data()), local.size(), reinterpret_cast<u64>(part.iov_base), 1);
+        });
+    });
 }
 
 }  // namespace pvroce::mem

@@ -1,16 +1,21 @@
-// Moves bytes between packets and client memory. Mapped memory is copied at once; the rest is gathered
-// into one system call for a burst.
+// Moves bytes between a message's buffers and client memory.
+//
+// Mapped memory is copied at once. The rest needs a system call, so those copies are queued, and run() makes one call
+// for a whole batch. Writes land in the order that they were asked for, so once one is queued, later ones queue too.
 #pragma once
 
 #include <vector>
 
 #include "emu/base/spin_lock.hpp"
 #include "emu/mem/layout.hpp"
+#include "emu/mem/tail.hpp"
 
 namespace pvroce::mem {
 
 struct AtomicOperation {
-    bool is_swap;
+    enum class Kind : u8 { compare_swap, fetch_add, store };
+
+    Kind kind;
     u64 operand;
     u64 compare;
 };
@@ -25,129 +30,133 @@ private:
     std::array<SpinLock, page_size / sizeof(u64)> locks_;
 };
 
-// Programs poll the end of a WRITE, and memcpy() stores bytes in any order and in any grouping. So a WRITE's tail is
-// stored apart, and last, a word at a time. The tail is the last aligned 8 bytes and whatever follows them.
-inline constexpr u32 longest_tail = 2 * sizeof(u64) - 1;
-constexpr u64 tail_size(u64 address, u64 size) { return std::min(size, sizeof(u64) + (address + size) % sizeof(u64)); }
-
-// The largest aligned word that starts at `address` and has at most `size` bytes.
-constexpr u64 word_size(u64 address, u64 size) {
-    return std::min(std::bit_floor(size), u64{1} << std::countr_zero(address | sizeof(u64)));
-}
-
-// NOLINTNEXTLINE(readability-non-const-parameter): the word is written.
-inline void store_word(u8* to, const u8* from, u64 size) {
-    const auto store_as = [=]<class Word>(Word /*kind*/) {
-        std::atomic_ref{*reinterpret_cast<Word*>(to)}.store(load<Word>(from), std::memory_order_release);
-    };
-    if (size == sizeof(u64)) return store_as(u64{});
-    if (size == sizeof(u32)) return store_as(u32{});
-    size == sizeof(u16) ? store_as(u16{}) : store_as(u8{});
-}
-
-inline void copy_tail_last(u8* to, ConstBytes from) {
-    const auto address = reinterpret_cast<u64>(to);
-    u64 done = from.size() - tail_size(address, from.size());
-    if (done != 0) copy_short(to, from.data(), done);
-    if (done + sizeof(u64) == from.size() && (address + done) % sizeof(u64) == 0) [[likely]]
-        return store_word(to + done, &from[done], sizeof(u64));
-    while (done != from.size()) {
-        const u64 size = word_size(address + done, from.size() - done);
-        store_word(to + done, &from[done], size);
-        done += size;
-    }
-}
-
+// All that is queued at one time belongs to one client.
 class Copier {
 public:
-    // These return false when they know that the memory is gone. The packet's bytes must stay put until finish().
+    // These return false when they know that the memory is gone. The local bytes must stay put until run() is over.
     // `copy` stands in for memcpy() where the memory is mapped.
     template <class Copy>
     [[nodiscard]] bool read(MrCursor from, Bytes to, Copy copy) {
-        return each_piece(from, to.data(), to.size(), Direction::from_client,
-                          [copy](u8* client, u8* packet, u64 size) { copy(packet, client, size); });
+        if (from.mapped != nullptr) return copy(to.data(), from.mapped, to.size()), true;
+        return each_extent(from, to, [&](MrCursor at, u8* client, Bytes local) {
+            client != nullptr ? copy(local.data(), client, local.size()) : queue(at, local, Direction::from_client);
+        });
     }
 
     [[nodiscard]] bool write(MrCursor to, ConstBytes from) {
-        return each_piece(to, const_cast<u8*>(from.data()), from.size(), Direction::to_client,
-                          [](u8* client, u8* packet, u64 size) { copy_short(client, packet, size); });
+        if (to.mapped == nullptr || !is_idle()) return write_extents(to, from, Step::Kind::mapped_bytes);
+        copy_short(to.mapped, from.data(), from.size());
+        return true;
     }
 
-    [[nodiscard]] bool write_tail_last(MrCursor to, ConstBytes from);
+    // For the end of a WRITE.
+    [[nodiscard]] bool write_tail_last(MrCursor to, ConstBytes from) {
+        if (to.mapped == nullptr || !is_idle()) return write_words_last(to, from);
+        copy_tail_last(to.mapped, from);
+        return true;
+    }
 
-    // Gives the original value.
-    [[nodiscard]] std::optional<u64> atomic(MrCursor place, const AtomicOperation& operation, AtomicLocks& locks);
+    // Nothing else may be queued. The word's former value is in original() once the copier is idle, or has run.
+    [[nodiscard]] bool atomic(MrCursor word, const AtomicOperation& operation, AtomicLocks& locks);
+    [[nodiscard]] u64 original() const { return atomic_.original; }
 
-    // Counts this core among a region's users until its copies are over. The caller holds the region's lock.
+    // Counts this copier among a region's users, until its copies are over. The caller holds the region's lock.
     void hold(std::atomic<u32>& users) {
         if (!held_.empty() && held_.back() == &users) return;
         users.fetch_add(1, std::memory_order_relaxed);
         held_.push_back(&users);
     }
-
-    [[nodiscard]] bool idle() const { return process_ == nullptr && !failed_; }
-    [[nodiscard]] bool has_failed() const { return failed_; }
-    // The bytes that have been deferred since the last finish(), and how many of them came before the last failure.
-    [[nodiscard]] u64 deferred() const { return deferred_; }
-    [[nodiscard]] u64 copied_before_failure() const { return copied_before_failure_; }
-
-    // Carries out what was deferred, and returns whether everything since the last finish() worked.
-    [[nodiscard]] bool drain() {
-        if (process_ != nullptr) flush();
+    // For an idle copier.
+    void release_regions() {
         for (std::atomic<u32>* const users : held_) users->fetch_sub(1, std::memory_order_release);
         held_.clear();
-        return !failed_;
     }
 
-    // As drain(), and it starts afresh.
-    [[nodiscard]] bool finish() {
-        const bool worked = drain();
-        failed_ = false;
-        deferred_ = 0;
-        return worked;
+    [[nodiscard]] bool is_idle() const { return queued_ == 0; }
+    // The bytes that are queued.
+    [[nodiscard]] u64 queued() const { return queued_; }
+    // Whether a queued copy uses any of these local bytes. It may be called while another thread is in run().
+    [[nodiscard]] bool uses(ConstBytes local) const;
+
+    // Carries out what is queued, up to the first failure. It can wait for a page of the client's for any length of
+    // time, so it touches nothing but the copier and the bytes, and any thread may call it.
+    void run();
+    // After run(): how many of the queued bytes were copied.
+    [[nodiscard]] u64 copied() const { return copied_; }
+    // After run(), with only reads queued: the first local byte that was not filled, or null.
+    [[nodiscard]] const u8* first_unfilled() const;
+    // Forgets what is queued.
+    void reset() {
+        release_regions();
+        if (is_idle()) return;
+        queued_ = 0;
+        steps_.clear();
+        local_.clear();
+        remote_.clear();
     }
+
+    // Only x86 promises that other CPUs see the kernel's stores in the order that it made them. Elsewhere, the tail
+    // of each WRITE gets a system call of its own, with a fence on either side. Tests set this to try that anywhere.
+#ifdef __x86_64__
+    bool fences_system_calls = false;
+#else
+    bool fences_system_calls = true;
+#endif
 
 private:
-    static constexpr std::size_t capacity = 256;
+    struct Step {
+        enum class Kind : u8 { system_call, mapped_bytes, mapped_word, atomic };
 
-    template <class Copy>
-    bool each_piece(MrCursor place, u8* packet, u64 size, Direction direction, Copy copy) {
-        while (size != 0) {
-            const Extent piece = place.layout->locate(place.position, size);
-            if (piece.data != nullptr) {
-                // Writes land in the order that they were made.
-                if (process_ != nullptr && direction_ == Direction::to_client) flush();
-                if (failed_) return false;
-                copy(piece.data, packet, piece.length);
-            } else if (piece.length != 0) {
-                defer(place, {packet, piece.length}, direction);
-            } else {
-                return false;
-            }
-            place.position += piece.length;
-            packet += piece.length;
-            size -= piece.length;
+        Kind kind;
+        u64 size = 0;
+        // A mapped copy's destination.
+        u8* client = nullptr;
+        // Its part of each list of iovecs. A system call's parts start with a spare entry.
+        u32 local_start = 0;
+        u32 local_count = 0;
+        u32 remote_start = 0;
+        u32 remote_count = 0;
+    };
+
+    struct QueuedAtomic {
+        AtomicOperation operation;
+        u64 address;
+        u8* mapped;
+        SpinLock* lock;
+        u64 original;
+    };
+
+    // Calls `visit` with each contiguous part of the range, and with where that is mapped, or null.
+    template <class Visit>
+    static bool each_extent(MrCursor at, Bytes local, Visit visit) {
+        while (!local.empty()) {
+            const Extent extent = at.layout->locate(at.position, local.size());
+            if (extent.length == 0) return false;
+            visit(at, extent.data, local.first(extent.length));
+            at.position += extent.length;
+            local = local.subspan(extent.length);
         }
         return true;
     }
 
-    void defer(MrCursor place, Bytes packet, Direction direction);
-    void flush();
-    // Copies one word at once, apart from what is deferred.
-    [[nodiscard]] static bool copy_word(MrCursor place, u64& word, Direction direction);
+    bool write_extents(MrCursor to, ConstBytes from, Step::Kind if_mapped);
+    bool write_words_last(MrCursor to, ConstBytes from);
+    void queue(MrCursor at, Bytes local, Direction direction);
+    // Gives the bytes that it copied.
+    u64 run(const Step& step);
+    bool run_atomic();
 
     const ProcessMemory* process_ = nullptr;
     Direction direction_ = Direction::from_client;
-    bool failed_ = false;
-    u64 deferred_ = 0;
-    u64 copied_before_failure_ = 0;
+    // The next copy by system call starts a new step.
+    bool ends_step_ = false;
+    u64 queued_ = 0;
+    u64 copied_ = 0;
+    std::vector<Step> steps_;
+    std::vector<iovec> local_;
+    std::vector<iovec> remote_;
+    QueuedAtomic atomic_{};
     std::vector<std::atomic<u32>*> held_;
-    // Of the lists below.
-    u64 size_ = 0;
-    std::size_t local_count_ = 1;
-    std::size_t remote_count_ = 1;
-    std::array<iovec, capacity> local_{};
-    std::array<iovec, capacity> remote_{};
 };
 
 }  // namespace pvroce::mem

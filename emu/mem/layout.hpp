@@ -57,9 +57,9 @@ private:
         const auto page = [this](u64 index) { return pages_[index].load(std::memory_order_relaxed); };
         u64 index = position / page_size;
         const GuestAddress start = page(index) + position % page_size;
-        u64 run = page_size - position % page_size;
-        while (run < length && page(++index) == start + run) run += page_size;
-        return ram_->find(start, std::min(run, length));
+        u64 contiguous = page_size - position % page_size;
+        while (contiguous < length && page(++index) == start + contiguous) contiguous += page_size;
+        return ram_->find(start, std::min(contiguous, length));
     }
 
     [[nodiscard]] Extent locate_in_process(u64 address, u64 length) const {
@@ -77,12 +77,16 @@ private:
     std::vector<MappedPart> parts_;
 };
 
-// A checked place in client memory. It is good until the poll core's turn ends.
+// The start of a range of client memory that has passed its key's checks. It is good until the poll core's turn ends.
 struct MrCursor {
     const Layout* layout = nullptr;
     u64 position = 0;
+    // If this is set, the whole of the checked range is mapped here, and the layout need not be searched.
+    u8* mapped = nullptr;
 
-    MrCursor operator+(u64 offset) const { return {layout, position + offset}; }
+    MrCursor operator+(u64 offset) const {
+        return {layout, position + offset, mapped != nullptr ? mapped + offset : nullptr};
+    }
 };
 
 }  // namespace pvroce::mem

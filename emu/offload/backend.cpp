@@ -7,6 +7,7 @@
 #include "emu/offload/gsi_qp.hpp"
 #include "emu/offload/mad_relay.hpp"
 #include "emu/offload/managed_addresses.hpp"
+#include "emu/rm/region_verbs.hpp"
 
 namespace pvroce::offload {
 namespace {
@@ -16,6 +17,7 @@ struct Parts {
     Fd slow_path_wakeup;
     Fd epoll;
     u32 serial;
+    rm::PollerRegistry& pollers;
 };
 
 class CardBackend final : public Backend {
@@ -24,6 +26,7 @@ public:
         : context_{device, cores, parts.serial % cores.count(), std::move(parts.card),
                    SlowPathThread{std::move(parts.slow_path_wakeup)}},
           poller_{context_, std::move(parts.epoll)},
+          pollers_{parts.pollers},
           watch_{poller_},
           addresses_{*context_.card, options.managed},
           member_{parts.serial, [this](const Datagram& datagram) { deliver(datagram); }},
@@ -42,7 +45,7 @@ public:
     [[nodiscard]] bool relays_mads() const override { return agent_ && relay_->works(); }
     [[nodiscard]] u64 unrouted_mads() const override { return relay_->unrouted(); }
 
-    rm::Poller* poller() override { return &poller_; }
+    [[nodiscard]] rm::CoreSet allowed_cores() const override { return rm::core_bit(context_.core); }
     void narrow(abi::Capabilities& capabilities) const override { context_.card->narrow(capabilities); }
 
     Result<> admit(const mem::SharedRam& ram) override {
@@ -54,9 +57,9 @@ public:
             "an offloaded VM's RAM cannot be on hugetlb pages: give QEMU a memory-backend-memfd without hugetlb=on");
     }
 
-    void follow_ram(rm::Context& client) override {
-        for (rm::Region* const mr : client.mrs.all()) Domain::release_if_unmapped(*mr);
-        for (const rm::Pd* const pd : client.pds.all()) {
+    void follow_ram(const rm::RegionVerbs& regions) override {
+        for (rm::Region* const mr : regions.mrs().all()) Domain::release_if_unmapped(*mr);
+        for (const rm::Pd* const pd : regions.pds().all()) {
             if (const auto covered = domain_of(*pd).cover_ram(); !covered) context_.warn(covered.error());
         }
     }
@@ -72,6 +75,20 @@ public:
         addresses_.remove(gid);
     }
 
+    void add_context(const rm::Context& client) override {
+        context_.on_core([&] {
+            poller_.serve(&client);
+            pollers_.add_poller(poller_, context_.core);
+        });
+    }
+
+    void remove_context(const rm::Context& /*client*/) override {
+        context_.on_core([this] {
+            poller_.serve(nullptr);
+            pollers_.remove_poller(poller_, context_.core);
+        });
+    }
+
     Result<> add_pd(rm::Pd& pd) override {
         Card& card = *context_.card;
         PVROCE_LET(made, card.make("a PD", [&card] { return ibv_alloc_pd(card.context.get()); }, ibv_dealloc_pd));
@@ -85,11 +102,13 @@ public:
     Result<> add_srq(rm::Srq& srq) override { return CardSrq::add_to(srq, poller_); }
     Result<> arm_srq(rm::Srq& srq, u32 limit) override { return rm::priv_of<CardSrq>(srq).arm(limit); }
 
-    void take_receives(rm::Srq& srq) override {
-        context_.on_core([&] {
-            rm::priv_of<CardSrq>(srq).post();
-            poller_.completions.publish();
-        });
+    void sync_srq_receives(rm::Srq& srq) override {
+        context_.on_core([&] { rm::priv_of<CardSrq>(srq).post(); });
+    }
+
+    // Work on a core follows a turn, which answers the doorbells.
+    void sync_qp_receives() override {
+        context_.on_core([] {});
     }
 
     Result<std::unique_ptr<rm::Qp>> create_qp(rm::QpSetup setup) override {
@@ -132,6 +151,7 @@ private:
 
     BackendContext context_;
     Poller poller_;
+    rm::PollerRegistry& pollers_;
     CardWatch watch_;
     ManagedAddresses addresses_;
     MadRelay::Member member_;
@@ -142,13 +162,15 @@ private:
 
 }  // namespace
 
-Result<std::unique_ptr<Backend>> Backend::open(const Options& options, rm::Device& device, rm::Cores& cores) {
+Result<std::unique_ptr<Backend>> Backend::open(const Options& options, rm::Device& device, rm::Cores& cores,
+                                               rm::PollerRegistry& pollers) {
+    device.has_own_port = true;
     static std::atomic<u32> opened{0};
     PVROCE_LET(card, Card::open(options.card));
     PVROCE_LET(wakeup, make_eventfd());
     PVROCE_LET(epoll, Fd::adopt(epoll_create1(EPOLL_CLOEXEC), "epoll_create1"));
-    return std::make_unique<CardBackend>(options, device, cores,
-                                         Parts{std::move(card), std::move(wakeup), std::move(epoll), opened++});
+    return std::make_unique<CardBackend>(
+        options, device, cores, Parts{std::move(card), std::move(wakeup), std::move(epoll), opened++, pollers});
 }
 
 }  // namespace pvroce::offload

@@ -5,6 +5,7 @@
 #include "emu/rm/backend.hpp"
 #include "emu/rm/cores.hpp"
 #include "emu/rm/device.hpp"
+#include "emu/rm/poller.hpp"
 
 namespace pvroce::offload {
 
@@ -15,10 +16,11 @@ struct Options {
     std::vector<Prefix> managed;
 };
 
-class Backend : public rm::Backend {
+class Backend : public rm::Backend, public rm::Mirror {
 public:
     // From here on it keeps the device's MTU, of which the present one is the most, and its link state.
-    static Result<std::unique_ptr<Backend>> open(const Options& options, rm::Device& device, rm::Cores& cores);
+    static Result<std::unique_ptr<Backend>> open(const Options& options, rm::Device& device, rm::Cores& cores,
+                                                 rm::PollerRegistry& pollers);
 
     [[nodiscard]] virtual const Counters& counters() const = 0;
     [[nodiscard]] virtual bool has_card() const = 0;

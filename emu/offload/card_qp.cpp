@@ -228,10 +228,8 @@ void CardQp::finish(const ibv_wc& entry) {
 }
 
 void CardQp::deliver(rm::Cq& cq, u64 wr_id, u32 side, const ibv_wc& entry) {
-    abi::Cqe shown{};
-    shown.wr_id = wr_id;
+    abi::Cqe shown = queue::new_cqe(wr_id, handle, side);
     shown.status = entry.status;
-    shown.opcode = side;
     if (entry.status != IBV_WC_SUCCESS) {
         shown.vendor_err = entry.vendor_err;
         note_failure(entry, side == PVRDMA_WC_SEND);
@@ -254,7 +252,7 @@ void CardQp::deliver(rm::Cq& cq, u64 wr_id, u32 side, const ibv_wc& entry) {
 void CardQp::note_failure(const ibv_wc& entry, bool of_send) {
     if (entry.status != IBV_WC_WR_FLUSH_ERR) {
         backend.device.counters.count(cause_of(entry.status));
-        client->explain(number, {Cause::card_error, {entry.status, entry.vendor_err}});
+        observer.explain({Cause::card_error, {entry.status, entry.vendor_err}});
     }
     if (state() == QpState::error) return;
     // Telling the card now could undo a reset.
@@ -264,9 +262,7 @@ void CardQp::note_failure(const ibv_wc& entry, bool of_send) {
     // After a failed datagram some cards stop only the send queue.
     const bool receives_on = is_datagram() && of_send && ibv_query_qp(qp_.get(), &found, IBV_QP_STATE, &shape) == 0 &&
                              found.qp_state == IBV_QPS_SQE;
-    if (!receives_on) return enter_error(std::nullopt);
-    attributes.state = QpState::sqe;
-    wake();
+    receives_on ? stop_sending() : enter_error(std::nullopt);
 }
 
 }  // namespace pvroce::offload

@@ -38,7 +38,6 @@ private:
     void deliver(rm::Cq& cq, u64 wr_id, u32 side, const ibv_wc& entry);
     void note_failure(const ibv_wc& entry, bool of_send);
 
-    // Sending, in card_qp_send.cpp.
     void post_sends();
     bool post(SendBatch& batch);
     void ask_for_completion(ibv_send_wr& request);

@@ -5,14 +5,13 @@
 namespace pvroce::offload {
 namespace {
 
-void describe(const abi::SendWqe& wqe, ibv_send_wr& to) {
-    // The opcodes that reach here have the same numbers on both sides, all but one.
-    static_assert(int{PVRDMA_WR_ATOMIC_FETCH_AND_ADD} == IBV_WR_ATOMIC_FETCH_AND_ADD);
-    to.opcode = wqe.opcode == PVRDMA_WR_SEND_WITH_INV ? IBV_WR_SEND_WITH_INV : static_cast<ibv_wr_opcode>(wqe.opcode);
+void describe(const queue::SendRequest& request, ibv_send_wr& to) {
+    const abi::SendWqe& wqe = request.wqe;
+    to.opcode = static_cast<ibv_wr_opcode>(request.opcode().verbs.wr);
     static_assert(abi::send_flag::fence == IBV_SEND_FENCE && abi::send_flag::solicited == IBV_SEND_SOLICITED);
     to.send_flags |= wqe.send_flags & (IBV_SEND_FENCE | IBV_SEND_SOLICITED);
     to.imm_data = wqe.ex.imm_data;
-    if (to.opcode == IBV_WR_ATOMIC_CMP_AND_SWP || to.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
+    if (request.opcode().is_atomic()) {
         const auto& atomic = wqe.wr.atomic;
         to.wr.atomic = {atomic.remote_addr, atomic.compare_add, atomic.swap, atomic.rkey};
     } else {
@@ -64,7 +63,7 @@ void CardQp::post_sends() {
             return;
         }
         ibv_send_wr& added = batch.add(secret_ ^ index, signal_all || request.has(abi::send_flag::signaled));
-        describe(request.wqe, added);
+        describe(request, added);
         added.num_sge = static_cast<int>(request.sges.count);
         domain_of(*pd).translate(request.sges, added.sg_list);
         if (!is_datagram()) continue;
@@ -126,7 +125,7 @@ void CardQp::hold_back(const queue::SendRequest& request, const QpError& error) 
     send_refusal_ = {};
     // A datagram for which there is no route is lost like any other.
     const bool is_lost = error.cause == Cause::no_route;
-    if (is_lost) client->report(number, error);
+    if (is_lost) report(error);
     settle_send(request, is_lost ? QpError{} : error);
     ++posted_sends_;
     wake();

@@ -95,15 +95,13 @@ void Domain::translate(const queue::SgeList& sges, ibv_sge* to) const {
 
 template <class Copy>
 QpError Domain::copy(const queue::SgeList& sges, u64 size, u32 access, Copy move) const {
-    for (u64 index = 0, done = 0; done < size; ++index) {
-        const abi::Sge& sge = sges.entries[index];
-        const u64 length = std::min<u64>(sge.length, size - done);
-        if (Key{sge.lkey} != dma_key || dma_.ram == nullptr) return {Cause::bad_key, {sge.lkey}};
-        if ((dma_.access & access) != access) return {Cause::access_denied, {sge.lkey, access}};
-        if (!move(GuestAddress{sge.addr}, done, length)) return {Cause::memory_fault};
-        done += length;
-    }
-    return {};
+    QpError error{Cause::memory_fault};
+    const bool is_done = sges.walk(0, size, [&](const abi::Sge& part, u64 done) {
+        if (Key{part.lkey} != dma_key || dma_.ram == nullptr) return error = {Cause::bad_key, {part.lkey}}, false;
+        if ((dma_.access & access) != access) return error = {Cause::access_denied, {part.lkey, access}}, false;
+        return move(GuestAddress{part.addr}, done, part.length);
+    });
+    return is_done ? QpError{} : error;
 }
 
 QpError Domain::gather(const queue::SgeList& sges, Bytes to) const {

@@ -68,7 +68,7 @@ QpError GsiQp::send(const queue::SendRequest& request) {
     const auto mad = wire::Mad::parse(bytes);
     if (mad) datagram.mad = *mad;
     const bool is_allowed = mad && is_honest(datagram);
-    if (!is_allowed) client->report(number, {Cause::bad_mad});
+    if (!is_allowed) report({Cause::bad_mad});
     if (!is_allowed || !sender_(datagram)) ++backend.counters.mads_dropped;
     return {};
 }
@@ -76,22 +76,21 @@ QpError GsiQp::send(const queue::SendRequest& request) {
 bool GsiQp::receive(const Datagram& datagram) {
     look_for_posts();
     if (state() < abi::QpState::rtr || state() == abi::QpState::error || rq.head == rq.tail) {
-        client->report(number, {rq.head == rq.tail ? Cause::no_receive : Cause::qp_not_ready});
+        report({rq.head == rq.tail ? Cause::no_receive : Cause::qp_not_ready});
         return false;
     }
     const Receive bytes = with_ip_header(datagram);
     queue::RecvRequest request;
     QpError error = rq.read(rq.head, request);
     if (!error && request.sges.length < bytes.size()) {
-        client->report(number, {Cause::receive_too_short, {bytes.size(), request.sges.length}});
+        report({Cause::receive_too_short, {bytes.size(), request.sges.length}});
         return false;
     }
     if (!error) error = domain_of(*pd).scatter(request.sges, bytes);
     abi::Cqe entry = retire(rq, error ? PVRDMA_WC_LOC_PROT_ERR : PVRDMA_WC_SUCCESS);
     entry.byte_len = bytes.size();
     entry.src_qp = raw(datagram.peer_qp);
-    entry.wc_flags = PVRDMA_WC_GRH | PVRDMA_WC_WITH_NETWORK_HDR_TYPE;
-    entry.network_hdr_type = datagram.local.is_ipv4() ? PVRDMA_NETWORK_IPV4 : PVRDMA_NETWORK_IPV6;
+    queue::describe_datagram(entry, type, datagram.local.is_ipv4());
     complete(*recv_cq, entry);
     if (error) fail(error);
     poller.completions.publish();

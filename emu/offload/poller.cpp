@@ -12,17 +12,16 @@ constexpr Duration longest_polling = std::chrono::milliseconds{1};
 
 }  // namespace
 
-Poller::Poller(BackendContext& shared, Fd epoll) : rm::Poller{shared.core}, backend{shared}, epoll_{std::move(epoll)} {
+Poller::Poller(BackendContext& shared, Fd epoll) : backend{shared}, epoll_{std::move(epoll)} {
     epoll_event event{EPOLLIN, {}};
     epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, backend.card->channel->fd, &event);
 }
 
-bool Poller::poll(Time now) {
-    now_ = now;
-    flushes_left_ = flushes_per_turn;
+bool Poller::poll() {
+    flushes_left = flushes_per_turn;
     bool worked = poll_cqs(longest_polling) || !runnable_.empty();
     // A QP that is scheduled again meanwhile waits for the next turn.
-    for (std::size_t left = runnable_.size(); left != 0 && flushes_left_ != 0; --left) {
+    for (std::size_t left = runnable_.size(); left != 0 && flushes_left != 0; --left) {
         QueuePair& qp = runnable_.front();
         runnable_.pop_front();
         qp.serve();
@@ -31,13 +30,7 @@ bool Poller::poll(Time now) {
     return worked;
 }
 
-bool Poller::charge_flush() {
-    if (flushes_left_ == 0) return false;
-    --flushes_left_;
-    return true;
-}
-
-bool Poller::rest() {
+bool Poller::prepare_to_sleep() {
     const bool worked = poll_cqs(Duration{0});
     completions.publish();
     return !worked && runnable_.empty();
@@ -61,7 +54,7 @@ bool Poller::poll_cqs(Duration quiet_after) {
     return any;
 }
 
-void Poller::notice() {
+void Poller::on_wakeup() {
     ibv_cq* signalled = nullptr;
     void* context = nullptr;
     while (!backend.lost && ibv_get_cq_event(backend.card->channel.get(), &signalled, &context) == 0) {

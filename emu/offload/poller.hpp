@@ -5,6 +5,7 @@
 
 #include "emu/offload/queue_pair.hpp"
 #include "emu/queue/completion_writer.hpp"
+#include "emu/rm/poller.hpp"
 
 namespace pvroce::offload {
 
@@ -12,11 +13,17 @@ class Poller final : public rm::Poller {
 public:
     Poller(BackendContext& shared, Fd epoll);
 
-    void serve(rm::Context* client) override { client_ = client; }
-    bool poll(Time now) override;
-    bool rest() override;
+    void begin_turn(Time now) override { now_ = now; }
+    bool poll() override;
+    void publish_completions() override { completions.publish(); }
+    bool prepare_to_sleep() override;
     [[nodiscard]] int wakeup_fd() const override { return epoll_.get(); }
-    void notice() override;
+    void on_wakeup() override;
+    // A CQ that has been armed is not polled until its event has been read.
+    [[nodiscard]] bool needs_wakeups_while_busy() const override { return true; }
+
+    // The device's context, which gets its events, or null.
+    void serve(const rm::Context* client) { client_ = client; }
 
     void add(QueuePair& qp) { qps_[qp.number] = &qp; }
     void forget(QueuePair& qp);
@@ -29,9 +36,6 @@ public:
     // Passes on all that the CQ holds now.
     void drain(CardCq& cq);
 
-    // Takes one flushed request from the turn's budget. Returns false if that is spent.
-    bool charge_flush();
-
     void raise(abi::Event event, u32 handle) const;
     // The card has gone: every QP fails.
     void abandon_card();
@@ -40,6 +44,8 @@ public:
 
     BackendContext& backend;
     queue::CompletionWriter completions;
+    // How many more requests this turn may flush.
+    u32 flushes_left = 0;
 
 private:
     using Hook = boost::intrusive::list_member_hook<>;
@@ -51,9 +57,8 @@ private:
 
     // It holds the card's completion channel, and outlives it.
     Fd epoll_;
-    rm::Context* client_ = nullptr;
+    const rm::Context* client_ = nullptr;
     Time now_;
-    u32 flushes_left_ = 0;
     std::unordered_map<Qpn, QueuePair*> qps_;
     List<QueuePair, &QueuePair::runnable_hook> runnable_;
     List<CardCq, &CardCq::busy_hook> busy_;

@@ -12,13 +12,11 @@ public:
 
     void wake() override;
     void leave() override;
-    void fail(const QpError& error) override;
     [[nodiscard]] abi::QpAttributes query() const override { return attributes; }
 
     // Does what the rings ask for.
     virtual void serve() = 0;
     virtual void finish(const ibv_wc& /*entry*/) {}
-    virtual void enter_error(std::optional<abi::Event> event);
 
     // For the poller's list of QPs that have work.
     boost::intrusive::list_member_hook<> runnable_hook;
@@ -36,18 +34,20 @@ protected:
     // Completes the oldest send request, which never reached the card.
     void settle_send(const queue::SendRequest& request, const QpError& error);
     // Flushes what the turn's budget allows, and wakes the QP for the rest.
-    void flush(queue::WorkQueue& queue);
+    void flush(queue::WorkQueue& queue) { flush_until(queue, queue.tail); }
     // As the QP leaves SQE: what is still in the send queue is to be flushed, and never sent.
     void mark_sends_stale() { stale_sends_ = sq.tail - sq.head; }
     // Within the same budget. Returns whether none is left.
-    bool flush_stale_sends();
-    void complete(rm::Cq& cq, abi::Cqe entry);
+    bool flush_stale_sends() { return flush_until(sq, sq.head + stale_sends_); }
+    void complete(rm::Cq& cq, const abi::Cqe& entry);
 
     Poller& poller;
     BackendContext& backend;
 
 private:
-    bool flush_oldest(queue::WorkQueue& queue);
+    void on_stop() override { wake(); }
+    // Returns whether it got as far as the count `end`.
+    bool flush_until(queue::WorkQueue& queue, u32 end);
 
     u32 stale_sends_ = 0;
 };

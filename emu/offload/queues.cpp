@@ -8,7 +8,7 @@ Result<> CardCq::add_to(rm::Cq& guest_cq, Poller& poller) {
     const auto create = [&] {
         return ibv_create_cq(card.context.get(), static_cast<int>(guest_cq.ring.depth() + Card::spare_entries),
                              made.get(), card.channel.get(),
-                             static_cast<int>(poller.core) % card.context->num_comp_vectors);
+                             static_cast<int>(poller.backend.core) % card.context->num_comp_vectors);
     };
     PVROCE_LET(cq, card.make("a CQ", create, ibv_destroy_cq));
     made->cq = std::move(cq);

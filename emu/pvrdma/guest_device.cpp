@@ -12,7 +12,7 @@ namespace {
 
 abi::Capabilities offered(const GuestSetup& setup) {
     abi::Capabilities all = capabilities(setup.device_context.device, setup.quota);
-    setup.device_context.backend.narrow(all);
+    setup.device_context.mirror.narrow(all);
     return all;
 }
 
@@ -88,12 +88,16 @@ void GuestDevice::unmap_ram(GuestAddress start) {
         // Without its event rings the device could tell the driver nothing.
         reset();
     } else if (session_) {
-        session_->lose(*region);
+        session_->resources().fail_rings_in(*region);
     }
     const auto old = ram_.unmap(*region);
-    // Only the guest's own cores reach its RAM.
-    setup_.device_context.cores.synchronize_with(session_ ? session_->cores_used() : 0);
-    if (session_) session_->follow_ram();
+    // Only the guest's own cores reach its RAM, so it does not matter if another is stalled.
+    if (session_) {
+        (void)session_->resources().cores().synchronize();
+        session_->follow_ram();
+    } else {
+        setup_.device_context.cores.synchronize_with(0);
+    }
     region->mapping.detach();
 }
 
@@ -132,7 +136,7 @@ Result<> GuestDevice::control(abi::Control request) {
     case abi::Control::activate:
         if (!shared_region_)
             return fail(Cause::device_not_ready, "the device was activated before it had a shared region");
-        PVROCE_TRY(setup_.device_context.backend.admit(ram_));
+        PVROCE_TRY(setup_.device_context.mirror.admit(ram_));
         if (!session_) session_ = std::make_unique<GuestSession>(setup_, ram_, events_);
         log::info("{}: the guest's driver is up", device().name);
         return {};

@@ -8,9 +8,9 @@ GuestSession::GuestSession(const GuestSetup& setup, const mem::SharedRam& ram, q
     : setup_{setup},
       ram_{ram},
       doorbells_{setup.device_context.cores.count()},
-      client_{setup.device_context, {setup.id, events, &doorbells_[0], {}, setup.quota}},
+      resources_{setup.device_context, {setup.id, events, &doorbells_[0], {}, setup.quota}},
       verbs_{
-          client_,
+          resources_,
           {abi::guest_layout, false,
            [&ram](GuestAddress directory, u32 pages) { return mem::RingMemory::from_directory(ram, directory, pages); },
            [this](u32 handle, u8*) -> abi::SharedWord& { return qp_status_[handle]; },
@@ -33,14 +33,14 @@ Result<Awaited> GuestSession::execute(const abi::Request& request, abi::Response
 bool GuestSession::ring(u32 offset, u32 value) {
     const u32 handle = value & PVRDMA_UAR_HANDLE_MASK;
     const auto has = [value](int flag) { return (value & static_cast<u32>(flag)) != 0; };
-    rm::Backend& backend = setup_.device_context.backend;
+    rm::Mirror& mirror = setup_.device_context.mirror;
     if (offset == PVRDMA_UAR_SRQ_OFFSET) {
-        rm::Srq* const srq = client_.srqs.find(handle);
-        if (srq != nullptr) backend.take_receives(*srq);
+        rm::Srq* const srq = resources_.queues.srqs().find(handle);
+        if (srq != nullptr) mirror.sync_srq_receives(*srq);
         return srq != nullptr;
     }
     if (offset == PVRDMA_UAR_CQ_OFFSET) {
-        if (client_.cqs.find(handle) == nullptr) return false;
+        if (resources_.queues.cqs().find(handle) == nullptr) return false;
         const u32 arm =
             (has(PVRDMA_UAR_CQ_ARM) ? abi::cq_arm::any : 0) | (has(PVRDMA_UAR_CQ_ARM_SOL) ? abi::cq_arm::solicited : 0);
         if (arm != 0) cq_arms_[handle].fetch_or(arm);
@@ -50,16 +50,14 @@ bool GuestSession::ring(u32 offset, u32 value) {
     if ((status & abi::qp_status::exists) == 0) return false;
     if ((has(PVRDMA_UAR_QP_SEND) && abi::qp_status::send_needs_doorbell(status)) ||
         (has(PVRDMA_UAR_QP_RECV) && abi::qp_status::recv_needs_doorbell(status))) {
-        const u32 core = status & abi::qp_status::core_mask;
-        client_.ring(core, handle);
-        // The guest's next step may be to invite a message, so a card must have the receive by then.
-        if (has(PVRDMA_UAR_QP_RECV) && backend.poller() != nullptr) setup_.device_context.cores.run_on(core, [] {});
+        resources_.context().ring(status & abi::qp_status::core_mask, handle);
+        if (has(PVRDMA_UAR_QP_RECV)) mirror.sync_qp_receives();
     }
     return true;
 }
 
 Result<abi::HandleReply> GuestSession::run(const abi::CreateContext& /*command*/) {
-    PVROCE_LET(context, contexts_.add([](u32 handle) { return std::make_unique<Context>(Context{handle}); }));
+    PVROCE_LET(context, contexts_.add([](u32 handle) { return std::make_unique<UserContext>(UserContext{handle}); }));
     return abi::HandleReply{context->handle};
 }
 
@@ -72,7 +70,7 @@ Result<> GuestSession::run(const abi::DestroyContext& command) {
 Result<abi::CreateMr::Reply> GuestSession::run(const abi::CreateMr& command) {
     auto region = std::make_unique<rm::Region>();
     PVROCE_TRY(describe(command, *region));
-    return client_.add_region(command.pd, std::move(region)).map(keys_of);
+    return resources_.regions.add(command.pd, std::move(region)).map(keys_of);
 }
 
 Result<> GuestSession::describe(const abi::CreateMr& command, rm::Region& region) const {
@@ -115,7 +113,7 @@ Result<> GuestSession::run(const abi::BindGid& command) {
         return fail(Cause::bad_gid, "{} cannot be bound at GID index {}", command.gid.text(), command.index);
     }
     PVROCE_TRY(setup_.claims.claim(device, command.gid));
-    if (auto added = setup_.device_context.backend.add_gid(command.gid); !added) {
+    if (auto added = setup_.device_context.mirror.add_gid(command.gid); !added) {
         setup_.claims.release(command.gid);
         return added;
     }
@@ -134,7 +132,7 @@ Result<> GuestSession::run(const abi::UnbindGid& command) {
 }
 
 void GuestSession::release_gid(const Gid& gid) const {
-    setup_.device_context.backend.remove_gid(gid);
+    setup_.device_context.mirror.remove_gid(gid);
     setup_.claims.release(gid);
 }
 
@@ -149,7 +147,7 @@ void GuestSession::set_gids(rm::GidTable::Entries entries) const {
     rm::Device& device = setup_.device_context.device;
     auto old = device.gids.replace(std::move(entries));
     ++device.gid_changes;
-    setup_.device_context.cores.retire(std::move(old), cores_used());
+    resources_.cores().retire(std::move(old));
 }
 
 }  // namespace pvroce::pvrdma

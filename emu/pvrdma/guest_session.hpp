@@ -26,9 +26,9 @@ public:
     Result<Awaited> execute(const abi::Request& request, abi::Response& response);
     // `offset` is within a doorbell page. Returns whether the doorbell makes sense.
     bool ring(u32 offset, u32 value);
-    void lose(const mem::RamRegion& region) { client_.lose(region); }
-    [[nodiscard]] rm::CoreSet cores_used() const { return client_.cores_used(); }
-    void follow_ram() { setup_.device_context.backend.follow_ram(client_); }
+    [[nodiscard]] const rm::Resources& resources() const { return resources_; }
+    // Is called after RAM has been mapped or unmapped.
+    void follow_ram() const { setup_.device_context.mirror.follow_ram(resources_.regions); }
 
     // The commands that only guests have.
     Result<abi::HandleReply> run(const abi::CreateContext& command);
@@ -38,7 +38,8 @@ public:
     Result<> run(const abi::UnbindGid& command);
 
 private:
-    struct Context {
+    // A process of the guest's. All of them share the session's one rm::Context.
+    struct UserContext {
         u32 handle;
     };
 
@@ -53,8 +54,8 @@ private:
     SparseArray<abi::Doorbells> doorbells_;
     SparseArray<abi::SharedWord> qp_status_{abi::limits::qps};
     SparseArray<abi::SharedWord> cq_arms_{abi::limits::cqs};
-    rm::Handles<Context> contexts_{"context", abi::limits::contexts};
-    rm::Context client_;
+    rm::Handles<UserContext> contexts_{"context", abi::limits::contexts};
+    rm::Resources resources_;
     Verbs verbs_;
 };
 

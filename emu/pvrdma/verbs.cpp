@@ -72,7 +72,7 @@ Result<Awaited> Verbs::execute(const abi::Request& request, abi::Response& respo
 
 Result<abi::PortAttributes> Verbs::run(const abi::QueryPort& command) const {
     PVROCE_TRY(check_port(command.port));
-    return port_attributes(client_.device(), client_.runs());
+    return port_attributes(resources_.context().device(), resources_.context().runs());
 }
 
 Result<u16> Verbs::run(const abi::QueryPkey& command) {
@@ -82,7 +82,7 @@ Result<u16> Verbs::run(const abi::QueryPkey& command) {
 }
 
 Result<abi::HandleReply> Verbs::run(const abi::CreatePd& /*command*/) {
-    PVROCE_LET(handle, client_.create_pd());
+    PVROCE_LET(handle, resources_.regions.create_pd());
     return abi::HandleReply{handle};
 }
 
@@ -100,25 +100,25 @@ Result<abi::CreateCq::Reply> Verbs::run(const abi::CreateCq& command, u32 channe
     PVROCE_LET(cq, build_cq(command));
     cq->channel = channel;
     if (conventions_.mapped_doorbells && command.context != 0) cq->moderation = rm::Cq::Moderation{};
-    PVROCE_LET(handle, client_.add_cq(std::move(cq), conventions_.arm_word));
+    PVROCE_LET(handle, resources_.queues.add_cq(std::move(cq), conventions_.arm_word));
     return abi::CreateCq::Reply{handle, command.depth};
 }
 
 Result<> Verbs::resize(u32 handle, const abi::CreateCq& replacement, u32 entries) {
     PVROCE_LET(cq, build_cq(replacement));
     cq->arm = &conventions_.arm_word(handle, cq->memory.header());
-    return client_.resize_cq(handle, *cq, std::min(entries, replacement.depth));
+    return resources_.queues.resize_cq(handle, *cq, std::min(entries, replacement.depth));
 }
 
 Result<abi::CreateQp::Reply> Verbs::run(const abi::CreateQp& command) {
     PVROCE_TRY(check_qp(command, conventions_.extended));
     abi::QpCapacity capacity = command.capacity;
-    PVROCE_LET(pd, client_.pds.get(command.pd));
-    PVROCE_LET(send_cq, client_.cqs.get(command.send_cq));
-    PVROCE_LET(recv_cq, client_.cqs.get(command.recv_cq));
+    PVROCE_LET(pd, resources_.regions.pds().get(command.pd));
+    PVROCE_LET(send_cq, resources_.queues.cqs().get(command.send_cq));
+    PVROCE_LET(recv_cq, resources_.queues.cqs().get(command.recv_cq));
     rm::QpSetup setup;
     if (command.has_srq != 0) {
-        PVROCE_LET(srq, client_.srqs.get(command.srq));
+        PVROCE_LET(srq, resources_.queues.srqs().get(command.srq));
         setup.srq = srq;
         capacity.max_recv_wr = capacity.max_recv_sge = 0;
     }
@@ -136,7 +136,7 @@ Result<abi::CreateQp::Reply> Verbs::run(const abi::CreateQp& command) {
     setup.sq.max_inline = capacity.max_inline_data;
     setup.rq = {rq, capacity.max_recv_sge};
     setup.memory = std::move(memory);
-    PVROCE_LET(qp, client_.add_qp(std::move(setup), conventions_.status_word));
+    PVROCE_LET(qp, resources_.qps.add(std::move(setup), conventions_.status_word));
     return abi::CreateQp::Reply{qp->number, qp->handle, capacity};
 }
 
@@ -156,30 +156,26 @@ Result<std::unique_ptr<rm::Srq>> Verbs::build_srq(const abi::CreateSrq& command)
 
 Result<> Verbs::resize(u32 handle, const abi::CreateSrq& replacement) {
     PVROCE_LET(srq, build_srq(replacement));
-    return client_.resize_srq(handle, *srq);
+    return resources_.queues.resize_srq(handle, *srq);
 }
 
 Result<abi::HandleReply> Verbs::run(const abi::CreateSrq& command) {
     PVROCE_LET(srq, build_srq(command));
-    PVROCE_LET(handle, client_.add_srq(command.pd, std::move(srq)));
+    PVROCE_LET(handle, resources_.queues.add_srq(command.pd, std::move(srq)));
     return abi::HandleReply{handle};
 }
 
-Result<> Verbs::run(const abi::ModifySrq& command) {
-    PVROCE_LET(srq, client_.srqs.get(command.handle));
+Result<> Verbs::run(const abi::ModifySrq& command) const {
+    PVROCE_LET(srq, resources_.queues.srqs().get(command.handle));
     if ((command.mask & ~abi::srq_mask::limit) != 0)
         return fail(Cause::unsupported, "only an SRQ's limit can be changed");
     if (command.mask == 0) return {};
     PVROCE_TRY(check_limit("srq_limit", command.attributes.limit, srq->queue.depth()));
-    client_.with_queue(*srq, [&] { srq->limit = command.attributes.limit; });
-    return client_.backend().arm_srq(*srq, command.attributes.limit);
+    return resources_.queues.arm_srq(*srq, command.attributes.limit);
 }
 
 Result<abi::SrqAttributes> Verbs::run(const abi::QuerySrq& command) const {
-    PVROCE_LET(srq, client_.srqs.get(command.handle));
-    abi::SrqAttributes attributes{};
-    client_.with_queue(*srq, [&] { attributes = {srq->queue.depth(), srq->queue.max_sges, srq->limit, 0}; });
-    return attributes;
+    return resources_.queues.query_srq(command.handle);
 }
 
 }  // namespace pvroce::pvrdma

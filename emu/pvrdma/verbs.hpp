@@ -1,8 +1,8 @@
-// The commands that both doors share.
+// The commands that guests and host programs share.
 #pragma once
 
 #include "emu/abi/pvrdma/commands.hpp"
-#include "emu/rm/context.hpp"
+#include "emu/rm/resources.hpp"
 
 namespace pvroce::pvrdma {
 
@@ -50,27 +50,28 @@ inline abi::CreateMr::Reply keys_of(const rm::Region* region) {
 
 class Verbs {
 public:
-    Verbs(rm::Context& client, QueueConventions conventions) : client_{client}, conventions_{std::move(conventions)} {}
+    Verbs(rm::Resources& resources, QueueConventions conventions)
+        : resources_{resources}, conventions_{std::move(conventions)} {}
 
     Result<Awaited> execute(const abi::Request& request, abi::Response& response);
 
     Result<abi::PortAttributes> run(const abi::QueryPort& command) const;
     static Result<u16> run(const abi::QueryPkey& command);
     Result<abi::HandleReply> run(const abi::CreatePd& command);
-    Result<> run(const abi::DestroyPd& command) { return client_.destroy_pd(command.handle); }
-    Result<> run(const abi::DestroyMr& command) { return client_.destroy_mr(command.handle); }
+    Result<> run(const abi::DestroyPd& command) { return resources_.regions.destroy_pd(command.handle); }
+    Result<> run(const abi::DestroyMr& command) { return resources_.regions.destroy_mr(command.handle); }
     Result<abi::CreateCq::Reply> run(const abi::CreateCq& command, u32 channel = 0);
-    Result<> run(const abi::DestroyCq& command) { return client_.destroy_cq(command.handle); }
+    Result<> run(const abi::DestroyCq& command) { return resources_.queues.destroy_cq(command.handle); }
     Result<abi::CreateQp::Reply> run(const abi::CreateQp& command);
     Result<> run(const abi::ModifyQp& command) {
-        return client_.modify_qp(command.handle, command.mask, command.attributes);
+        return resources_.qps.modify(command.handle, command.mask, command.attributes);
     }
-    Result<abi::QpAttributes> run(const abi::QueryQp& command) const { return client_.query_qp(command.handle); }
-    Result<> run(const abi::DestroyQp& command) { return client_.destroy_qp(command.handle); }
+    Result<abi::QpAttributes> run(const abi::QueryQp& command) const { return resources_.qps.query(command.handle); }
+    Result<> run(const abi::DestroyQp& command) { return resources_.qps.destroy(command.handle); }
     Result<abi::HandleReply> run(const abi::CreateSrq& command);
-    Result<> run(const abi::ModifySrq& command);
+    Result<> run(const abi::ModifySrq& command) const;
     Result<abi::SrqAttributes> run(const abi::QuerySrq& command) const;
-    Result<> run(const abi::DestroySrq& command) { return client_.destroy_srq(command.handle); }
+    Result<> run(const abi::DestroySrq& command) { return resources_.queues.destroy_srq(command.handle); }
 
     // Moves a CQ's unpolled entries, which must be no more than `entries`, to a new ring.
     Result<> resize(u32 handle, const abi::CreateCq& replacement, u32 entries);
@@ -80,7 +81,7 @@ private:
     [[nodiscard]] Result<std::unique_ptr<rm::Srq>> build_srq(const abi::CreateSrq& command) const;
     [[nodiscard]] Result<std::unique_ptr<rm::Cq>> build_cq(const abi::CreateCq& command) const;
 
-    rm::Context& client_;
+    rm::Resources& resources_;
     QueueConventions conventions_;
 };
 

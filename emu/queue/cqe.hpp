@@ -1,4 +1,4 @@
-// Builds completion queue entries.
+// The completions that more than one part of pvroce writes.
 #pragma once
 
 #include "emu/abi/pvrdma/work.hpp"
@@ -14,11 +14,21 @@ inline abi::Cqe new_cqe(u64 wr_id, u32 qp_handle, u32 opcode) {
     return entry;
 }
 
-// The completion of a request that is flushed because its QP is in the error state.
+// For a request that was still in its queue when the QP stopped.
 inline abi::Cqe flush_cqe(u64 wr_id, u32 qp_handle, bool is_receive) {
     abi::Cqe entry = new_cqe(wr_id, qp_handle, is_receive ? PVRDMA_WC_RECV : PVRDMA_WC_SEND);
     entry.status = PVRDMA_WC_WR_FLUSH_ERR;
     return entry;
+}
+
+// What a receive's completion tells about a datagram, besides its sender's QP.
+inline void describe_datagram(abi::Cqe& entry, abi::QpType type, bool is_ipv4) {
+    const bool is_gsi = type == abi::QpType::gsi;
+    // A guest's provider hands these flags to programs, for which the second means something else.
+    entry.wc_flags |= PVRDMA_WC_GRH | (is_gsi ? PVRDMA_WC_WITH_NETWORK_HDR_TYPE : 0);
+    entry.network_hdr_type = is_ipv4 ? PVRDMA_NETWORK_IPV4 : PVRDMA_NETWORK_IPV6;
+    // RoCE carries no service level. ConnectX cards give the IP version in its place, and UCX relies on that.
+    if (!is_gsi) entry.sl = is_ipv4 ? 2 : 1;
 }
 
 }  // namespace pvroce::queue

@@ -34,8 +34,8 @@ void KeyTable::withdraw(Region& region) {
     if (region.kind != RegionKind::normal) revoke(region);
 }
 
-QpError KeyTable::check_changeable(const Region& region, const Accessor& accessor, const Range& range, u32 access,
-                                   mem::MrCursor& place) const {
+[[gnu::noinline]] QpError KeyTable::check_changeable(const Region& region, const Accessor& accessor, const Range& range,
+                                                     u32 access, mem::MrCursor& cursor) const {
     const MptEntry mpt = [&] {
         const std::lock_guard lock{region.lock};
         if (region.mpt.valid && region.pd == accessor.pd) accessor.copier.hold(region.users);
@@ -44,14 +44,14 @@ QpError KeyTable::check_changeable(const Region& region, const Accessor& accesso
     if (const QpError error = check_mpt(region, mpt, accessor, range, access)) return error;
     const u64 position = mpt.position + (range.address - mpt.start);
     if (!region.is_window()) {
-        place = {&region.layout, position};
+        cursor = {&region.layout, position};
         return {};
     }
     if ((access & abi::access::remote) == 0) return {Cause::bad_key, {raw(range.key)}};
     if (region.kind == RegionKind::window_type2 && mpt.qpn != accessor.qpn) return {Cause::wrong_pd, {raw(range.key)}};
     const Region* const mr = find(mpt.parent);
     if (mr == nullptr || mr->kind != RegionKind::normal) return {Cause::bad_key, {raw(range.key)}};
-    place = {&mr->layout, mr->mpt.position + (position - mr->mpt.start)};
+    cursor = {&mr->layout, mr->mpt.position + (position - mr->mpt.start)};
     return check_mpt(*mr, mr->mpt, accessor, {mpt.parent, position, range.length}, abi::access::bind_window);
 }
 
@@ -132,8 +132,7 @@ void KeyTable::revoke_and_wait(Region& region, const Accessor& accessor, std::un
     for (revoke(region); region.users.load(std::memory_order_acquire) != 0; revoke(region)) {
         // Its users may need the lock before they let go, and may be waiting for a region that this core holds.
         lock.unlock();
-        // A copy that fails here is dealt with when the burst ends.
-        (void)accessor.copier.drain();
+        accessor.copier.release_regions();
         if (region.users.load(std::memory_order_relaxed) != 0) sched_yield();
         lock.lock();
     }

@@ -44,44 +44,54 @@ public:
     void replace(const Region& old, Region& fresh);
     void withdraw(Region& region);
 
-    QpError check(const Accessor& accessor, const Range& range, u32 access, mem::MrCursor& place) const {
-        const Region* const region = find(range.key);
-        if (region == nullptr) return {Cause::bad_key, {raw(range.key)}};
-        if (region->kind != RegionKind::normal) return check_changeable(*region, accessor, range, access, place);
-        place = {&region->layout, region->mpt.position + (range.address - region->mpt.start)};
-        return check_mpt(*region, region->mpt, accessor, range, access);
-    }
+    // The range that passed the checks last, widened to the memory that follows it, because the next message is
+    // likely to go there. Like a cursor, it is good until the poll core's turn ends.
+    struct Cache {
+        bool find(const Pd* user, const Range& wanted, u32 wanted_access, mem::MrCursor& cursor) const {
+            if (user != pd || wanted.key != range.key || wanted_access != access ||
+                !contains(range.address, range.length, wanted.address, wanted.length)) {
+                return false;
+            }
+            cursor = start + (wanted.address - range.address);
+            return true;
+        }
 
-    // Memory that passed the checks for one accessor. Like a place, it is good until the poll core's turn ends.
-    struct Recent {
+        const Pd* pd = nullptr;
         Range range{};
         u32 access = 0;
-        u8* data = nullptr;
+        mem::MrCursor start;
     };
 
-    // Null unless check() would pass, and the range is one mapped piece of an ordinary MR. The range is not empty.
-    [[nodiscard]] u8* find_mapped(const Accessor& accessor, const Range& range, u32 access, Recent& recent) const {
-        if (range.key == recent.range.key && access == recent.access &&
-            contains(recent.range.address, recent.range.length, range.address, range.length)) {
-            return recent.data + (range.address - recent.range.address);
-        }
+    // If there is a cache, a range that passes may be put in it.
+    QpError check(const Accessor& accessor, const Range& range, u32 access, mem::MrCursor& cursor,
+                  Cache* cache = nullptr) const {
         const Region* const region = find(range.key);
-        if (region == nullptr || region->kind != RegionKind::normal ||
-            check_mpt(*region, region->mpt, accessor, range, access))
-            return nullptr;
-        // The next small message is likely to follow this one.
+        if (region == nullptr) return {Cause::bad_key, {raw(range.key)}};
+        if (region->kind != RegionKind::normal) {
+            mem::MrCursor found;
+            const QpError error = check_changeable(*region, accessor, range, access, found);
+            cursor = found;
+            return error;
+        }
+        if (const QpError error = check_mpt(*region, region->mpt, accessor, range, access)) return error;
         const u64 offset = range.address - region->mpt.start;
+        cursor = {&region->layout, region->mpt.position + offset};
+        if (cache == nullptr || range.length == 0) return {};
         const u64 ahead = std::min(region->mpt.length - offset, std::max(range.length, page_size));
-        const mem::Extent piece = region->layout.locate(region->mpt.position + offset, ahead);
-        if (piece.data == nullptr || piece.length < range.length) return nullptr;
-        recent = {{range.key, range.address, piece.length}, access, piece.data};
-        return piece.data;
+        const mem::Extent extent = region->layout.locate(cursor.position, ahead);
+        if (extent.length < range.length) return {};
+        cursor.mapped = extent.data;
+        *cache = {accessor.pd, {range.key, range.address, extent.length}, access, cursor};
+        return {};
     }
 
     // Work requests. They run on poll cores, and return only when no core is copying under the key that they revoke.
+    // The accessor's copier has nothing queued.
     QpError register_fast(const Accessor& accessor, const FastRegistration& request) const;
     QpError bind(const Accessor& accessor, const abi::WindowBinding& request) const;
     QpError invalidate(const Accessor& accessor, Key key) const;
+
+    mutable mem::AtomicLocks atomic_locks;
 
 private:
     static constexpr u32 tag_bits = 8;
@@ -105,7 +115,7 @@ private:
     }
 
     QpError check_changeable(const Region& region, const Accessor& accessor, const Range& range, u32 access,
-                             mem::MrCursor& place) const;
+                             mem::MrCursor& cursor) const;
     void revoke(Region& region) const;
     void revoke_and_wait(Region& region, const Accessor& accessor, std::unique_lock<SpinLock>& lock) const;
 

@@ -1,3 +1,3 @@
 queue_sources = files(
-  'key_table.cpp', 'completion_writer.cpp',
+  'key_table.cpp', 'executor.cpp',
 )

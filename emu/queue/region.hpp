@@ -13,7 +13,7 @@ struct Pd {
 
 enum class RegionKind : u8 { normal, fast, window_type1, window_type2 };
 
-// What a key allows.
+// What a key allows: an entry of what an HCA calls its memory protection table (MPT).
 struct MptEntry {
     bool valid = false;
     Key key{};
@@ -29,7 +29,7 @@ struct MptEntry {
 
 struct Region {
     RegionKind kind = RegionKind::normal;
-    // Guards the grant of the kinds that work requests change.
+    // Guards the MPT entry of the kinds that work requests change.
     mutable SpinLock lock;
     // For those kinds, the poll cores that have passed the checks and may still be copying.
     mutable std::atomic<u32> users{0};

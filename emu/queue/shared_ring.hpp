@@ -30,6 +30,8 @@ public:
         if (count - head >= tail - head) return;
         const u8* const start = slot(count);
         for (u32 at = 0; at < std::min(stride_, 3 * cache_line); at += cache_line) __builtin_prefetch(start + at);
+        // gcc sees no effect in a function that only prefetches, and would drop its calls.
+        asm volatile("");
     }
     QpError refresh_tail() { return refresh(*producer_, tail, head + depth_); }
     [[nodiscard]] bool has_pending(bool if_impossible) const {

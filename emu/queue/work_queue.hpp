@@ -2,7 +2,7 @@
 #pragma once
 
 #include "emu/abi/limits.hpp"
-#include "emu/abi/pvrdma/work.hpp"
+#include "emu/queue/opcodes.hpp"
 #include "emu/queue/shared_ring.hpp"
 
 namespace pvroce::queue {
@@ -11,6 +11,27 @@ struct SgeList {
     u32 count = 0;
     u64 length = 0;
     std::array<abi::Sge, abi::limits::sges> entries;
+
+    // Calls `visit` with each SGE's part of a range of the list, and with where that part starts in the range. Returns
+    // false as soon as `visit` does, or if the list ends too early.
+    template <class Visit>
+    bool walk(u64 offset, u64 size, Visit visit) const {
+        if (count == 1 && offset + size <= length) [[likely]]
+            return size == 0 || visit(abi::Sge{entries[0].addr + offset, static_cast<u32>(size), entries[0].lkey}, 0);
+        for (u64 index = 0, done = 0; done < size; ++index) {
+            if (index == count) return false;
+            const abi::Sge& sge = entries[index];
+            if (offset >= sge.length) {
+                offset -= sge.length;
+                continue;
+            }
+            const auto part = static_cast<u32>(std::min(sge.length - offset, size - done));
+            if (!visit(abi::Sge{sge.addr + offset, part, sge.lkey}, done)) return false;
+            done += part;
+            offset = 0;
+        }
+        return true;
+    }
 };
 
 struct SendRequest {
@@ -20,22 +41,11 @@ struct SendRequest {
     SgeList sges;
 
     [[nodiscard]] bool has(u32 flag) const { return (wqe.send_flags & flag) != 0; }
-
-    QpError check(abi::QpType type, u32 mtu) const {
-        const u32 opcode = wqe.opcode;
-        const bool is_atomic = opcode == PVRDMA_WR_ATOMIC_CMP_AND_SWP || opcode == PVRDMA_WR_ATOMIC_FETCH_AND_ADD;
-        const bool receives_data = is_atomic || opcode == PVRDMA_WR_RDMA_READ;
-        if (!abi::supports(type, opcode) || (receives_data && inline_data != nullptr))
-            return {Cause::bad_opcode, {opcode}};
-        if (is_atomic && sges.length < sizeof(u64)) return {Cause::bad_length, {sges.length, sizeof(u64)}};
-        const u32 longest = type == abi::QpType::ud || type == abi::QpType::gsi ? mtu : abi::limits::message_bytes;
-        if (sges.length > longest) return {Cause::bad_length, {sges.length, longest}};
-        return {};
-    }
+    [[nodiscard]] const Opcode& opcode() const { return opcode_of(wqe.opcode); }
 };
 
 // The status of a send request that fails before it leaves.
-inline abi::WcStatus local_status(Cause cause, u32 opcode) {
+inline abi::WcStatus local_status(Cause cause, const Opcode& opcode) {
     switch (cause) {
     case Cause::bad_length: return PVRDMA_WC_LOC_LEN_ERR;
     case Cause::bad_sge_count:
@@ -44,7 +54,7 @@ inline abi::WcStatus local_status(Cause cause, u32 opcode) {
     case Cause::gid_not_on_card:
     case Cause::card_error:
     case Cause::request_changed: return PVRDMA_WC_LOC_QP_OP_ERR;
-    default: return abi::is_local(opcode) ? PVRDMA_WC_MW_BIND_ERR : PVRDMA_WC_LOC_PROT_ERR;
+    default: return opcode.is_local() ? PVRDMA_WC_MW_BIND_ERR : PVRDMA_WC_LOC_PROT_ERR;
     }
 }
 
@@ -61,7 +71,7 @@ struct WorkQueue : SharedRing {
 
     QpError read(u32 count, SendRequest& request) const {
         const u8* const from = slot(count);
-        request.wqe = load_once<abi::SendWqe>(from);
+        load_once(request.wqe, from);
         request.inline_data = nullptr;
         // A guest's driver passes the flag on, but always writes SGEs.
         if (max_inline == 0 || !request.has(abi::send_flag::inline_data)) {
@@ -71,6 +81,20 @@ struct WorkQueue : SharedRing {
         request.sges.count = 0;
         request.sges.length = request.wqe.total_len;
         if (request.wqe.total_len > max_inline) return {Cause::bad_length, {request.wqe.total_len, max_inline}};
+        return {};
+    }
+
+    // Whether a QP of this type can carry out a request that has been read. `opcode` is the request's.
+    QpError check(const SendRequest& request, const Opcode& opcode, abi::QpType type, u32 mtu) const {
+        // Only host programs' queues have room for inline data.
+        if (!opcode.works_on(type) || (opcode.is_host_only() && max_inline == 0) ||
+            (opcode.sges == Sges::scatter && request.inline_data != nullptr)) {
+            return {Cause::bad_opcode, {request.wqe.opcode}};
+        }
+        const u64 length = request.sges.length;
+        if (opcode.is_atomic() && length < sizeof(u64)) return {Cause::bad_length, {length, sizeof(u64)}};
+        const u32 longest = type == abi::QpType::ud || type == abi::QpType::gsi ? mtu : abi::limits::message_bytes;
+        if (length > longest) return {Cause::bad_length, {length, longest}};
         return {};
     }
 
@@ -88,12 +112,20 @@ struct WorkQueue : SharedRing {
 
 private:
     QpError read_sges(const u8* from, u32 count, SgeList& sges) const {
+        if (count == 1 && max_sges != 0) [[likely]] {
+            const auto sge = load_once<abi::Sge>(from);
+            sges.entries[0] = sge;
+            sges.count = 1;
+            sges.length = sge.length;
+            return {};
+        }
         sges.count = 0;
         sges.length = 0;
         if (count > max_sges) return {Cause::bad_sge_count, {count, max_sges}};
         for (; sges.count < count; ++sges.count) {
-            sges.entries[sges.count] = load_once<abi::Sge>(from + sges.count * sizeof(abi::Sge));
-            sges.length += sges.entries[sges.count].length;
+            const auto sge = load_once<abi::Sge>(from + sges.count * sizeof(abi::Sge));
+            sges.entries[sges.count] = sge;
+            sges.length += sge.length;
         }
         return {};
     }

@@ -1,27 +1,26 @@
-// What carries out a device's work. The back end chooses QP numbers and keys, as an HCA does.
+// The control path of whatever carries out a device's work. The back end chooses QP numbers and keys, as an HCA does.
+// Its data path is a Poller.
 #pragma once
 
 #include <memory>
 
-#include "emu/abi/pvrdma/device.hpp"
 #include "emu/base/address.hpp"
 #include "emu/base/fail.hpp"
-#include "emu/mem/shared_ram.hpp"
-#include "emu/rm/poller.hpp"
+#include "emu/rm/cores.hpp"
 
 namespace pvroce::rm {
 
 class Qp;
-struct Cq;
-struct Pd;
 struct QpSetup;
 struct Region;
-struct Srq;
 
-// Several clients' commands may call it at once.
+// Several contexts' commands may call it at once.
 class Backend {
 public:
     virtual ~Backend() = default;
+
+    // The cores on which its QPs can run.
+    [[nodiscard]] virtual CoreSet allowed_cores() const { return all_cores; }
 
     virtual Result<std::unique_ptr<Qp>> create_qp(QpSetup setup) = 0;
     // Packets stop finding the QP. A grace period later it may be destroyed.
@@ -31,8 +30,9 @@ public:
     virtual Result<> add_region(Region& region) = 0;
     virtual void withdraw_region(Region& region) = 0;
 
-    // For a withdrawn QP or region that its own cores have let go of, while another core is stalled. A back end whose
-    // objects any core can look up takes them, and the others leave them to be destroyed.
+    // These are called when the grace period for a withdrawn QP or region gave up on a stalled core that its context
+    // does not use. If any core can look the object up, the back end takes it, and frees it once that core has moved
+    // on. Otherwise the caller destroys it at once.
     virtual void outlast_stall(std::unique_ptr<Qp>& /*qp*/) {}
     virtual void outlast_stall(std::unique_ptr<Region>& /*region*/) {}
 
@@ -41,22 +41,6 @@ public:
     virtual Result<> replace_region(const Region& /*old*/, Region& /*fresh*/) { return lacks("re-registration"); }
     virtual Result<> attach(Qp& /*qp*/, const Gid& /*group*/) { return lacks("multicast"); }
     virtual Result<> detach(Qp& /*qp*/, const Gid& /*group*/) { return lacks("multicast"); }
-
-    // The rest is for a back end that mirrors a guest's objects elsewhere, rather than use them in place.
-    virtual Poller* poller() { return nullptr; }
-    virtual void narrow(abi::Capabilities& /*capabilities*/) const {}
-    // Before a driver activates the device.
-    virtual Result<> admit(const mem::SharedRam& /*ram*/) { return {}; }
-    // After RAM has been mapped or unmapped.
-    virtual void follow_ram(Context& /*client*/) {}
-    virtual Result<> add_gid(const Gid& /*gid*/) { return {}; }
-    virtual void remove_gid(const Gid& /*gid*/) {}
-    virtual Result<> add_pd(Pd& /*pd*/) { return {}; }
-    virtual Result<> add_cq(Cq& /*cq*/) { return {}; }
-    virtual Result<> add_srq(Srq& /*srq*/) { return {}; }
-    virtual Result<> arm_srq(Srq& /*srq*/, u32 /*limit*/) { return {}; }
-    // Returns once a message could land in any receive that has been posted.
-    virtual void take_receives(Srq& /*srq*/) {}
 
 private:
     static Failure lacks(std::string_view what) { return fail(Cause::unsupported, "this back end has no {}", what); }

@@ -1,4 +1,4 @@
-// What a back end keeps for one of a client's objects. It is freed with that object.
+// What a back end keeps for one of a context's objects. It is freed with that object.
 #pragma once
 
 #include <memory>
@@ -9,7 +9,7 @@ struct BackendData {
     virtual ~BackendData() = default;
 };
 
-// The caller knows which back end the object is on.
+// Only the back end that set `priv` may call this.
 template <class Kind, class Object>
 Kind& priv_of(const Object& object) {
     return static_cast<Kind&>(*object.priv);

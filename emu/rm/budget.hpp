@@ -1,4 +1,4 @@
-// The daemon memory that one client may take.
+// The daemon memory that one context may take.
 #pragma once
 
 #include <utility>

@@ -1,7 +1,7 @@
-// One driver's objects on a device: a guest's, or one context of a host program's.
+// One driver on a device, as the poll cores see it. A guest has one context, and a host program one for each
+// ibv_open_device(). The verbs that make and destroy its objects are in Resources, which no core can reach from here.
 #pragma once
 
-#include "emu/rm/backend.hpp"
 #include "emu/rm/cores.hpp"
 #include "emu/rm/device.hpp"
 #include "emu/rm/handles.hpp"
@@ -9,15 +9,9 @@
 #include "emu/rm/quota.hpp"
 #include "emu/rm/region.hpp"
 #include "emu/rm/ring_scan.hpp"
+#include "emu/rm/this_core.hpp"
 
 namespace pvroce::rm {
-
-// A device with all that serves it.
-struct DeviceContext {
-    Device& device;
-    Backend& backend;
-    Cores& cores;
-};
 
 struct ContextSetup {
     // Names the client in incidents.
@@ -28,113 +22,74 @@ struct ContextSetup {
     // Eventfds by which the client wakes each core, when it rings from another process.
     std::vector<int> wake_fds;
     Quota quota;
+    // The `pvroce run` commands that the client is part of. Their faults and captures apply to it.
     abi::Runs runs;
-    // For the daemon's QP 1, whose frames belong to the runs that they speak for. Poll cores call it.
+    // Only the daemon's own QP 1 has this. It carries every program's CM messages, so each frame has runs of its own.
+    // Poll cores call it.
     std::function<abi::Runs(ConstBytes frame, bool outgoing)> runs_of_frame;
 };
 
-// Gives the word that a new queue signals through, from its handle and its first page.
-using SignalWord = std::function<abi::SharedWord&(u32 handle, u8* header)>;
-
-// One thread at a time makes and destroys objects. A destroy returns only when no core can touch the object.
+// No method waits. Any thread may call those that do not assert a core.
 class Context {
 public:
-    Context(DeviceContext device_context, ContextSetup setup);
+    Context(Device& device, Cores& cores, ContextSetup setup, const Handles<Qp>& qps);
     Context(const Context&) = delete;
     Context& operator=(const Context&) = delete;
-    ~Context();
 
-    [[nodiscard]] Device& device() const { return device_context_.device; }
-    [[nodiscard]] Backend& backend() const { return device_context_.backend; }
+    [[nodiscard]] Device& device() const { return device_; }
     [[nodiscard]] queue::EventSink& events() const { return setup_.events; }
+    [[nodiscard]] u64 id() const { return setup_.id; }
+    // Numbers the daemon's contexts in the order that they were made, so that a core can serve them round-robin.
+    [[nodiscard]] u32 serial() const { return serial_; }
+
     [[nodiscard]] abi::Doorbells& doorbells(u32 core) const { return setup_.doorbells[core]; }
     [[nodiscard]] const std::vector<int>& wake_fds() const { return setup_.wake_fds; }
-    [[nodiscard]] u64 id() const { return setup_.id; }
-    [[nodiscard]] const abi::Runs& runs() const { return setup_.runs; }
-    // Counts the clients that there have been, so that a core can take them in turn.
-    [[nodiscard]] u32 serial() const { return serial_; }
-    Budget& budget() { return budget_; }
-
-    // The cores that have had any of its QPs. No other core touches its memory.
-    [[nodiscard]] CoreSet cores_used() const { return cores_used_; }
-    [[nodiscard]] bool speaks_for_runs() const { return static_cast<bool>(setup_.runs_of_frame); }
-
-    // Rings a QP's doorbell from any of the daemon's threads.
+    // Rings a QP's doorbell from inside the daemon.
     void ring(u32 core, u32 handle) const {
-        if (doorbells(core).ring(handle)) device_context_.cores.wake_for(*this, core);
+        if (doorbells(core).ring(handle)) cores_.wake_for(*this, core);
+    }
+    // Wakes the QPs whose doorbells have rung, and passes on the doorbells of those that have moved to another core.
+    void answer_doorbells(u32 core) const;
+    [[nodiscard]] RingScan& scan(u32 core) {
+        PVROCE_ASSERT(is_on_core(core));
+        return scans_[core];
     }
 
-    // For poll cores.
-    void answer_doorbells(u32 core) const;
-    [[nodiscard]] RingScan& scan(u32 core) { return scans_[core]; }
-    void report(Qpn qpn, const QpError& error) const;
-    // As report(), but it counts nothing.
-    void explain(Qpn qpn, const QpError& error) const { device_context_.cores.report({error, setup_.id, qpn}); }
-    [[nodiscard]] diag::Endpoint endpoint(Qpn qpn) const { return {device().name, qpn, setup_.runs}; }
+    // The QP stays valid until the end of the core's turn. It may belong to another core.
+    [[nodiscard]] Qp* find_qp(u32 handle) const { return qps_.find(handle); }
+    // No QP has had this handle, or a higher one.
+    [[nodiscard]] u32 end_of_qp_handles() const { return qps_.end_of_used(); }
+
+    // For a new QP.
+    [[nodiscard]] diag::Observer observe(Qpn qpn) const {
+        return {device_.counters, cores_, device_.injector, setup_.id, endpoint(qpn)};
+    }
+
+    [[nodiscard]] const abi::Runs& runs() const { return setup_.runs; }
+    // Whether each frame has runs of its own: see ContextSetup::runs_of_frame.
+    [[nodiscard]] bool speaks_for_runs() const { return static_cast<bool>(setup_.runs_of_frame); }
+    // What fault rules and captures are matched against.
+    [[nodiscard]] diag::Endpoint endpoint(Qpn qpn) const { return {device_.name, qpn, setup_.runs}; }
     [[nodiscard]] diag::Endpoint endpoint(Qpn qpn, ConstBytes frame, bool outgoing) const {
-        return setup_.runs_of_frame ? diag::Endpoint{device().name, qpn, setup_.runs_of_frame(frame, outgoing)}
+        return setup_.runs_of_frame ? diag::Endpoint{device_.name, qpn, setup_.runs_of_frame(frame, outgoing)}
                                     : endpoint(qpn);
     }
 
-    Result<u32> create_pd();
-    Result<> destroy_pd(u32 handle);
+    [[nodiscard]] bool is_blocked_on(u32 core) const { return (blocked_cores.load() & core_bit(core)) != 0; }
 
-    // The region's kind, grant and layout are set.
-    Result<const Region*> add_region(u32 pd_handle, std::unique_ptr<Region> region);
-    Result<const Region*> replace_mr(u32 handle, u32 pd_handle, std::unique_ptr<Region> region);
-    Result<> destroy_mr(u32 handle) { return destroy_region(mrs, handle); }
-    Result<> destroy_window(u32 handle) { return destroy_region(windows, handle); }
-
-    // The queue's memory and ring are set.
-    Result<u32> add_cq(std::unique_ptr<Cq> cq, const SignalWord& arm_word);
-    // Takes the memory, ring and arm word of `replacement`, unless more than `entries` are unpolled.
-    Result<> resize_cq(u32 handle, Cq& replacement, u32 entries);
-    Result<> destroy_cq(u32 handle);
-    Result<u32> add_srq(u32 pd_handle, std::unique_ptr<Srq> srq);
-    Result<> resize_srq(u32 handle, Srq& replacement);
-    Result<> destroy_srq(u32 handle);
-    // Runs `work` where the queue's state may be touched.
-    void with_queue(const SharedQueue& queue, const std::function<void()>& work) const;
-
-    // All but the client, handle, status word, group and charge are set.
-    Result<const Qp*> add_qp(QpSetup setup, const SignalWord& status_word);
-    Result<> modify_qp(u32 handle, u32 mask, const abi::QpAttributes& wanted);
-    Result<abi::QpAttributes> query_qp(u32 handle) const;
-    Result<> destroy_qp(u32 handle);
-    Result<> attach(u32 handle, const Gid& group);
-    Result<> detach(u32 handle, const Gid& group);
-
-    // Fails every QP with a ring in the region.
-    void lose(const mem::RamRegion& region);
+    // A core sets its own bit, during a turn, while a copy to or from this client's memory is stuck in the kernel on
+    // another thread. It clears the bit in a later turn, as the last thing that it does for that copy. Meanwhile
+    // CoreAccess keeps the context's control path off that core, and lets no revocation finish.
+    std::atomic<CoreSet> blocked_cores{0};
 
 private:
-    // Before the objects, which hold charges on the budget.
-    DeviceContext device_context_;
-    ContextSetup setup_;
-    Budget budget_;
-    u32 serial_;
-    CoreSet cores_used_ = 0;
+    Device& device_;
+    Cores& cores_;
+    const ContextSetup setup_;
+    const Handles<Qp>& qps_;
+    const u32 serial_;
+    // One for each core.
     std::vector<RingScan> scans_;
-
-public:
-    Handles<Pd> pds{"PD", abi::limits::pds};
-    Handles<Region> mrs{"MR", setup_.quota.mrs};
-    Handles<Region> windows{"memory window", abi::limits::windows + 1};
-    Handles<Cq> cqs{"CQ", setup_.quota.cqs};
-    Handles<Srq> srqs{"SRQ", setup_.quota.srqs};
-    Handles<Qp> qps{"QP", setup_.quota.qps};
-
-private:
-    [[nodiscard]] Result<> permit(diag::Call call, Qpn qpn = {}) const;
-    Result<> adopt(u32 pd_handle, Region& region);
-    Result<> destroy_region(Handles<Region>& regions, u32 handle);
-    void use_core(u32 core);
-    std::shared_ptr<AffinityGroup> new_group(u32 core);
-    void flush(Qp& qp) const;
-    std::shared_ptr<AffinityGroup> common_group(const QpSetup& setup);
-    void merge(AffinityGroup& from, const std::shared_ptr<AffinityGroup>& into);
-    void join_peer(Qp& qp);
-    std::unique_ptr<Qp> withdraw(Qp& qp);
 };
 
 }  // namespace pvroce::rm

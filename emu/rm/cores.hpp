@@ -17,11 +17,13 @@ class Context;
 // A bit for each core.
 using CoreSet = u32;
 static_assert(abi::limits::cores <= 32);
+inline constexpr CoreSet all_cores = ~CoreSet{0};
+constexpr CoreSet core_bit(u32 core) { return CoreSet{1} << core; }
 
-class Cores {
+// Whatever is done on behalf of one context goes through that context's CoreAccess, and does not call run_on() or
+// synchronize_with() itself.
+class Cores : public diag::IncidentSink {
 public:
-    virtual ~Cores() = default;
-
     [[nodiscard]] virtual u32 count() const = 0;
 
     // Runs `work` on a core between two turns, and returns once its completions are published.
@@ -33,29 +35,29 @@ public:
     // Waits for a grace period: until no core can hold anything that was unpublished before the call. It gives up on
     // a stalled core that is not `needed`, and then returns false.
     virtual bool synchronize_with(CoreSet needed) = 0;
-    void synchronize() { synchronize_with(~CoreSet{0}); }
+    void synchronize() { synchronize_with(all_cores); }
     // Frees something once the cores that were given up on have moved on.
     virtual void free_later(std::shared_ptr<const void> unpublished) { unpublished.reset(); }
-    void retire(std::shared_ptr<const void> unpublished, CoreSet needed = 0) {
-        if (!synchronize_with(needed)) free_later(std::move(unpublished));
+    // Frees something after a grace period, without waiting for a stalled core.
+    void retire(std::shared_ptr<const void> unpublished) {
+        if (!synchronize_with(0)) free_later(std::move(unpublished));
     }
 
-    // For statistics. These two wait for no core.
-    virtual void add_client(const Context& /*client*/) {}
-    virtual void remove_client(const Context& /*client*/) {}
-    // A core answers the doorbells of the clients that it watches. Both calls wait for that core.
-    virtual void watch(Context& client, u32 core) = 0;
-    virtual void unwatch(Context& client, u32 core) = 0;
+    // These two keep the list of contexts that statistics show. They wait for no core.
+    virtual void add_context(const Context& /*context*/) {}
+    virtual void remove_context(const Context& /*context*/) {}
+    // A core answers the doorbells of the contexts that it watches. Both are for work that run_on() runs on that core.
+    virtual void watch(Context& context, u32 core) = 0;
+    virtual void unwatch(Context& context, u32 core) = 0;
 
     // These never wait, and are safe on a poll core.
     virtual void wake(u32 core) = 0;
-    // Also has the core look at a client that it has stopped polling.
-    virtual void wake_for(const Context& /*client*/, u32 core) { wake(core); }
-    virtual void report(const diag::Incident& incident) = 0;
+    // Also has the core look at a context that it has stopped polling.
+    virtual void wake_for(const Context& /*context*/, u32 core) { wake(core); }
 
-    // How many groups of QPs each core owns.
+    // How many affinity groups each core owns.
     std::array<std::atomic<u32>, abi::limits::cores> groups{};
-    // A frame costs far more between two cores' caches than within one. Tests clear this to make frames cross.
+    // Clearing this keeps the two ends of a connection where they were made, as `pvroce-bench --apart` does.
     std::atomic<bool> keeps_peers_together{true};
 };
 

@@ -1,4 +1,4 @@
-// One RDMA device with one port: what its clients share.
+// One RDMA device with one port: what its contexts share.
 #pragma once
 
 #include <map>
@@ -6,8 +6,12 @@
 #include "emu/diag/counters.hpp"
 #include "emu/diag/injector.hpp"
 #include "emu/rm/gid_table.hpp"
+#include "emu/rm/mirror.hpp"
 
 namespace pvroce::rm {
+
+class Backend;
+class Cores;
 
 struct Device {
     Device(std::string device_name, Mac device_mac, u32 path_mtu)
@@ -17,7 +21,7 @@ struct Device {
         return link_up && (injector == nullptr || !injector->hides_port({name, {}, viewer}));
     }
 
-    // For poll cores.
+    // The VLAN tag for frames from this address. Poll cores call it.
     [[nodiscard]] u16 vlan_of(const GidEntry& source) const {
         const auto& learnt = learnt_vlans.get();
         const auto found = source.vlan == wire::no_vlan ? learnt.find(source.gid) : learnt.end();
@@ -29,15 +33,27 @@ struct Device {
     // The largest path MTU that works, in bytes.
     std::atomic<u32> mtu;
     std::atomic<bool> link_up{true};
-    // These two are set before any core knows the device. Without an interface on the switch, it reaches only itself.
+    // The next three are set before any core knows the device.
+    // An isolated device does not use the uplink.
     bool isolated = false;
+    // Whether the back end keeps `mtu` and `link_up` and raises the port's events. If not, they follow the uplink.
+    bool has_own_port = false;
+    // Null if faults cannot be injected.
     diag::Injector* injector = nullptr;
     GidTable gids;
-    // Counts a guest's changes to the table, after each of which a connected QP checks that its GID is still bound.
+    // Counts a guest's changes to the GID table, after each of which a connected QP checks that its GID is still bound.
     std::atomic<u32> gid_changes{0};
-    // The tags that a VM's companion has used with each address. The control thread changes them.
+    // The VLAN tag that a VM's paired Ethernet device has used with each address. The control thread changes them.
     Published<std::map<Gid, u16>> learnt_vlans;
     diag::Counters counters;
+};
+
+// A device with all that serves it.
+struct DeviceContext {
+    Device& device;
+    Backend& backend;
+    Cores& cores;
+    Mirror& mirror = Mirror::none();
 };
 
 }  // namespace pvroce::rm

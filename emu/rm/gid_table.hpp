@@ -29,6 +29,12 @@ public:
         return index < all.size() && !all[index].gid.is_empty() ? &all[index] : nullptr;
     }
 
+    // The entry at that index, if a packet can go from it to `destination`.
+    [[nodiscard]] const GidEntry* source_for(u32 index, const Gid& destination) const {
+        const GidEntry* const entry = at(index);
+        return entry != nullptr && entry->gid.is_ipv4() == destination.is_ipv4() ? entry : nullptr;
+    }
+
     [[nodiscard]] bool holds(const Gid& gid) const {
         return std::ranges::any_of(entries(), [&gid](const GidEntry& entry) { return entry.gid == gid; });
     }

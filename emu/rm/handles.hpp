@@ -1,4 +1,4 @@
-// One client's objects of one kind, by handle.
+// One context's objects of one kind, by handle.
 #pragma once
 
 #include "emu/base/fail.hpp"

@@ -1,6 +1,7 @@
 rm_data_path_sources = files(
-  'ring_scan.cpp',
+  'qp.cpp', 'ring_scan.cpp',
 )
 rm_sources = files(
-  'context.cpp', 'context_qps.cpp', 'gid_claims.cpp', 'qp_state.cpp',
+  'context.cpp', 'core_access.cpp', 'gid_claims.cpp', 'placement.cpp', 'qp_state.cpp', 'qp_verbs.cpp',
+  'queue_verbs.cpp', 'region_verbs.cpp', 'resources.cpp',
 )

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "emu/abi/host/doorbell.hpp"
+#include "emu/diag/observer.hpp"
 #include "emu/rm/gid_table.hpp"
 #include "emu/rm/queues.hpp"
 
@@ -33,31 +34,20 @@ struct QpChange {
     GidEntry source;
 };
 
-struct QpTotals {
-    u64 tx_packets = 0;
-    u64 tx_bytes = 0;
-    u64 rx_packets = 0;
-    u64 rx_bytes = 0;
-    u64 retransmissions = 0;
-    u64 error_completions = 0;
-};
-
 // Apart from `core`, `number` and the setup's constants, only the owning core touches a QP.
-class Qp : public QpSetup {
+class Qp : public QpSetup, queue::QpOwner {
 public:
     static constexpr u32 flush_batch_size = 512;
 
-    Qp(QpSetup setup, Qpn qpn) : QpSetup{std::move(setup)}, number{qpn} { set_core(group->core); }
+    Qp(QpSetup setup, Qpn qpn);
     Qp(const Qp&) = delete;
     Qp& operator=(const Qp&) = delete;
-    virtual ~Qp() = default;
 
     // The client has posted work, or the QP has come to this core.
     virtual void wake() = 0;
     // The core forgets the QP, which is being destroyed or moved.
     virtual void leave() = 0;
     virtual void modify(const QpChange& change) = 0;
-    virtual void fail(const QpError& error) = 0;
     // In the error and SQE states, flushes a batch of requests, and returns whether more are left.
     virtual bool flush_batch() { return false; }
     // The attributes, with the PSNs as they now stand.
@@ -73,10 +63,19 @@ public:
     [[nodiscard]] abi::QpState state() const { return attributes.state; }
     [[nodiscard]] bool is_datagram() const { return type == abi::QpType::ud || type == abi::QpType::gsi; }
 
-    void set_core(u32 owner) {
-        store_status((status_ & ~abi::qp_status::core_mask) | abi::qp_status::exists | owner);
-        core.store(owner, std::memory_order_release);
-    }
+    // Counts an error, and has it explained to the user unless it is routine.
+    virtual void report(const QpError& error) { observer.on_error(error); }
+    // For an error that no completion shows. It is reported, and the QP enters the error state with a fatal event.
+    void fail(const QpError& error);
+    // Does nothing to a QP that is in that state already. The flushes follow later, behind any completion that the
+    // caller is about to add.
+    virtual void enter_error(std::optional<abi::Event> event);
+    // After a send request has failed, an RC QP enters the error state, and any other the SQE state.
+    void stop_sending();
+    void raise(abi::Event event) const;
+
+    // The old core calls this, after leave().
+    void move_to(u32 owner);
 
     [[nodiscard]] bool has_status(u32 flag) const { return (status_ & flag) != 0; }
     void set_status(u32 flag, bool set) { store_status(set ? status_ | flag : status_ & ~flag); }
@@ -84,12 +83,23 @@ public:
     const Qpn number;
     std::atomic<u32> core{0};
     abi::QpAttributes attributes{};
-    QpTotals totals;
+    const queue::QpQueues queues;
+    diag::Observer observer;
     u32 scan_position = 0;
     // Only the control path uses these.
     std::vector<Gid> multicast_groups;
 
 private:
+    // The QP has entered the error state or the SQE state, and has requests to flush.
+    virtual void on_stop() = 0;
+    virtual void on_move(u32 /*owner*/) {}
+
+    void on_completion(bool is_error) final { observer.on_completion(is_error); }
+    void on_cq_failure(const QpError& error, bool is_first) final;
+    [[nodiscard]] bool may_inject_errors() const final { return observer.may_inject_errors(); }
+    abi::WcStatus injected_receive_status() final { return observer.injected_status(std::nullopt); }
+
+    void show_core(u32 owner);
     // A full fence, so that the ring can be checked for a post that saw the old status.
     void store_status(u32 value) { status->store(status_ = value); }
 

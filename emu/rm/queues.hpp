@@ -1,12 +1,11 @@
-// The queues that QPs can share, and so the groups that one core owns.
+// The queues that QPs can share, and the affinity groups that such sharing forms.
 #pragma once
 
 #include <unordered_set>
 
 #include "emu/abi/pvrdma/verbs.hpp"
 #include "emu/mem/ring_memory.hpp"
-#include "emu/queue/cq.hpp"
-#include "emu/queue/work_queue.hpp"
+#include "emu/queue/qp_queues.hpp"
 #include "emu/rm/backend_data.hpp"
 #include "emu/rm/budget.hpp"
 #include "emu/rm/cores.hpp"
@@ -18,7 +17,10 @@ class Qp;
 struct Pd;
 struct SharedQueue;
 
-// QPs that share a CQ or an SRQ, directly or not.
+// Gives the shared word that holds a new CQ's arm state or a new QP's status, from its handle and its header page.
+using SignalWord = std::function<abi::SharedWord&(u32 handle, u8* header)>;
+
+// QPs that share a CQ or an SRQ, directly or through other QPs. One core owns them all.
 struct AffinityGroup {
     AffinityGroup(Cores& cores, u32 owner) : core{owner}, count{cores.groups[owner]} { ++count; }
     AffinityGroup(const AffinityGroup&) = delete;
@@ -26,6 +28,7 @@ struct AffinityGroup {
     ~AffinityGroup() { --count; }
 
     const u32 core;
+    // How many groups that core owns.
     std::atomic<u32>& count;
     // Until one of its QPs has a peer, it may still move to that peer's core.
     bool has_peers = false;
@@ -41,13 +44,14 @@ struct SharedQueue {
 };
 
 struct Cq : SharedQueue, queue::Cq {
-    // What a RingScan keeps for a CQ whose doorbell is mapped.
+    // Interrupt moderation for a CQ whose doorbell is mapped, which RingScan explains. Positions are ring counts.
     struct Moderation {
-        // When to look whether the entries before `awaited` have been read.
+        // When to check whether the program has read the entries before `awaited`.
         Time due = never;
+        // How long entries may lie unread before the program is notified.
         Duration interval{0};
         u32 awaited = 0;
-        // The entries before this have been read, or notified.
+        // The program has read the entries before this, or has been notified of them.
         u32 notified = 0;
         u32 head_when_notified = 0;
     };
@@ -55,12 +59,10 @@ struct Cq : SharedQueue, queue::Cq {
     std::unique_ptr<BackendData> priv;
 };
 
-struct Srq : SharedQueue {
-    u32 handle = 0;
-    queue::WorkQueue queue;
+struct Srq : SharedQueue, queue::Srq {
     Pd* pd = nullptr;
-    // The level below which the next receive raises an event; 0 when unarmed.
-    std::atomic<u32> limit{0};
+    // Whether the back end must hear of each receive as it is posted, rather than look when a message comes.
+    bool needs_doorbell = false;
     std::unique_ptr<BackendData> priv;
 };
 

@@ -1,4 +1,4 @@
-// What one client may have.
+// What one context may have.
 #pragma once
 
 #include "emu/abi/limits.hpp"

@@ -1,5 +1,7 @@
 #include "emu/rm/ring_scan.hpp"
 
+#include "emu/rm/this_core.hpp"
+
 namespace pvroce::rm {
 namespace {
 
@@ -9,15 +11,16 @@ constexpr Duration shortest_interval = std::chrono::microseconds{8};
 constexpr Duration longest_interval = std::chrono::milliseconds{1};
 
 bool has_posts(const Qp& qp) {
-    // An impossible index is news once, for the QP to fail.
+    // An invalid ring index counts as a post, so that the QP is woken and fails. Once it has failed, it does not.
     if (!qp.has_status(abi::qp_status::sq_no_notify) && qp.sq.has_pending(qp.state() != abi::QpState::error))
         return true;
     if (!qp.has_status(abi::qp_status::rq_needs_doorbell)) return false;
-    return qp.srq != nullptr && qp.srq->priv ? qp.srq->queue.has_pending(false) : qp.rq.has_pending(false);
+    return qp.srq != nullptr && qp.srq->needs_doorbell ? qp.srq->queue.has_pending(false) : qp.rq.has_pending(false);
 }
 
-// An arm is overwritten by the next empty poll, so the device cannot know who sleeps. It notifies whenever entries
-// have lain unread for a while. That while grows for a program that polls, and shrinks for one that does not.
+// A program arms a CQ and polls it by writing the same doorbell word, so the device may never see the arm, and cannot
+// know whether the program sleeps. It therefore notifies whenever entries have lain unread for an interval. The
+// interval grows for a program that polls, and shrinks for one that does not.
 void notify_if_unread(Cq& cq, Time now) {
     if (!cq.moderation || cq.ring.head == cq.ring.tail) return;
     Cq::Moderation& moderation = *cq.moderation;
@@ -45,12 +48,14 @@ void notify_if_unread(Cq& cq, Time now) {
 }  // namespace
 
 void RingScan::add(Qp& qp) {
+    PVROCE_ASSERT(is_on_core(qp.core));
     if (!covers(qp)) return;
     qp.scan_position = static_cast<u32>(qps_.size());
     qps_.push_back(&qp);
 }
 
 void RingScan::remove(Qp& qp) {
+    PVROCE_ASSERT(is_on_core(qp.core));
     if (!covers(qp)) return;
     (qps_[qp.scan_position] = qps_.back())->scan_position = qp.scan_position;
     qps_.pop_back();
@@ -60,6 +65,7 @@ bool RingScan::step(Time now) {
     if (next_ >= qps_.size()) next_ = 0;
     for (const std::size_t end = std::min(next_ + qps_per_step, qps_.size()); next_ < end; ++next_) {
         Qp& qp = *qps_[next_];
+        PVROCE_ASSERT(is_on_core(qp.core));
         if (has_posts(qp)) qp.wake();
         notify_if_unread(*qp.send_cq, now);
         notify_if_unread(*qp.recv_cq, now);

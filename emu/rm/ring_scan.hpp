@@ -1,15 +1,16 @@
-// Stands in for the doorbells of a guest's programs, when those are plain memory and tell the device nothing.
+// With mapped doorbells, a guest program's doorbell is a write to plain memory, which the device does not notice. So
+// the core scans those programs' rings for posts, and their CQs for unread entries.
 #pragma once
 
 #include "emu/rm/qp.hpp"
 
 namespace pvroce::rm {
 
-// One client's QPs on one core. Only that core touches it.
+// One context's QPs on one core. Only that core touches it.
 class RingScan {
 public:
     static bool covers(const Qp& qp) { return qp.send_cq->moderation || qp.recv_cq->moderation; }
-    // Both pass over a QP that it does not cover.
+    // Both ignore a QP that needs no scanning.
     void add(Qp& qp);
     void remove(Qp& qp);
 

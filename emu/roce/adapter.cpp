@@ -1,6 +1,6 @@
 #include "emu/roce/adapter.hpp"
 
-#include "emu/roce/queue_pair.hpp"
+#include "emu/roce/engine.hpp"
 
 namespace pvroce::roce {
 namespace {
@@ -25,9 +25,11 @@ Result<std::unique_ptr<rm::Qp>> Adapter::create_qp(rm::QpSetup setup) {
     return qp;
 }
 
+Environment& Adapter::environment(u32 core) const { return engines_[core]->environment; }
+
 void Adapter::withdraw_qp(rm::Qp& qp) { qps_.erase(raw(qp.number)); }
 
-// Other cores read only a QP's number, owner and testimony, so it keeps nothing that belongs to its client.
+// Other cores read only a QP's number, core, endpoint and last error, so it keeps nothing that belongs to its client.
 void Adapter::outlast_stall(std::unique_ptr<rm::Qp>& qp) {
     qp->charge = {};
     qp->group.reset();

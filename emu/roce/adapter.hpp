@@ -13,6 +13,7 @@ namespace pvroce::roce {
 
 class Engine;
 class QueuePair;
+struct Environment;
 
 class Adapter final : public rm::Backend {
 public:
@@ -37,14 +38,13 @@ public:
 
     // For poll cores.
     [[nodiscard]] rm::Cores& cores() const { return cores_; }
-    [[nodiscard]] Engine& engine(u32 core) const { return *engines_[core]; }
+    [[nodiscard]] Environment& environment(u32 core) const;
     [[nodiscard]] QueuePair* find(Qpn qpn) const { return qps_.find(raw(qpn)); }
     [[nodiscard]] const Table<QueuePair>& qps() const { return qps_; }
     [[nodiscard]] std::span<const Qpn> members(const Gid& group) const;
 
     rm::Device& device;
     queue::KeyTable keys;
-    mem::AtomicLocks atomic_locks;
 
 private:
     using Groups = std::map<Gid, std::vector<Qpn>>;

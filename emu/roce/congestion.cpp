@@ -1,62 +1,44 @@
-// A QP's part in DCQCN: it answers ECN marks with CNPs, and keeps to the rate that its peer's CNPs leave it.
-#include "emu/roce/engine.hpp"
+#include "emu/roce/congestion.hpp"
 
-namespace pvroce::roce {
+#include "emu/roce/queue_pair.hpp"
 
-void QueuePair::on_congestion_mark(bool on_response) {
+namespace pvroce::roce::congestion {
+
+[[gnu::noinline]] void on_ecn_mark(QueuePair& qp, bool is_response) {
     // Responses come only as fast as they are asked for.
-    if (on_response) requester.heed_congestion();
-    const Time now = engine().now();
-    if (now < next_cnp_at_) return;
-    next_cnp_at_ = now + tunables::dcqcn::notification_interval;
-    owes_cnp_ = true;
-    engine().schedule_answer(*this);
+    if (is_response) qp.requester.window.on_ecn(qp.requester.unacknowledged());
+    Environment& environment = qp.environment();
+    if (environment.now < qp.congestion.next_cnp_at) return;
+    qp.congestion.next_cnp_at = environment.now + tunables::dcqcn::notification_interval;
+    qp.congestion.owes_cnp = true;
+    environment.acks_due.push(qp);
 }
 
-void QueuePair::on_cnp() {
-    traffic().cnps_received += 1;
-    requester.heed_congestion();
-    rate_control.cut(engine().now(), mtu());
+[[gnu::noinline]] void on_cnp(QueuePair& qp) {
+    qp.observer.on_cnp_received();
+    qp.requester.window.on_ecn(qp.requester.unacknowledged());
+    qp.congestion.rate.cut(qp.environment().now, qp.mtu());
 }
 
-void QueuePair::answer(TxBatch& batch) {
-    if (std::exchange(owes_cnp_, false)) {
-        wire::Headers headers = new_headers({});
-        headers.opcode = wire::cnp_opcode;
-        batch.add(*this, header_template, headers, 0);
-        traffic().cnps_sent += 1;
-    }
-    responder.transmit(batch, 0);
+void send_cnp(QueuePair& qp, TxBatch& batch) {
+    qp.congestion.owes_cnp = false;
+    wire::Headers headers = qp.new_headers({});
+    headers.opcode = wire::cnp_opcode;
+    batch.add(qp, qp.header_template, headers, 0);
+    qp.observer.on_cnp_sent();
 }
 
-bool QueuePair::serve_at_rate(TxBatch& batch, u32 budget) {
-    if (state() == abi::QpState::error) return serve(batch, budget);
-    const u32 allowance = rate_control.allowance(engine().now(), mtu());
-    if (allowance == 0) {
-        resume_at_ = rate_control.next_send();
-        engine().arm(*this);
-        return false;
+u32 allowance(QueuePair& qp, u32 budget) {
+    State& state = qp.congestion;
+    const u32 allowed = state.rate.allowance(qp.environment().now, qp.mtu());
+    if (allowed == 0) {
+        state.resume_at = state.rate.next_send();
+        qp.set_timer();
+        return 0;
     }
     // With room for only one packet, responses would shut requests out.
-    const u32 least = responder.has_output() && requester.has_unsent() ? 2 : 1;
-    const u32 mark = batch.size();
-    const bool again = serve(batch, std::min(budget, std::max(allowance, least)));
-    for (const TxBatch::Frame& frame : batch.frames().subspan(mark)) rate_control.charge(frame.descriptor.size);
-    return again;
+    const u32 least = qp.responder.has_output() && qp.has_unsent() ? 2 : 1;
+    return std::min(budget, std::max(allowed, least));
 }
 
-void QueuePair::expire() {
-    const Time now = engine().now();
-    if (resume_at_ <= now) {
-        resume_at_ = never;
-        schedule();
-    }
-    // A resend after a timeout does not wait for the rate, which may date from before the path went silent.
-    if (requester.expire()) rate_control.forgive(now);
-}
-
-void QueuePair::on_backlog_report(bool waiting) {
-    if (requester.on_backlog_report(waiting)) rate_control.forgive(engine().now());
-}
-
-}  // namespace pvroce::roce
+}  // namespace pvroce::roce::congestion

@@ -1,61 +1,81 @@
-// Why a request failed, as its responder saw it. The wire carries too little for that, but a local peer can be asked.
-#include "emu/roce/engine.hpp"
+#include "emu/roce/diagnosis.hpp"
+
+#include "emu/roce/queue_pair.hpp"
 
 namespace pvroce::roce {
 namespace {
 
 Hint hint_for_nak(Cause nak, Cause refusal) {
-    if (nak == Cause::remote_operation_error)
-        return refusal >= Cause::bad_key && refusal <= Cause::out_of_bounds ? Hint::peer_bad_receive : Hint::none;
+    // A key that fails with this NAK is that of the peer's receive, and not the request's.
+    const auto key_hint = [nak](Hint hint) {
+        return nak == Cause::remote_operation_error ? Hint::peer_bad_receive : hint;
+    };
+    const auto request_hint = [nak](Hint hint) { return nak == Cause::remote_operation_error ? Hint::none : hint; };
     switch (refusal) {
-    case Cause::bad_key: return Hint::peer_lacks_key;
-    case Cause::out_of_bounds: return Hint::peer_bounds;
-    case Cause::access_denied: return Hint::peer_mr_access;
-    case Cause::wrong_pd: return Hint::peer_pd;
-    case Cause::receive_too_short: return Hint::peer_short_receive;
-    case Cause::bad_payload_length: return Hint::peer_mtu;
-    case Cause::operation_not_enabled: return Hint::peer_qp_access;
-    case Cause::misaligned_atomic: return Hint::peer_alignment;
-    case Cause::too_many_reads: return Hint::peer_read_limit;
+    case Cause::bad_key: return key_hint(Hint::peer_lacks_key);
+    case Cause::out_of_bounds: return key_hint(Hint::peer_bounds);
+    case Cause::access_denied: return key_hint(Hint::peer_mr_access);
+    case Cause::wrong_pd: return key_hint(Hint::peer_pd);
+    case Cause::receive_too_short: return request_hint(Hint::peer_short_receive);
+    case Cause::bad_payload_length: return request_hint(Hint::peer_mtu);
+    case Cause::operation_not_enabled: return request_hint(Hint::peer_qp_access);
+    case Cause::misaligned_atomic: return request_hint(Hint::peer_alignment);
+    case Cause::too_many_reads: return request_hint(Hint::peer_read_limit);
     default: return Hint::none;
     }
 }
 
-}  // namespace
-
-[[gnu::noinline]] void QueuePair::report(const QpError& error) {
-    testimony.state = state();
-    // The packets that follow a fatal one must not hide it.
-    if (error.cause != Cause::qp_not_ready || state() != abi::QpState::error) testimony.refusal = error.cause;
-    testimony.expected_psn = responder.expected().value();
-    client->report(number, error);
+bool concerns_peer(Cause cause) {
+    using enum Cause;
+    return cause == bad_response || cause == retry_exceeded || cause == remote_invalid_request ||
+           cause == remote_access_error || cause == remote_operation_error;
 }
 
-QpError QueuePair::with_peers_side(QpError error, bool was_ever_answered) const {
+QpError with_peers_side(const QueuePair& qp, QpError error) {
     const auto hinted = [&error](Hint hint, u64 value) {
         error.hint = hint;
         error.values[3] = value;
         return error;
     };
     const bool timed_out = error.cause == Cause::retry_exceeded;
-    const Adapter* const far = engine().find_adapter(attributes.address.dmac);
-    if (far == nullptr) return timed_out && !was_ever_answered ? hinted(Hint::peer_elsewhere, 0) : error;
-    const QueuePair* const peer = far->find(Qpn{attributes.dest_qpn});
+    const bool was_answered = qp.requester.was_answered;
+    const Adapter* const far = qp.environment().platform->find_adapter(qp.attributes.address.dmac);
+    if (far == nullptr) return timed_out && !was_answered ? hinted(Hint::peer_elsewhere, 0) : error;
+    const QueuePair* const peer = far->find(Qpn{qp.attributes.dest_qpn});
     if (peer == nullptr) return timed_out ? hinted(Hint::peer_missing, 0) : error;
-    const Testimony& theirs = peer->testimony;
-    const Cause refusal = theirs.refusal;
-    if (error.cause == Cause::bad_response) return theirs.mtu_shift != mtu_shift_ ? hinted(Hint::peer_mtu, 0) : error;
+    const LastErrorSnapshot& theirs = peer->last_error;
+    const Cause refusal = theirs.cause;
+    if (error.cause == Cause::bad_response) return theirs.mtu != qp.mtu() ? hinted(Hint::peer_mtu, 0) : error;
     if (!timed_out) return hinted(hint_for_nak(error.cause, refusal), error.values[3]);
 
-    if (peer->type != type) return hinted(Hint::peer_type, 0);
+    if (peer->type != qp.type) return hinted(Hint::peer_type, 0);
     const abi::QpState peers_state = theirs.state;
-    if (peers_state == abi::QpState::error || (refusal == Cause::qp_not_ready && theirs.peer == 0))
+    if (peers_state == abi::QpState::error || (refusal == Cause::qp_not_ready && theirs.dest_qpn == 0))
         return hinted(Hint::peer_not_ready, raw(peers_state));
     // Settings that have worked once are not to blame.
-    if (was_ever_answered) return error;
-    if (theirs.peer != raw(number)) return hinted(Hint::peer_number, theirs.peer);
+    if (was_answered) return error;
+    if (theirs.dest_qpn != raw(qp.number)) return hinted(Hint::peer_number, theirs.dest_qpn);
     if (refusal == Cause::wrong_address) return hinted(Hint::peer_address, 0);
-    return refusal == Cause::out_of_sequence ? hinted(Hint::peer_psn, theirs.expected_psn) : error;
+    return refusal == Cause::out_of_sequence ? hinted(Hint::peer_psn, theirs.epsn) : error;
+}
+
+}  // namespace
+
+QpError diagnose_oldest(const QueuePair& qp, const QpError& error) {
+    queue::SendRequest request;
+    const bool is_readable = !qp.sq.read(qp.sq.head, request);
+    const queue::Opcode& opcode = request.opcode();
+    QpError diagnosed = error.during(opcode.is_valid() ? opcode.work : Work::send);
+    if (error.cause == Cause::remote_access_error && is_readable) {
+        const auto& wr = request.wqe.wr;
+        const u64 length = opcode.operation == queue::Operation::flush
+                               ? load<abi::RemoteOperands>(bytes_of(wr).data()).length
+                           : opcode.operation == queue::Operation::atomic_write ? sizeof(u64)
+                                                                                : request.sges.length;
+        diagnosed.values = {error.values[0], length, wr.rdma.remote_addr,
+                            opcode.is_atomic() ? wr.atomic.rkey : wr.rdma.rkey};
+    }
+    return concerns_peer(error.cause) ? with_peers_side(qp, diagnosed) : diagnosed;
 }
 
 }  // namespace pvroce::roce

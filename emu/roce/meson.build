@@ -1,5 +1,5 @@
-roce_sources = files(
+subdir('requester')
+subdir('responder')
+roce_sources = requester_sources + responder_sources + files(
   'adapter.cpp', 'congestion.cpp', 'diagnosis.cpp', 'engine.cpp', 'queue_pair.cpp', 'rate_control.cpp',
-  'requester.cpp', 'requester_receive.cpp', 'requester_send.cpp', 'requester_timers.cpp', 'responder_queue.cpp',
-  'responder_receive.cpp', 'responder_reply.cpp', 'short_path.cpp',
 )

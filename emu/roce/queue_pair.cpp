@@ -1,230 +1,261 @@
-#include "emu/roce/engine.hpp"
+#include "emu/roce/queue_pair.hpp"
+
+#include "emu/rm/context.hpp"
+#include "emu/roce/requester/complete.hpp"
+#include "emu/roce/requester/recovery.hpp"
+#include "emu/roce/requester/segment.hpp"
+#include "emu/roce/responder/responder.hpp"
+#include "emu/roce/responder/responses.hpp"
 
 namespace pvroce::roce {
-namespace {
 
 using abi::QpState;
+using abi::qp_status::sq_no_notify;
 
-// Calls `move` for each checked piece of an SGE list. The list is long enough.
-template <class Move>
-QpError walk(const queue::KeyTable& keys, const queue::Accessor& accessor, const queue::SgeList& sges, u64 offset,
-             u64 size, u32 access, Move move) {
-    for (u64 index = 0, done = 0; done < size; ++index) {
-        if (index == sges.count) return {Cause::bad_length, {offset + size, sges.length}};
-        const abi::Sge& sge = sges.entries[index];
-        if (offset >= sge.length) {
-            offset -= sge.length;
-            continue;
-        }
-        const u64 length = std::min(sge.length - offset, size - done);
-        mem::MrCursor place;
-        if (const QpError error = keys.check(accessor, {Key{sge.lkey}, sge.addr + offset, length}, access, place))
-            return error;
-        if (!move(place, done, length)) return {Cause::memory_fault};
-        done += length;
-        offset = 0;
-    }
-    return {};
-}
-
-}  // namespace
-
-QueuePair::QueuePair(Adapter& owner, rm::QpSetup setup, Qpn qpn) : Qp{std::move(setup), qpn}, adapter{owner} {
-    Timers scratch;
-    spare_timer = scratch.extract(scratch.emplace(never, this));
-}
+QueuePair::QueuePair(Adapter& owner, rm::QpSetup setup, Qpn qpn)
+    : Qp{std::move(setup), qpn},
+      SchedulerLinks{client->serial()},
+      adapter{owner},
+      device{owner.device},
+      speaks_for_runs{client->speaks_for_runs()},
+      target{queues, owner.keys},
+      environment_{&owner.environment(group->core)},
+      service_{type == abi::QpType::rc   ? wire::Service::rc
+               : type == abi::QpType::uc ? wire::Service::uc
+                                         : wire::Service::ud} {}
 
 void QueuePair::wake() {
-    if (!has_status(abi::qp_status::sq_no_notify)) set_status(abi::qp_status::sq_no_notify, true);
+    PVROCE_ASSERT(rm::is_on_core(core));
+    if (!has_status(sq_no_notify)) set_status(sq_no_notify, true);
     schedule();
-    engine().arm(*this);
+    set_timer();
 }
 
-void QueuePair::leave() { engine().forget(*this); }
-
-void QueuePair::schedule() { engine().schedule(*this); }
+void QueuePair::leave() {
+    PVROCE_ASSERT(rm::is_on_core(core));
+    FairQueue::remove(*this);
+    environment_->acks_due.remove(*this);
+    environment_->timers.remove(*this);
+}
 
 abi::QpAttributes QueuePair::query() const {
     abi::QpAttributes now = attributes;
-    now.sq_psn = requester.next_unused().value();
-    now.rq_psn = responder.expected().value();
-    now.sq_draining = draining_ && requester.in_flight() ? 1 : 0;
+    now.sq_psn = requester.unassigned.value();
+    now.rq_psn = responder.epsn.value();
+    now.sq_draining = draining_ && requester.in_flight ? 1 : 0;
     return now;
 }
 
 std::optional<u32> QueuePair::peers_core() const {
-    const Adapter* const far = engine().find_adapter(attributes.address.dmac);
+    const Adapter* const far = environment_->platform->find_adapter(attributes.address.dmac);
     const QueuePair* const peer = far != nullptr ? far->find(Qpn{attributes.dest_qpn}) : nullptr;
     return peer != nullptr ? std::optional{peer->core.load()} : std::nullopt;
 }
 
 void QueuePair::modify(const rm::QpChange& change) {
+    PVROCE_ASSERT(rm::is_on_core(core));
     namespace bit = abi::qp_mask;
     const QpState from = state();
     const QpState to = change.attributes.state;
     if (to == QpState::error) return enter_error(std::nullopt);
     attributes = change.attributes;
+    target.access = attributes.access;
     awaiting_first_packet_ = to == QpState::rtr && !is_datagram();
     draining_ = from == QpState::rts && to == QpState::sqd;
-    if (to == QpState::reset) {
-        leave();
-        sq.clear();
-        rq.clear();
-        requester.abandon();
-        requester.start_afresh({});
-        responder.reset();
-        rate_control = {};
-        testimony.refusal = Cause::none;
-        testimony.state = to;
-        testimony.peer = 0;
-        resume_at_ = never;
-        awaiting_last_wqe_ = owes_cnp_ = false;
-        last_egress = egress::none;
-        return set_status(abi::qp_status::sq_no_notify | abi::qp_status::rq_needs_doorbell, false);
-    }
+    if (to == QpState::reset) return reset();
 
     if ((change.mask & bit::path_mtu) != 0)
         mtu_shift_ = static_cast<u8>(std::countr_zero(abi::mtu_bytes(attributes.path_mtu)));
-    if ((change.mask & bit::rq_psn) != 0) responder.start_at(Psn{attributes.rq_psn});
-    if ((change.mask & bit::sq_psn) != 0) requester.start_afresh(Psn{attributes.sq_psn});
+    if ((change.mask & bit::rq_psn) != 0) responder.epsn = Psn{attributes.rq_psn};
+    if ((change.mask & bit::sq_psn) != 0) requester::start_afresh(*this, Psn{attributes.sq_psn});
     if ((change.mask & bit::address) != 0) {
-        testimony.peer = attributes.dest_qpn;
-        testimony.mtu_shift = mtu_shift_;
+        last_error.dest_qpn = attributes.dest_qpn;
+        last_error.mtu = mtu();
         local_gid_ = change.source.gid;
         has_its_gid_ = true;
         header_template = wire::HeaderTemplate{route(change.source, attributes.address, Qpn{attributes.dest_qpn})};
     }
     // Until a doorbell has rung, a new QP's ring is left alone.
-    if (to >= QpState::rts && (from != QpState::rtr || has_status(abi::qp_status::sq_no_notify))) wake();
+    if (to >= QpState::rts && (from != QpState::rtr || has_status(sq_no_notify))) wake();
+}
+
+void QueuePair::reset() {
+    leave();
+    sq.clear();
+    rq.clear();
+    requester::abandon(*this);
+    requester::start_afresh(*this, {});
+    responder = {};
+    congestion = {.next_cnp_at = congestion.next_cnp_at};
+    target.message = {};
+    target.has_receive = awaiting_last_wqe_ = false;
+    last_error.cause = Cause::none;
+    last_error.state = QpState::reset;
+    last_error.dest_qpn = 0;
+    last_egress = {};
+    set_status(sq_no_notify | abi::qp_status::rq_needs_doorbell, false);
 }
 
 // The QP only falls silent, so an address that comes straight back costs no connection.
-void QueuePair::check_gid() {
-    gid_changes_ = device().gid_changes.load(std::memory_order_acquire);
-    has_its_gid_ = is_datagram() || local_gid_.is_empty() || device().gids.holds(local_gid_);
+[[gnu::noinline]] void QueuePair::check_gid() {
+    gid_changes_ = device.gid_changes.load(std::memory_order_acquire);
+    has_its_gid_ = is_datagram() || local_gid_.is_empty() || device.gids.holds(local_gid_);
     if (!has_its_gid_) report({Cause::bad_gid, {attributes.address.sgid_index}});
 }
 
-queue::Accessor QueuePair::accessor() const { return {pd, number, engine().copier}; }
-
 wire::Route QueuePair::route(const rm::GidEntry& source, const abi::AddressAttributes& address, Qpn peer) const {
-    const bool heeds_marks = !is_datagram() && (address.traffic_class & wire::ecn::congested) == 0;
-    return {.source_mac = device().mac,
+    const bool takes_ecn = !is_datagram() && (address.traffic_class & wire::ecn::congested) == 0;
+    return {.source_mac = device.mac,
             .dest_mac = address.dgid.is_multicast() ? wire::multicast_mac(address.dgid) : address.dmac,
             .source = source.gid,
             .dest = address.dgid,
-            .vlan = device().vlan_of(source),
+            .vlan = device.vlan_of(source),
             .priority = static_cast<u8>(address.service_level & 7),
-            .traffic_class = static_cast<u8>(address.traffic_class | (heeds_marks ? wire::ecn::capable : 0)),
+            .traffic_class = static_cast<u8>(address.traffic_class | (takes_ecn ? wire::ecn::capable : 0)),
             .hop_limit = address.hop_limit != 0 ? address.hop_limit : wire::Route{}.hop_limit,
             .source_port = wire::source_port_for(address.flow_label, number, peer),
             .flow_label = address.flow_label};
 }
 
-void QueuePair::fail(const QpError& error) {
-    report(error);
-    enter_error(abi::Event::qp_fatal);
+[[gnu::noinline]] void QueuePair::report(const QpError& error) {
+    last_error.state = state();
+    // The packets that follow a fatal one must not hide it.
+    if (error.cause != Cause::qp_not_ready || state() != QpState::error) last_error.cause = error.cause;
+    last_error.epsn = responder.epsn.value();
+    Qp::report(error);
 }
 
-void QueuePair::stop_sending() {
-    if (type == abi::QpType::rc) return enter_error(std::nullopt);
-    attributes.state = QpState::sqe;
-    requester.abandon();
-    engine().schedule_flush(*this);
+[[gnu::noinline]] void QueuePair::enter_error(std::optional<abi::Event> event) {
+    responder::drop_responses(*this);
+    Qp::enter_error(event);
 }
 
-void QueuePair::enter_error(std::optional<abi::Event> event) {
-    responder.drop_replies();
-    enter_error_in_order(event);
+void QueuePair::on_stop() {
+    if (state() == QpState::error) {
+        awaiting_first_packet_ = draining_ = false;
+        awaiting_last_wqe_ = srq != nullptr;
+    }
+    requester::abandon(*this);
+    // Flushing sends nothing, so it need not wait for a full egress.
+    FairQueue::remove(*this);
+    schedule();
 }
 
-void QueuePair::enter_error_in_order(std::optional<abi::Event> event) {
-    if (state() == QpState::error) return;
-    attributes.state = QpState::error;
-    awaiting_first_packet_ = draining_ = false;
-    awaiting_last_wqe_ = srq != nullptr;
-    requester.abandon();
-    set_status(abi::qp_status::rq_needs_doorbell, true);
-    engine().schedule_flush(*this);
-    if (event) raise(*event);
-}
-
-void QueuePair::save(Checkpoint& checkpoint) const {
-    checkpoint.send_cq_tail = send_cq->ring.tail;
-    checkpoint.recv_cq_tail = recv_cq->ring.tail;
-    checkpoint.sq_head = sq.head;
-    checkpoint.rq_head = srq != nullptr ? srq->queue.head : rq.head;
-    responder.save(checkpoint);
-}
-
-void QueuePair::fail_copy(const Checkpoint& checkpoint) {
-    send_cq->ring.tail = checkpoint.send_cq_tail;
-    recv_cq->ring.tail = checkpoint.recv_cq_tail;
-    sq.head = checkpoint.sq_head;
-    receive_queue().head = checkpoint.rq_head;
-    // Only on RC do received packets retire requests, and there the QP is about to fail.
-    if (type == abi::QpType::rc) requester.abandon();
-    responder.restore(checkpoint);
-    checkpoint.target == Target::response ? requester.fail_copy() : responder.fail_copy(checkpoint.target);
-}
-
-QpError QueuePair::admit(const wire::Packet& packet) const {
+bool QueuePair::admit(const wire::Packet& packet, u8 opcode) {
     const wire::Headers& headers = packet.headers;
+    const auto refuse = [this](const QpError& error) { return report(error), false; };
     constexpr u16 membership_bit = 0x8000;
-    if ((headers.pkey | membership_bit) != abi::default_pkey) return {Cause::bad_pkey, {headers.pkey}};
-    if (wire::service_of(headers.opcode) != service() && (headers.opcode != wire::cnp_opcode || is_datagram()))
-        return {Cause::wrong_service, {headers.opcode}};
-    if (state() < QpState::rtr || state() == QpState::error) return {Cause::qp_not_ready, {0, 0, 0, raw(state())}};
-    const bool addressed_here = is_datagram() ? headers.dest_qp == Qpn::multicast || device().gids.holds(packet.dest())
-                                              : packet.travels(attributes.address.dgid, local_gid_);
-    return addressed_here ? QpError{} : QpError{Cause::wrong_address};
+    if ((headers.pkey | membership_bit) != abi::default_pkey) [[unlikely]]
+        return refuse({Cause::bad_pkey, {headers.pkey}});
+    if (wire::service_of(opcode) != service_ && (opcode != wire::cnp_opcode || service_ == wire::Service::ud))
+        [[unlikely]]
+        return refuse({Cause::wrong_service, {opcode}});
+    if (state() < QpState::rtr || state() == QpState::error) [[unlikely]]
+        return refuse({Cause::qp_not_ready, {0, 0, 0, raw(state())}});
+    const bool is_addressed_here = wire::service_of(opcode) == wire::Service::ud
+                                       ? headers.dest_qp == Qpn::multicast || device.gids.holds(packet.dest())
+                                       : packet.travels(attributes.address.dgid, local_gid_);
+    return is_addressed_here || refuse({Cause::wrong_address});
 }
 
-[[gnu::noinline]] void QueuePair::receive(const wire::Packet& packet) {
-    if (const QpError error = admit(packet)) return report(error);
-    if (is_datagram()) return responder.receive_datagram(packet);
-    if (packet.headers.opcode == wire::cnp_opcode) return on_cnp();
-    if (wire::ecn_of(packet.ip) == wire::ecn::congested && packet.headers.info().carries_payload())
-        on_congestion_mark(packet.headers.info().is_response());
-    if (packet.headers.info().is_response()) return requester.receive(packet);
-    if (std::exchange(awaiting_first_packet_, false)) raise(abi::Event::communication_established);
-    responder.receive(packet);
+bool QueuePair::receive(const wire::Packet& packet) {
+    PVROCE_ASSERT(rm::is_on_core(core));
+    // The fast path is the general code, compiled again with the opcode of a small message as a constant.
+    constexpr u8 write_only = wire::opcode(wire::Service::rc, wire::Operation::write_only);
+    constexpr u8 send_only = wire::opcode(wire::Service::rc, wire::Operation::send_only);
+    // The rare cases are left out of it too, so that the compiler can drop their code.
+    if (environment_->uses_fast_paths && executor().pending() == 0 && !packet.is_congested && !awaiting_first_packet_ &&
+        packet.headers.psn == responder.epsn) {
+        if (packet.headers.opcode == write_only) return receive_as(packet, write_only);
+        if (packet.headers.opcode == send_only) return receive_as(packet, send_only);
+    }
+    return receive_any(packet);
 }
 
-abi::WcStatus QueuePair::injected_status(std::optional<wire::Kind> kind) const {
-    diag::Injector* const injector = engine().injector;
-    return injector == nullptr || number == Qpn::gsi ? PVRDMA_WC_SUCCESS
-                                                     : injector->injects_error(client->endpoint(number), kind);
+[[gnu::noinline, gnu::flatten]] bool QueuePair::receive_any(const wire::Packet& packet) {
+    return receive_as(packet, packet.headers.opcode);
+}
+
+bool QueuePair::receive_as(const wire::Packet& packet, u8 opcode) {
+    if (!admit(packet, opcode)) return true;
+    if (wire::service_of(opcode) == wire::Service::ud) return responder::receive_datagram(*this, packet);
+    if (opcode == wire::cnp_opcode) return congestion::on_cnp(*this), true;
+    const wire::OpcodeInfo& info = wire::opcodes[opcode];
+    if (packet.is_congested && info.carries_payload()) [[unlikely]]
+        congestion::on_ecn_mark(*this, info.is_response());
+    if (awaiting_first_packet_ && !info.is_response()) [[unlikely]] {
+        awaiting_first_packet_ = false;
+        raise(abi::Event::communication_established);
+    }
+    return info.is_response() ? requester::receive(*this, packet) : responder::receive(*this, packet, opcode);
+}
+
+bool QueuePair::finish(queue::Executor& pending_in, const wire::Packet& packet) {
+    PVROCE_ASSERT(rm::is_on_core(core));
+    // An earlier packet's completion may have overrun its CQ.
+    if (state() == QpState::error) return report({Cause::qp_not_ready, {0, 0, 0, raw(state())}}), false;
+    return packet.headers.info().is_response() ? requester::finish(*this, pending_in, packet)
+                                               : responder::finish(*this, pending_in, packet);
+}
+
+void QueuePair::send_acks(TxBatch& batch) {
+    if (congestion.owes_cnp) congestion::send_cnp(*this, batch);
+    responder::send_ack(*this, batch);
+    batch.append_icrcs();
+}
+
+void QueuePair::on_timer() {
+    PVROCE_ASSERT(rm::is_on_core(core));
+    if (congestion.resume_at <= environment_->now) {
+        congestion.resume_at = never;
+        schedule();
+    }
+    requester::on_timer(*this);
+}
+
+bool QueuePair::visit(TxBatch& batch, u32 budget) {
+    PVROCE_ASSERT(rm::is_on_core(core));
+    if (!congestion.rate.is_limited() || state() == QpState::error) return serve(batch, budget);
+    const u32 allowed = congestion::allowance(*this, budget);
+    const u32 frames = batch.size();
+    const bool again = allowed != 0 && serve(batch, allowed);
+    for (const TxBatch::Frame& frame : batch.frames().subspan(frames)) congestion.rate.charge(frame.descriptor.size);
+    return again;
 }
 
 bool QueuePair::serve(TxBatch& batch, u32 budget) {
-    // Responses go first, but leave room for requests.
-    const u32 mark = batch.size();
-    const bool sends_too = requester.in_flight() || requester.has_unstarted();
-    const bool answered = responder.has_output() && responder.transmit(batch, sends_too ? (budget + 1) / 2 : budget);
-    const u32 used = batch.size() - mark;
-    if (used >= budget) return true;
-    return serve_send_queue(batch, budget - used) || answered || responder.has_output();
+    const u32 frames = batch.size();
+    if (responder.has_output()) {
+        // Responses go first, but leave room for requests.
+        const bool sends_too = requester.in_flight || has_unfetched();
+        responder::send_responses(*this, batch, sends_too ? (budget + 1) / 2 : budget);
+        responder::send_ack(*this, batch);
+        batch.append_icrcs();
+    }
+    const u32 used = batch.size() - frames;
+    if (used >= budget || batch.room() == 0) return true;
+    return serve_send_queue(batch, budget - used) || used != 0 || responder.has_output();
 }
 
 bool QueuePair::serve_send_queue(TxBatch& batch, u32 budget) {
     if (state() == QpState::error || state() == QpState::sqe) {
         // From here on, each post rings a doorbell.
-        if (has_status(abi::qp_status::sq_no_notify)) set_status(abi::qp_status::sq_no_notify, false);
-        return flush_some(budget);
+        if (has_status(sq_no_notify)) set_status(sq_no_notify, false);
+        return flush(budget);
     }
-    if (has_status(abi::qp_status::sq_no_notify) && !look_for_posts()) return true;
-    if (state() >= QpState::rts && requester.transmit(batch, budget)) return true;
-    if (draining_ && !requester.in_flight()) {
+    if (has_status(sq_no_notify) && !look_for_posts()) return true;
+    if (state() >= QpState::rts && requester::transmit(*this, batch, budget)) return true;
+    if (draining_ && !requester.in_flight) {
         draining_ = false;
-        engine().completions.publish();
+        environment_->completions.publish();
         if (attributes.notify_drained != 0) raise(abi::Event::sq_drained);
     }
-    // A QP that is held up with work waiting stays attended: an ACK, a timer or a change of state brings it back.
-    if (requester.has_unstarted() || !has_status(abi::qp_status::sq_no_notify)) return false;
-    set_status(abi::qp_status::sq_no_notify, false);
-    if (look_for_posts() && !requester.has_unstarted()) return false;
-    set_status(abi::qp_status::sq_no_notify, true);
+    // A QP that has WQEs waiting needs no doorbell: an ACK, a timer or a change of state will schedule it.
+    if (has_unfetched() || !has_status(sq_no_notify)) return false;
+    // The client posts and then reads the flag; we clear the flag and then read the ring. One of us sees the other.
+    set_status(sq_no_notify, false);
+    if (look_for_posts() && !has_unfetched()) return false;
+    set_status(sq_no_notify, true);
     return true;
 }
 
@@ -234,59 +265,24 @@ bool QueuePair::look_for_posts() {
     return !error;
 }
 
-bool QueuePair::flush_some(u32 budget) {
+bool QueuePair::flush(u32 budget) {
     if (state() != QpState::error && state() != QpState::sqe) return false;
-    const bool has_sends = flush(sq, *send_cq, PVRDMA_WC_SEND, budget);
-    requester.abandon();
+    queue::CompletionWriter& completions = environment_->completions;
+    const auto flush_all = [&](queue::WorkQueue& queue) {
+        // After a bad index, only the requests that were seen before it are flushed.
+        (void)queue.refresh_tail();
+        return completions.flush(queues, queue, queue.tail, budget);
+    };
+    const bool has_sends = !flush_all(sq);
+    requester::abandon(*this);
     if (has_sends || state() != QpState::error) return has_sends;
-    if (responder.flush_receives(budget)) return true;
+    executor().flush_begun_receive(target);
+    if (srq == nullptr && !flush_all(rq)) return true;
     if (std::exchange(awaiting_last_wqe_, false)) {
-        engine().completions.publish();
+        completions.publish();
         raise(abi::Event::last_wqe_reached);
     }
     return false;
-}
-
-bool QueuePair::flush(queue::WorkQueue& queue, rm::Cq& cq, u32 opcode, u32& budget) {
-    // After a bad index, only the requests that were seen before it are flushed.
-    (void)queue.refresh_tail();
-    for (; queue.head != queue.tail && budget != 0; --budget) {
-        abi::Cqe entry = new_completion(queue.wr_id(queue.head), opcode);
-        entry.status = PVRDMA_WC_WR_FLUSH_ERR;
-        engine().completions.retire(queue);
-        complete(cq, entry, false);
-    }
-    return queue.head != queue.tail;
-}
-
-void QueuePair::complete(rm::Cq& cq, const abi::Cqe& entry, bool solicited) {
-    const bool had_failed = cq.failed;
-    if (const QpError error = engine().completions.complete(cq, entry, solicited)) {
-        if (!had_failed) report(error);
-        return enter_error(abi::Event::qp_fatal);
-    }
-    traffic().completions += 1;
-    if (entry.status == PVRDMA_WC_SUCCESS) return;
-    traffic().error_completions += 1;
-    ++totals.error_completions;
-}
-
-bool QueuePair::read(mem::MrCursor from, wire::TxDescriptor& descriptor, u64 offset, u64 size) const {
-    return engine().copier.read(
-        from, descriptor.payload().subspan(offset, size),
-        [&descriptor](u8* to, const u8* client, u64 count) { descriptor.fill(to, client, static_cast<u32>(count)); });
-}
-
-QpError QueuePair::gather(const queue::SgeList& sges, u64 offset, wire::TxDescriptor& descriptor) const {
-    return walk(adapter.keys, accessor(), sges, offset, descriptor.payload_size, 0,
-                [&](mem::MrCursor place, u64 done, u64 length) { return read(place, descriptor, done, length); });
-}
-
-QpError QueuePair::scatter(const rm::Pd* domain, const queue::SgeList& sges, u64 offset, ConstBytes from) const {
-    mem::Copier& copier = engine().copier;
-    return walk(
-        adapter.keys, {domain, number, copier}, sges, offset, from.size(), abi::access::local_write,
-        [&](mem::MrCursor place, u64 done, u64 length) { return copier.write(place, from.subspan(done, length)); });
 }
 
 }  // namespace pvroce::roce

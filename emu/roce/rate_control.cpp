@@ -13,7 +13,8 @@ void RateControl::cut(Time now, u32 packet_size) {
         alpha_ = 1;
         next_send_ = now;
     }
-    // A run of cuts answers one queue's worth of marks. Lowering the target for each would starve the QP afterwards.
+    // Cuts that come close together are all for the same full queue. Lowering the target for each would starve the QP
+    // afterwards.
     if (steps_ >= dcqcn::recovery_steps) target_ = rate_;
     rate_ = std::max(rate_ * (1 - alpha_ / 2), dcqcn::lowest_rate);
     alpha_ += dcqcn::gain * (1 - alpha_);
@@ -21,7 +22,8 @@ void RateControl::cut(Time now, u32 packet_size) {
     next_step_ = now + step(packet_size);
 }
 
-// The steps are caught up on when the rate is needed, so they need no timer. Growing shares bound their number.
+// The steps are caught up on when the rate is needed, so they need no timer. The later ones raise the rate by ever
+// larger shares, so the loop soon reaches the line rate, however long the QP has been idle.
 void RateControl::recover(Time now, u32 packet_size) {
     while (is_limited() && next_step_ <= now) {
         alpha_ *= 1 - dcqcn::gain;

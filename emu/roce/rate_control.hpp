@@ -16,7 +16,7 @@ public:
     u32 allowance(Time now, u32 packet_size);
     void charge(u32 bytes);
     // Lets the next packet go at once.
-    void forgive(Time now) { next_send_ = std::min(next_send_, now); }
+    void reset_pacer(Time now) { next_send_ = std::min(next_send_, now); }
     [[nodiscard]] Time next_send() const { return next_send_; }
 
 private:

@@ -1,9 +1,10 @@
-// Empty packet buffers that the transport fills in one turn.
+// The frames that the transport sends in one turn, built in buffers that its caller lends it.
 #pragma once
 
 #include "emu/diag/counters.hpp"
 #include "emu/roce/tunables.hpp"
 #include "emu/wire/builder.hpp"
+#include "emu/wire/packet.hpp"
 
 namespace pvroce::roce {
 
@@ -23,11 +24,11 @@ public:
     // Each buffer has room for wire::buffer_size bytes. They are used in order.
     void reset(std::span<u8* const> buffers) {
         buffers_ = buffers;
-        size_ = sealed_ = sealed_bytes_ = 0;
+        size_ = finished_ = finished_bytes_ = 0;
     }
 
     [[nodiscard]] u32 size() const { return size_; }
-    [[nodiscard]] u32 sealed_bytes() const { return sealed_bytes_; }
+    [[nodiscard]] u32 finished_bytes() const { return finished_bytes_; }
     [[nodiscard]] u32 room() const { return static_cast<u32>(buffers_.size()) - size_; }
     [[nodiscard]] std::span<const Frame> frames() const { return {frames_.data(), size_}; }
 
@@ -43,14 +44,33 @@ public:
     // Takes back the frames from `size` on.
     void truncate(u32 size) {
         size_ = size;
-        sealed_ = std::min(sealed_, size);
+        finished_ = std::min(finished_, size);
     }
 
-    // Adds the ICRCs, once every payload is in place.
-    void append_icrc() {
+    // Takes back the frames from the one whose payload has this byte on, and gives that one's PSN. The byte may be
+    // null, or in a frame that has been taken back already.
+    std::optional<Psn> truncate_at(const u8* byte) {
+        for (u32 index = finished_; byte != nullptr && index != size_; ++index) {
+            const wire::TxDescriptor& descriptor = frames_[index].descriptor;
+            if (!contains(reinterpret_cast<u64>(descriptor.frame), descriptor.size, reinterpret_cast<u64>(byte), 1))
+                continue;
+            truncate(index);
+            return wire::peek_psn(descriptor.bytes());
+        }
+        return std::nullopt;
+    }
+
+    // As truncate(), and their buffers are not used again, because a blocked copy may still fill them.
+    void close_at(u32 size) {
+        truncate(size);
+        buffers_ = buffers_.first(size);
+    }
+
+    // Finishes the frames that have been added since the last call. Their payloads are in place.
+    void append_icrcs() {
         u32 bytes = 0;
-        while (sealed_ != size_) {
-            const auto rest = frames().subspan(sealed_);
+        while (finished_ != size_) {
+            const auto rest = frames().subspan(finished_);
             const wire::IcrcBatch icrcs{rest, covered};
             if (icrcs.size() == 0) {
                 bytes += rest[0].descriptor.size;
@@ -60,16 +80,16 @@ public:
                 bytes += rest[index].descriptor.size;
                 rest[index].descriptor.store_icrc(icrcs[index].value);
             }
-            sealed_ += std::max(icrcs.size(), 1U);
+            finished_ += std::max(icrcs.size(), 1U);
         }
-        if (diag::counting) sealed_bytes_ += bytes;
+        if (diag::counting) finished_bytes_ += bytes;
     }
 
 private:
     std::span<u8* const> buffers_;
     u32 size_ = 0;
-    u32 sealed_ = 0;
-    u32 sealed_bytes_ = 0;
+    u32 finished_ = 0;
+    u32 finished_bytes_ = 0;
     std::array<Frame, capacity> frames_{};
 };
 

@@ -26,7 +26,7 @@ struct Route {
 // The same port in both directions of a connection. Without a flow label, the QP numbers make one.
 u16 source_port_for(u32 flow_label, Qpn local, Qpn remote);
 
-// A frame with its headers written. Fill the payload, then seal it.
+// A frame with its headers written. Fill the payload, then append the ICRC.
 struct TxDescriptor {
     u8* frame;
     u16 ip_offset;
@@ -51,6 +51,11 @@ struct TxDescriptor {
         summed += count;
     }
 
+    // fill(), as a stand-in for memcpy().
+    [[nodiscard]] auto filler() {
+        return [this](u8* to, const u8* from, u64 count) { fill(to, from, static_cast<u32>(count)); };
+    }
+
     void append_icrc() const {
         const auto whole = static_cast<u32>(covered().size());
         const bool is_summed = summed == payload_size;
@@ -67,7 +72,7 @@ public:
     explicit HeaderTemplate(const Route& route);
 
     // `buffer` has room for buffer_size bytes. The frame starts where that puts its payload on a cache line.
-    // The draft is filled in place, as a copy of it would stall on the small stores that made it.
+    // The descriptor is filled in place: the CPU would stall if it copied fields that it has only just stored.
     void begin(TxDescriptor& descriptor, u8* buffer, const Headers& headers, u32 payload_size) const {
         const u32 padding = (0 - payload_size) & 3;
         const u32 payload_offset = size_ + u32{headers.info().header_size};

@@ -40,13 +40,18 @@ struct LinkHeader {
     u32 size;
 };
 
-inline std::optional<LinkHeader> read_link_header(ConstBytes frame) {
-    if (frame.size() < ethernet_size + vlan_tag_size) return std::nullopt;
+// The frame has room for a VLAN tag.
+inline LinkHeader link_header_of(const u8* frame) {
     const auto type = load_big<u16>(&frame[12]);
     if (type != ether_type_vlan) return LinkHeader{type, no_vlan, ethernet_size};
     const auto vlan = static_cast<u16>(load_big<u16>(&frame[14]) & 0xfff);
     // VLAN 0 carries only a priority.
     return LinkHeader{load_big<u16>(&frame[16]), vlan == 0 ? no_vlan : vlan, ethernet_size + vlan_tag_size};
+}
+
+inline std::optional<LinkHeader> read_link_header(ConstBytes frame) {
+    if (frame.size() < ethernet_size + vlan_tag_size) return std::nullopt;
+    return link_header_of(frame.data());
 }
 
 // Whether a frame is UDP to the RoCEv2 port, well-formed or not.
@@ -83,7 +88,8 @@ inline constexpr u8 capable = 0b10;
 inline constexpr u8 congested = 0b11;
 }  // namespace ecn
 
-inline u8 ecn_of(const u8* ip) { return (ip[0] >> 4 == 4 ? ip[1] : ip[1] >> 4) & ecn::congested; }
+inline u8 ecn_of(const u8* ip, bool is_ipv4) { return (is_ipv4 ? ip[1] : ip[1] >> 4) & ecn::congested; }
+inline u8 ecn_of(const u8* ip) { return ecn_of(ip, ip[0] >> 4 == 4); }
 
 inline void set_ipv4_checksum(u8* ip) {
     store<u16>(ip + 10, 0);

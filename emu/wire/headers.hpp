@@ -12,6 +12,9 @@ struct Headers {
     bool ack_request = false;
     u8 syndrome = 0;
     u16 pkey = 0xffff;
+    // The FETH's two fields: where a FLUSH has to place data, and whether that of a range or of the whole MR.
+    u8 placement = 0;
+    u8 selectivity = 0;
     Qpn dest_qp{};
     Psn psn{};
     u32 msn = 0;
@@ -22,7 +25,8 @@ struct Headers {
     // Immediate data in host order, or the key to invalidate.
     u32 immediate = 0;
     u64 address = 0;
-    // The swap or add operand of an atomic request, and the original value in its acknowledgement.
+    // The swap or add operand of an atomic request, and the original value in its acknowledgement. For an ATOMIC
+    // WRITE, the bytes as they are to lie in memory.
     u64 operand = 0;
     u64 compare = 0;
 
@@ -31,7 +35,7 @@ struct Headers {
 };
 
 inline void write_headers(u8* to, const Headers& headers, u32 padding) {
-    const OpcodeInfo info = headers.info();
+    const OpcodeInfo& info = opcodes[headers.opcode];
     to[0] = headers.opcode;
     to[1] = static_cast<u8>((headers.solicited ? 0x80 : 0) | padding << 4);
     store_big<u16>(to + 2, headers.pkey);
@@ -43,6 +47,11 @@ inline void write_headers(u8* to, const Headers& headers, u32 padding) {
         store_big<u32>(to + 4, raw(headers.source_qp));
         to += 8;
     } else if (info.has(trait::reth)) {
+        if (info.has(trait::feth)) {
+            store_big<u32>(to, (headers.selectivity & 3U) << 4 | (headers.placement & 15U));
+            to += 4;
+        }
+        if (info.has(trait::atomic_data)) store(to + 16, headers.operand);
         store_big<u64>(to, headers.address);
         store_big<u32>(to + 8, raw(headers.rkey));
         store_big<u32>(to + 12, headers.length);
@@ -78,6 +87,12 @@ inline void read_headers(const u8* from, Headers& headers) {
         headers.source_qp = Qpn{load_big<u32>(from + 4) & mask_24_bits};
         from += 8;
     } else if (info.has(trait::reth)) {
+        if (info.has(trait::feth)) {
+            headers.selectivity = from[3] >> 4 & 3;
+            headers.placement = from[3] & 15;
+            from += 4;
+        }
+        if (info.has(trait::atomic_data)) headers.operand = load<u64>(from + 16);
         headers.address = load_big<u64>(from);
         headers.rkey = Key{load_big<u32>(from + 8)};
         headers.length = load_big<u32>(from + 12);

@@ -35,6 +35,8 @@ enum class Operation : u8 {
     fetch_add,
     send_last_invalidate = 0x16,
     send_only_invalidate,
+    flush = 0x1c,
+    atomic_write,
 };
 
 constexpr u8 opcode(Service service, Operation operation) { return raw(service) | raw(operation); }
@@ -44,7 +46,19 @@ constexpr Operation operation_of(u8 opcode) { return static_cast<Operation>(opco
 // A congestion notification packet.
 inline constexpr u8 cnp_opcode = raw(Service::congestion) | 1;
 
-enum class Kind : u8 { invalid, cnp, send, write, read, atomic, read_response, acknowledge, atomic_acknowledge };
+enum class Kind : u8 {
+    invalid,
+    cnp,
+    send,
+    write,
+    read,
+    atomic,
+    flush,
+    atomic_write,
+    read_response,
+    acknowledge,
+    atomic_acknowledge
+};
 
 namespace trait {
 inline constexpr u16 first = 1U << 0;
@@ -56,6 +70,9 @@ inline constexpr u16 aeth = 1U << 5;
 inline constexpr u16 atomic_ack_eth = 1U << 6;
 inline constexpr u16 immediate = 1U << 7;
 inline constexpr u16 invalidate = 1U << 8;
+inline constexpr u16 feth = 1U << 9;
+// The 8 bytes of an ATOMIC WRITE. They count as a header here, because their size is fixed.
+inline constexpr u16 atomic_data = 1U << 10;
 inline constexpr u16 only = first | last;
 }  // namespace trait
 
@@ -69,7 +86,9 @@ struct OpcodeInfo {
     u16 traits = 0;
 
     [[nodiscard]] constexpr bool has(u16 wanted) const { return (traits & wanted) != 0; }
-    [[nodiscard]] constexpr bool is_response() const { return kind >= Kind::read_response; }
+    [[nodiscard]] constexpr bool is_response() const {
+        return kind == Kind::read_response || kind == Kind::acknowledge || kind == Kind::atomic_acknowledge;
+    }
     [[nodiscard]] constexpr bool carries_payload() const {
         return kind == Kind::send || kind == Kind::write || kind == Kind::read_response;
     }
@@ -82,7 +101,8 @@ inline constexpr std::array<OpcodeInfo, 256> opcodes = [] {
     const auto define = [&table](Service service, Operation operation, Kind kind, unsigned traits) {
         const auto size = [traits](unsigned header, u32 bytes) { return (traits & header) != 0 ? bytes : 0; };
         const u32 header_size = bth_size + size(deth, 8) + size(reth, 16) + size(atomic_eth, 28) + size(aeth, 4) +
-                                size(atomic_ack_eth, 8) + size(immediate | invalidate, 4);
+                                size(atomic_ack_eth, 8) + size(immediate | invalidate, 4) + size(feth, 4) +
+                                size(atomic_data, 8);
         table[opcode(service, operation)] = {kind, static_cast<u8>(header_size), static_cast<u16>(traits)};
     };
     for (const Service connected : {Service::rc, Service::uc}) {
@@ -110,6 +130,8 @@ inline constexpr std::array<OpcodeInfo, 256> opcodes = [] {
     define(Service::rc, fetch_add, Kind::atomic, only | atomic_eth);
     define(Service::rc, send_last_invalidate, Kind::send, last | invalidate);
     define(Service::rc, send_only_invalidate, Kind::send, only | invalidate);
+    define(Service::rc, flush, Kind::flush, only | feth | reth);
+    define(Service::rc, atomic_write, Kind::atomic_write, only | reth | atomic_data);
     define(Service::ud, send_only, Kind::send, only | deth);
     define(Service::ud, send_only_immediate, Kind::send, only | deth | immediate);
     table[cnp_opcode] = {Kind::cnp, bth_size + cnp_reserved_size, only};

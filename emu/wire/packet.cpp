@@ -16,13 +16,13 @@ u32 ip_length(const u8* ip, u16 ether_type) {
 }  // namespace
 
 Cause parse(ConstBytes frame, Packet& packet, const KnownIcrc& known) {
-    const auto link = read_link_header(frame);
-    if (!link || frame.size() < link->size + ipv4_size) return Cause::malformed_frame;
-    const u8* const ip = &frame[link->size];
-    const bool ipv4 = link->ether_type == ether_type_ipv4;
+    if (frame.size() < ethernet_size + vlan_tag_size + ipv4_size) return Cause::malformed_frame;
+    const LinkHeader link = link_header_of(frame.data());
+    const u8* const ip = &frame[link.size];
+    const bool ipv4 = link.ether_type == ether_type_ipv4;
     const u32 ip_size = ipv4 ? ipv4_size : ipv6_size;
-    const u32 length = ip_length(ip, link->ether_type);
-    if (length < ip_size + udp_size + bth_size + icrc_size || length > frame.size() - link->size) {
+    const u32 length = ip_length(ip, link.ether_type);
+    if (length < ip_size + udp_size + bth_size + icrc_size || length > frame.size() - link.size) {
         return Cause::malformed_frame;
     }
 
@@ -46,11 +46,34 @@ Cause parse(ConstBytes frame, Packet& packet, const KnownIcrc& known) {
 
     read_headers(bth, packet.headers);
     packet.payload = {bth + info.header_size, size - overhead};
-    packet.frame = frame.data();
+    packet.frame = frame;
     packet.ip = ip;
-    packet.vlan = link->vlan;
+    packet.vlan = link.vlan;
     packet.ipv4 = ipv4;
+    packet.is_congested = ecn_of(ip, ipv4) == ecn::congested;
     return Cause::none;
+}
+
+bool parse_like(ConstBytes frame, Packet& packet, const KnownIcrc& known) {
+    constexpr u32 psn_offset = 8;
+    if (frame.size() != packet.frame.size()) return false;
+    const u8* const model = packet.frame.data();
+    const u8* const ip = frame.data() + (packet.ip - model);
+    const u8* const bth = ip + (packet.ipv4 ? ipv4_size : ipv6_size) + udp_size;
+    const u8* const icrc = frame.data() + (packet.payload.data() - model) + divide_up(packet.payload.size(), 4) * 4;
+    if (known.packet.data() != ip || ip + known.packet.size() != icrc) return false;
+    // There are 50 to 74 bytes before the PSN. The last word overlaps the one before it.
+    const auto last_word = static_cast<u32>(bth + psn_offset - frame.data() - sizeof(u64));
+    const auto difference_at = [&](u32 at) { return load<u64>(&frame[at]) ^ load<u64>(model + at); };
+    u64 difference = difference_at(last_word);
+    for (u32 at = 0; at < 48; at += sizeof(u64)) difference |= difference_at(at);
+    for (u32 at = 48; at < last_word; at += sizeof(u64)) difference |= difference_at(at);
+    if (difference != 0 || known.value != load<u32>(icrc)) return false;
+    read_headers(bth, packet.headers);
+    packet.payload = {frame.data() + (packet.payload.data() - model), packet.payload.size()};
+    packet.frame = frame;
+    packet.ip = ip;
+    return true;
 }
 
 }  // namespace pvroce::wire

@@ -156,7 +156,7 @@ TEST_F(OnCard, ALongFlushLetsOtherQpsGoFirst) {
     harness::enqueue(other.sq, request(PVRDMA_WR_SEND, depth), {});
     // Between two turns, so that the next one finds both.
     const rm::DeviceContext device_context = a.served->device_context();
-    device_context.cores.run_on(device_context.backend.poller()->core, [&] {
+    device_context.cores.run_on(std::countr_zero(device_context.backend.allowed_cores()), [&] {
         a.driver.ring_send(flooder.qp);
         a.driver.ring_send(other);
     });

@@ -6,8 +6,6 @@ namespace {
 
 using wire::CmMessage;
 using wire::Mad;
-namespace cm = wire::cm;
-
 // Each end tells the other of a buffer, or that it may go on, in a message of this form.
 struct Advert {
     u64 address;
@@ -23,9 +21,11 @@ public:
     explicit RpingEnd(u8 number) : guest_{number}, id_{0x1000U + number} { expect_advert(); }
 
     void connect() {
-        namespace req = cm::req;
+        namespace req = wire::cm::req;
         Mad request{CmMessage::req, id_};
-        request.set(cm::local_id, id_).set(req::service, service).set(req::guid, bytes_of(guest_.device().mac.guid()));
+        request.set(wire::cm::local_id, id_)
+            .set(req::service, service)
+            .set(req::guid, bytes_of(guest_.device().mac.guid()));
         request.set(req::qpn, raw(end_.qp.number)).set(req::responder_resources, 1).set(req::initiator_depth, 1);
         request.set(req::remote_cm_timeout, 20).set(req::local_cm_timeout, 20).set(req::cm_retries, 15);
         request.set(req::retry_count, 7).set(req::rnr_retry, 7).set(req::ack_timeout, 19).set(req::hop_limit, 64);
@@ -34,19 +34,19 @@ public:
         request.set(req::private_data, wire::IpHeader{guest_.address, peer_, 40'000}.bytes());
         mads_.send(request.bytes(), peer_);
         const Mad reply = await(CmMessage::rep);
-        bring_up(reply.get(cm::rep::qpn), reply.get(cm::rep::starting_psn));
+        bring_up(reply.get(wire::cm::rep::qpn), reply.get(wire::cm::rep::starting_psn));
         mads_.send(answer(CmMessage::rtu).bytes(), peer_);
     }
 
     void accept() {
         const Mad request = await(CmMessage::req);
-        ASSERT_EQ(request.get<u64>(cm::req::service), service);
-        bring_up(request.get(cm::req::qpn), request.get(cm::req::starting_psn));
+        ASSERT_EQ(request.get<u64>(wire::cm::req::service), service);
+        bring_up(request.get(wire::cm::req::qpn), request.get(wire::cm::req::starting_psn));
         Mad reply = answer(CmMessage::rep);
-        reply.set(cm::rep::qpn, raw(end_.qp.number))
-            .set(cm::rep::responder_resources, 1)
-            .set(cm::rep::initiator_depth, 1);
-        reply.set(cm::rep::rnr_retry, 7).set(cm::rep::guid, bytes_of(guest_.device().mac.guid()));
+        reply.set(wire::cm::rep::qpn, raw(end_.qp.number))
+            .set(wire::cm::rep::responder_resources, 1)
+            .set(wire::cm::rep::initiator_depth, 1);
+        reply.set(wire::cm::rep::rnr_retry, 7).set(wire::cm::rep::guid, bytes_of(guest_.device().mac.guid()));
         mads_.send(reply.bytes(), peer_);
         await(CmMessage::rtu);
     }
@@ -76,7 +76,7 @@ public:
     }
 
     void disconnect() {
-        mads_.send(answer(CmMessage::dreq).set(cm::dreq::remote_qpn, peer_qpn_).bytes(), peer_);
+        mads_.send(answer(CmMessage::dreq).set(wire::cm::dreq::remote_qpn, peer_qpn_).bytes(), peer_);
         await(CmMessage::drep);
     }
 
@@ -94,16 +94,16 @@ private:
         for (;;) {
             const Mad mad = mads_.receive(60s).value().mad;
             if (mad.message() == CmMessage::rej)
-                throw std::runtime_error{fmt::format("rejected: {}", mad.get(cm::rej::reason))};
+                throw std::runtime_error{fmt::format("rejected: {}", mad.get(wire::cm::rej::reason))};
             if (mad.message() != wanted) continue;
-            peer_id_ = mad.get(cm::local_id);
+            peer_id_ = mad.get(wire::cm::local_id);
             transaction_ = mad.transaction();
             return mad;
         }
     }
 
     [[nodiscard]] Mad answer(CmMessage type) const {
-        return Mad{type, transaction_}.set(cm::local_id, id_).set(cm::remote_id, peer_id_);
+        return Mad{type, transaction_}.set(wire::cm::local_id, id_).set(wire::cm::remote_id, peer_id_);
     }
 
     // A CM message names the first PSN that its sender expects. Ours is 0.

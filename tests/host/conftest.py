@@ -25,7 +25,8 @@ def home(namespace, programs, test_programs):
     with tempfile.TemporaryDirectory(prefix="pvroce-home-", dir="/tmp") as name:
         folder = Path(name)
         shutil.copytree(programs.parent, folder / "prefix")
-        for program in ("verbs-check", "verbs-load", "mistakes", "host-tests", "plugins/libplugin.so"):
+        for program in ("verbs-check", "verbs-load", "mistakes", "host-tests", "plugins/libplugin.so",
+                        "plugins/libslow-pages.so"):
             (folder / program).parent.mkdir(exist_ok=True)
             shutil.copy(test_programs / program, folder / program)
         if namespace.user:

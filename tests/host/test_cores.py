@@ -1,4 +1,4 @@
-"""Real poll cores: one or two, and one of two stalled."""
+"""Real poll cores: one or two, one of two stalled, and one whose copy blocks."""
 
 import contextlib
 import ctypes
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support import resources
-from vmlab.daemon import wait_until
+from vmlab.daemon import Daemon, wait_until
 from vmlab.host import Host
 
 CPUS = ",".join(map(str, os.sched_getaffinity(0)))
@@ -27,6 +27,13 @@ def passes(host, tests):
 def test_the_transport_keeps_its_promises(namespace, new_daemon, cores, memory):
     with new_daemon(f"cores-{cores}-{memory}", *(TWO_CORES if cores == 2 else ())) as daemon:
         assert passes(Host(namespace, daemon, memory), "Transport.*:Memory.*" if cores == 2 else "Transport.*")
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_a_page_that_blocks_delays_only_its_own_client(namespace, home, cores):
+    launcher = [*namespace.launcher, "env", f"LD_PRELOAD={home}/plugins/libslow-pages.so"]
+    with Daemon(home / "prefix/bin", TWO_CORES if cores == 2 else (), home / f"blocked-{cores}", launcher) as daemon:
+        assert passes(Host(namespace, daemon), "BlockedPage.*")
 
 
 @contextlib.contextmanager

@@ -1,2 +1,4 @@
 # Only a RUNPATH leads to it.
 shared_module('plugin', 'plugin.cpp')
+
+shared_module('slow-pages', 'slow_pages.cpp', include_directories: root)

@@ -192,7 +192,7 @@ void Script::revoke(const Lease& lease, const std::function<void()>& then) {
     if (lease.kind == RegionKind::normal) {
         // A turn first, so that under traffic it comes part of the way through.
         receiver_.program.adapter.cores().run_on(random_() % receiver_.program.adapter.cores().count(), [] {});
-        harness::or_throw(receiver_.program.client.destroy_mr(lease.region.handle));
+        harness::or_throw(receiver_.program.client.regions.destroy_mr(lease.region.handle));
         return then();
     }
     const RequestPointer revocation =

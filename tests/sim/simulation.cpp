@@ -68,6 +68,15 @@ public:
         cores_.turn_time = 1us * (random_() % 2 == 0 ? 0 : random_() % 2 == 0 ? 2 : random_() % 400);
         const bool has_faults = random_() % 3 != 0;
         if (has_faults) cores_.set_faults({choose_faults(random_)});
+        cores_.fences_system_calls = random_() % 2 == 0;
+        if (random_() % 3 == 0) {
+            cores_.blocks_for = [this, one_in = 2 + random_() % 40,
+                                 own = Random{random_()}]() mutable -> std::optional<Duration> {
+                if (own() % one_in != 0) return std::nullopt;
+                ++record_.counts["blocked copies"];
+                return own() % 2 == 0 ? own() % 100 * 1us : own() % 5 * 1ms;
+            };
+        }
         if (cores_.used == 2 && random_() % 2 == 0) stall_at_ = random_() % 4;
         if (cores_.used == 2 && random_() % 3 == 0) move_at_ = random_() % 12;
         for (u64 count = 1 + random_() % 4; count != 0; --count) {
@@ -81,6 +90,10 @@ public:
             connections_.emplace_back(nodes_, conditions, random_, record_);
         }
     }
+
+    Simulation(const Simulation&) = delete;
+    Simulation& operator=(const Simulation&) = delete;
+    ~Simulation() { cores_.blocks_for = {}; }
 
     Record run() {
         const u64 burst = random_() % 2 == 0 ? 4 : 16;

@@ -119,6 +119,7 @@ void Stream::check_receive(const abi::Cqe& entry) {
         std::ranges::find_if(messages_, [&](const auto& each) { return matches(*each, entry, receive); });
     require(found != messages_.end() && (!delivers_all() || found == messages_.begin()),
             "a receive of the wrong message");
+    // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): it outlives its place in the list.
     const RequestPointer request = *found;
     require(!is_reliable() || request->allows(PVRDMA_WC_SUCCESS), "a receive of a message that had to fail");
     if (delivers_all()) messages_.pop_front();

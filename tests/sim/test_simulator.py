@@ -13,46 +13,54 @@ from support.mode import FULL
 ROOT = Path(__file__).resolve().parents[2]
 CI_SEEDS = 2000
 COVERED = {"RC", "UC", "UD", "on SRQs", "inline", "windows", "fast registrations", "remote invalidations",
-           "deregistrations", "errors", "failed copies", "moves", "stalls", "resent"}
+           "deregistrations", "errors", "failed copies", "blocked copies", "moves", "stalls", "resent"}
 # A file, a piece of it, what stands there instead, and what the simulator says.
 BUGS = {
     "an ACK completes a READ that lacks responses": (
-        "emu/roce/requester_receive.cpp", "if (!record(index).awaits_response()) continue;",
-        "if (record(index).opcode != PVRDMA_WR_ATOMIC_FETCH_AND_ADD) continue;", "a wrong byte|a request failed"),
+        "emu/roce/requester/complete.cpp", "if (!wqe.opcode().awaits_response) continue;",
+        "if (!wqe.opcode().is_atomic()) continue;", "a wrong byte|a request failed"),
     "a READ that is asked for again goes on from its old address": (
-        "emu/roce/responder_reply.cpp", "reply.value = headers.address;", "", "a wrong byte"),
+        "emu/roce/responder/responses.cpp", "resource.value = request.address;", "", "a wrong byte"),
     "a repeated atomic runs again": (
-        "emu/roce/responder_receive.cpp", "repeat_reply(headers);",
-        "if (headers.info().kind == Kind::atomic) (void)on_atomic(headers); else repeat_reply(headers);",
-        "a wrong byte|a request failed"),
+        "emu/roce/responder/responder.cpp", "repeat_response(qp, headers);", """repeat_response(qp, headers);
+        wire::Packet again{};
+        again.headers = headers;
+        (void)qp.executor().execute(qp.target, request_in(qp, again, headers.opcode));
+        qp.executor().end_batch();""", "a wrong byte|a request failed"),
     "PSNs are compared without their wrap": (
-        "emu/roce/responder_receive.cpp", "if (headers.psn < expected_) {",
-        "if (headers.psn.value() < expected_.value()) {", "a hang|a request failed"),
+        "emu/roce/responder/responder.cpp", "if (headers.psn < state.epsn) {",
+        "if (headers.psn.value() < state.epsn.value()) {", "a hang|a request failed"),
     "the last SEND is delivered again when it is repeated": (
-        "emu/roce/responder_receive.cpp", "if (headers.psn == expected_) return true;",
-        "if (headers.psn + 1 == expected_ && headers.opcode == 4) expected_ = headers.psn;\n"
-        "if (headers.psn == expected_) return true;", "receive|a hang"),
+        "emu/roce/responder/responder.cpp", "const u32 pending = executor.pending();",
+        "const u32 pending = executor.pending();\n"
+        "if (pending == 0 && bth_opcode == 4 && headers.psn + 1 == qp.responder.epsn) qp.responder.epsn = headers.psn;",
+        "receive|a hang"),
     "a QP that waits for its rate is never woken": (
-        "emu/roce/congestion.cpp", "resume_at_ = rate_control.next_send();", "", "a hang|a request failed"),
+        "emu/roce/congestion.cpp", "state.resume_at = state.rate.next_send();", "", "a hang|a request failed"),
     "the ICRC is not checked": (
         "emu/wire/packet.cpp", "return Cause::bad_icrc;", "(void)0;", "a wrong byte|a request failed|wrong message"),
     "a late copy of a READ fails the QP once the key has gone": (
-        "emu/roce/responder_reply.cpp", "if (reply.answered) {", "if (false) {",
+        "emu/roce/responder/responses.cpp", "if (resource.was_answered) {", "if (false) {",
         "a healthy QP failed|a request failed|a receive failed"),
     "a core sends nothing while another's inbox is full": (
-        "pmd/forwarder.cpp", "if (replace_buffers() &&", "if (!has_outbound_ && replace_buffers() &&", "a hang"),
+        "pmd/forwarder.cpp", "if (replace_buffers() &&", "if (!links_.has_waiting() && replace_buffers() &&", "a hang"),
     "a failed copy fails the completions before it too": (
-        "emu/roce/engine.cpp", "qp->fail_copy(checkpoints_[failed]);", """qp->fail_copy(checkpoints_[failed]);
-        for (u32 at = checkpoints_[0].recv_cq_tail; at != checkpoints_[failed].recv_cq_tail; ++at)
-            store(qp->recv_cq->ring.slot(at) + offsetof(abi::Cqe, status), u32{PVRDMA_WC_LOC_PROT_ERR});""",
-        "a receive failed"),
+        "emu/queue/executor.cpp", "if (step.copies_end <= copier.copied())", "if (copier.queued() == copier.copied())",
+        "a receive failed|a request failed"),
     "an unsignaled READ whose copy failed gets no completion": (
-        "emu/roce/queue_pair.cpp", "sq.head = checkpoint.sq_head;", "", "had to fail|completion|a request failed"),
+        "emu/roce/requester/complete.cpp", "= executor.finish_response();",
+        "= executor.finish_response() || !(*qp.requester.in_flight)[qp.sq.head].signaled;",
+        "had to fail|completion|a request failed"),
     "waiting for another core spends a retry": (
-        "pmd/forwarder_backlog.cpp", "if (peer == nullptr || home == nullptr) return", "if (true) return",
+        "pmd/forwarder.cpp", "if (peer == nullptr || home == nullptr) return", "if (true) return",
         "a request failed with status 12"),
+    "a blocked copy's buffers are used again": (
+        "pmd/forwarder.cpp", "if (holds(buffers_[index]))", "if (false)",
+        "a wrong byte|wrong message|a request failed"),
     "the fast path drops the solicited flag": (
-        "emu/roce/short_path.cpp", "headers.solicited = solicited;", "headers.solicited = solicited && false;",
+        "emu/roce/requester/segment.cpp", "const Opcode& opcode = queue::opcode_of(WqeOpcode);",
+        "const Opcode& opcode = queue::opcode_of(WqeOpcode);\n"
+        "qp.requester.in_flight->sending.request.wqe.send_flags &= ~abi::send_flag::solicited;",
         "the fast paths and the general code give different results"),
 }
 

@@ -58,7 +58,7 @@ Program::Program(SteppedCores& cores, ProgramMemory& own, u8 number)
       client{{device, adapter, cores}, {number, *this, cleared_doorbells(*own.arena)}},
       cores_{cores},
       verbs_{client, own.arena->conventions()},
-      pd_{or_throw(client.create_pd())} {
+      pd_{or_throw(client.regions.create_pd())} {
     const auto gid = [number](const char* prefix) { return Gid::parse(prefix + std::to_string(number)).value(); };
     (void)device.gids.replace({{gid("192.0.2.")}, {gid("2001:db8::")}});
     (void)cores.roce_switch().add(adapter);
@@ -101,7 +101,7 @@ Mr Program::register_mr(Bytes bytes, Reach reach) {
     } else {
         region->layout = {*memory.process, mapped_parts(bytes, reach)};
     }
-    const rm::Region* const added = or_throw(client.add_region(pd_, std::move(region)));
+    const rm::Region* const added = or_throw(client.regions.add(pd_, std::move(region)));
     return {added->mpt.key, added->handle};
 }
 
@@ -110,7 +110,7 @@ Mr Program::make_region(queue::RegionKind kind) {
     region->kind = kind;
     if (kind == queue::RegionKind::fast)
         region->layout = {memory.arena->ram, mem::PageList(abi::limits::fast_registration_pages)};
-    const rm::Region* const added = or_throw(client.add_region(pd_, std::move(region)));
+    const rm::Region* const added = or_throw(client.regions.add(pd_, std::move(region)));
     return {added->mpt.key, added->handle};
 }
 
@@ -181,17 +181,17 @@ void Program::bring_up(const harness::DriverQp& qp, abi::QpAttributes attributes
     const bool is_uc = qp.type == abi::QpType::uc;
     for (const auto& [state, mask] : abi::steps_to_rts(is_uc ? abi::QpType::rc : qp.type)) {
         attributes.state = state;
-        or_throw(client.modify_qp(qp.handle, is_uc ? mask & ~only_rc : mask, attributes));
+        or_throw(client.qps.modify(qp.handle, is_uc ? mask & ~only_rc : mask, attributes));
     }
 }
 
 void Program::set_state(const harness::DriverQp& qp, abi::QpState state) {
-    or_throw(client.modify_qp(qp.handle, abi::qp_mask::state, {.state = state}));
+    or_throw(client.qps.modify(qp.handle, abi::qp_mask::state, {.state = state}));
 }
 
 void Program::ring(const harness::DriverQp& qp, bool (*is_needed)(u32 status)) const {
     const u32 status = abi::word_at(memory.arena->at(abi::host::status_offset(qp.handle)), 0);
-    if (is_needed(status)) client.ring(status & abi::qp_status::core_mask, qp.handle);
+    if (is_needed(status)) client.context().ring(status & abi::qp_status::core_mask, qp.handle);
 }
 
 void Program::arm_for_solicited(const harness::DriverCq& cq) const {

@@ -76,7 +76,7 @@ public:
     roce::Adapter adapter;
     std::vector<abi::Event> events;
     u64 notifications = 0;
-    rm::Context client;
+    rm::Resources client;
 
 private:
     void notify_cq(u32 /*handle*/, u32 /*channel*/) override { ++notifications; }

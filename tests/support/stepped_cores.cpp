@@ -6,13 +6,35 @@
 
 namespace pvroce::test {
 
+class SteppedCores::LateCopy final : public roce::BlockedCopy {
+public:
+    LateCopy(SteppedCores& cores, u32 core, mem::Copier& copier, Time due)
+        : cores_{cores}, core_{core}, copier_{&copier}, due_{cores.late_copies_.insert(due)} {}
+    LateCopy(const LateCopy&) = delete;
+    LateCopy& operator=(const LateCopy&) = delete;
+    ~LateCopy() override { cores_.late_copies_.erase(due_); }
+
+    [[nodiscard]] bool is_over() const override {
+        if (copier_ != nullptr && (cores_.now >= *due_ || cores_.awaited_ == core_))
+            std::exchange(copier_, nullptr)->run();
+        return copier_ == nullptr;
+    }
+
+private:
+    SteppedCores& cores_;
+    const u32 core_;
+    mutable mem::Copier* copier_;
+    const std::multiset<Time>::iterator due_;
+};
+
 SteppedCores::SteppedCores(const PortMaker& make_uplink) {
     [[maybe_unused]] static const auto eal = harness::or_throw(pmd::start_eal({}));
     if (make_uplink) fabric_.port = make_uplink(*this);
     harness::or_throw(fabric_.prepare(most));
     for (u32 id = 0; id < most; ++id) {
         cores_.push_back(std::make_unique<pmd::PollCore>(fabric_, id, Fd{epoll_create1(EPOLL_CLOEXEC)}));
-        engines_.push_back(&cores_.back()->engine());
+        engines_.push_back(&cores_.back()->forwarder.engine);
+        cores_.back()->forwarder.run_copier = [this, id](mem::Copier& copier) { return run(copier, id); };
     }
 }
 
@@ -22,16 +44,30 @@ SteppedCores& SteppedCores::get() {
     cores.stalled.reset();
     cores.turn_time = {};
     cores.keeps_peers_together = false;
+    cores.blocks_for = {};
+    cores.fences_system_calls = false;
     cores.set_faults({});
     cores.use_fast_paths(true);
     return cores;
 }
 
+std::unique_ptr<roce::BlockedCopy> SteppedCores::run(mem::Copier& copier, u32 core) {
+    // It takes effect from the next copy on.
+    copier.fences_system_calls = fences_system_calls;
+    const std::optional<Duration> wait = blocks_for && !awaited_ ? blocks_for() : std::nullopt;
+    if (wait) return std::make_unique<LateCopy>(*this, core, copier, now + *wait);
+    copier.run();
+    return nullptr;
+}
+
 void SteppedCores::run_on(u32 core, const std::function<void()>& work) {
+    // The control path would wait for blocked copies, and virtual time stands still meanwhile, so they end at once.
+    awaited_ = core;
+    while (engines_[core]->has_unblocked()) cores_[core]->turn(now);
     // As a real call does, it follows a turn.
     if (stalled != core) cores_[core]->turn(now);
-    work();
-    engines_[core]->completions.publish();
+    awaited_.reset();
+    cores_[core]->run_between_turns(work);
 }
 
 void SteppedCores::pass(Duration duration) {
@@ -47,6 +83,7 @@ void SteppedCores::pass(Duration duration) {
             next = std::min(next, cores_[id]->deadline());
         }
         for (u32 id = 0; id < used; ++id) is_busy |= stalled != id && cores_[id]->is_wanted();
+        if (const auto copy = late_copies_.upper_bound(now); copy != late_copies_.end()) next = std::min(next, *copy);
         if (!is_busy && next > end) {
             now = end;
             return;
@@ -58,10 +95,10 @@ void SteppedCores::pass(Duration duration) {
 }
 
 bool SteppedCores::is_silent() {
-    return std::ranges::all_of(cores_, [](const auto& core) {
-        const roce::Engine& engine = core->engine();
-        return core->deadline() == never && !core->is_wanted() && !engine.has_work() && !engine.is_holding();
-    });
+    return late_copies_.empty() && std::ranges::all_of(cores_, [](const auto& core) {
+               const roce::Engine& engine = core->forwarder.engine;
+               return core->deadline() == never && !core->is_wanted() && !engine.has_work() && !engine.is_holding();
+           });
 }
 
 void SteppedCores::set_faults(const std::vector<diag::FaultSpec>& faults) {
@@ -72,7 +109,7 @@ void SteppedCores::set_faults(const std::vector<diag::FaultSpec>& faults) {
 }
 
 void SteppedCores::use_fast_paths(bool uses) {
-    for (roce::Engine* const engine : engines_) engine->uses_fast_paths = uses;
+    for (roce::Engine* const engine : engines_) engine->environment.uses_fast_paths = uses;
 }
 
 }  // namespace pvroce::test

@@ -43,8 +43,19 @@ public:
     std::optional<u32> stalled;
     // How long a round of turns takes if it finds work.
     Duration turn_time{0};
+    // It is asked before each copy by system call. If it gives a time, the copy blocks, and is made only after that.
+    std::function<std::optional<Duration>()> blocks_for;
+    bool fences_system_calls = false;
 
 private:
+    class LateCopy;
+
+    std::unique_ptr<roce::BlockedCopy> run(mem::Copier& copier, u32 core);
+
+    // When each blocked copy ends.
+    std::multiset<Time> late_copies_;
+    // The core whose blocked copies the control path is waiting for.
+    std::optional<u32> awaited_;
     pmd::Fabric fabric_;
     std::vector<std::unique_ptr<pmd::PollCore>> cores_;
     std::vector<roce::Engine*> engines_;

@@ -45,6 +45,13 @@ inline constexpr u8 wr_atomic_write = PVRDMA_WR_ERROR + 2;
 inline constexpr u8 wc_flush = PVRDMA_WC_MASKED_FETCH_ADD + 1;
 inline constexpr u8 wc_atomic_write = PVRDMA_WC_MASKED_FETCH_ADD + 2;
 
+// The numbers of ibv_placement_type and ibv_selectivity_level, which rdma-core 44's headers lack.
+namespace flush {
+inline constexpr u8 global = 1;
+inline constexpr u8 persistent = 2;
+inline constexpr u8 whole_mr = 1;
+}  // namespace flush
+
 // Host only: stands in the `wr` union of a FLUSH or an ATOMIC WRITE. It starts as `wr.rdma` does.
 struct RemoteOperands {
     u64 address;
@@ -63,27 +70,6 @@ inline constexpr u32 grh_size = 40;
 // Where a key stands in its device's table: the bits above its tag byte, and below its generation.
 inline constexpr u32 key_slot_bits = 19;
 constexpr u32 key_slot(Key key) { return raw(key) >> 8 & ((1U << key_slot_bits) - 1); }
-
-constexpr bool supports(QpType type, u32 opcode) {
-    switch (opcode) {
-    case PVRDMA_WR_SEND:
-    case PVRDMA_WR_SEND_WITH_IMM: return true;
-    case PVRDMA_WR_RDMA_WRITE:
-    case PVRDMA_WR_RDMA_WRITE_WITH_IMM:
-    case PVRDMA_WR_LOCAL_INV:
-    case PVRDMA_WR_FAST_REG_MR:
-    case PVRDMA_WR_BIND_MW: return type == QpType::rc || type == QpType::uc;
-    case PVRDMA_WR_SEND_WITH_INV:
-    case PVRDMA_WR_RDMA_READ:
-    case PVRDMA_WR_ATOMIC_CMP_AND_SWP:
-    case PVRDMA_WR_ATOMIC_FETCH_AND_ADD: return type == QpType::rc;
-    default: return false;
-    }
-}
-
-constexpr bool is_local(u32 opcode) {
-    return opcode == PVRDMA_WR_LOCAL_INV || opcode == PVRDMA_WR_FAST_REG_MR || opcode == PVRDMA_WR_BIND_MW;
-}
 
 inline AddressAttributes attributes_of(const AddressVector& vector) {
     AddressAttributes address{};

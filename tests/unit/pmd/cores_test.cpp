@@ -119,13 +119,13 @@ TEST_F(Cores, IdleClientsAreNotPolledAndTheirNextPostIsStillSeen) {
     cores.used = 1;
 
     std::vector<abi::Doorbells> doorbells(200);
+    const rm::Handles<rm::Qp> no_qps{"QP", 1};
     std::deque<rm::Context> idle;
     harness::DriverCq cq = near.program.make_cq(4);
     auto [one, other] = connect(cq, far.program.make_cq(4));
     for (abi::Doorbells& own : doorbells) {
-        rm::Context& client = idle.emplace_back(rm::DeviceContext{near.program.device, near.program.adapter, cores},
-                                                rm::ContextSetup{0, near.program.client.events(), &own});
-        cores.watch(client, 0);
+        const rm::ContextSetup setup{0, near.program.client.context().events(), &own};
+        cores.watch(idle.emplace_back(near.program.device, cores, setup, no_qps), 0);
     }
     for (int round = 0; round < 2; ++round) {
         cores.pass(10ms);

@@ -34,7 +34,7 @@ struct Revocation : testing::Test {
         auto revoked = std::async(std::launch::async, revoke);
         while (!use(other_core, key)) std::this_thread::yield();
         EXPECT_EQ(revoked.wait_for(20ms), std::future_status::timeout);
-        EXPECT_TRUE(other_copier.finish());
+        other_copier.run();
         EXPECT_FALSE(revoked.get());
     }
 

@@ -34,7 +34,7 @@ TEST_F(Rules, ARepeatedAtomicIsNotTakenForOneWithTheSamePsnAWrapEarlier) {
     post_add();
     settle();
     // As after 2^24 more packets.
-    responder().responder.start_at(Psn{first_psn});
+    responder().responder.epsn = Psn{first_psn};
     for (int copy = 0; copy < 2; ++copy) deliver(a.sent.at(0).bytes);
     ASSERT_EQ(b.sent.size(), 3U);
     EXPECT_EQ(b.sent[1].headers.operand, 1U);

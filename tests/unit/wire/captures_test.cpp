@@ -35,8 +35,8 @@ Cause verdict(ConstBytes frame) {
 
 wire::Route route_of(const wire::Packet& packet) {
     const u8* const ip = packet.ip;
-    return {.source_mac = wire::source_mac(packet.frame),
-            .dest_mac = wire::destination_mac(packet.frame),
+    return {.source_mac = wire::source_mac(packet.frame.data()),
+            .dest_mac = wire::destination_mac(packet.frame.data()),
             .source = packet.source(),
             .dest = packet.dest(),
             .vlan = packet.vlan,
@@ -72,6 +72,33 @@ TEST(Captures, EveryPacketIsAcceptedAndRebuiltByteForByte) {
         }
     }
     EXPECT_EQ(count, 971U);
+}
+
+// Each byte in turn is changed, and the ICRC made right again.
+TEST(Captures, HeaderPredictionTakesOnlyWhatTheParserTakesAndReadsItAlike) {
+    for (const char* const name : {"rc-write-imm", "rc-send-1byte", "rc-fetch-add", "vlan-ud", "ipv6-ud"}) {
+        const Data model = std::ranges::min(capture(name), {}, &Data::size);
+        const std::ptrdiff_t ip_offset = parsed(model).ip - model.data();
+        u32 predicted = 0;
+        for (std::size_t at = 0; at < model.size() - wire::icrc_size; ++at) {
+            Data frame = flipped(model, at, 0x11);
+            const ConstBytes covered{&frame[ip_offset], &frame[frame.size() - wire::icrc_size]};
+            const wire::KnownIcrc known{covered, wire::icrc(covered)};
+            store(&frame[frame.size() - wire::icrc_size], known.value);
+            wire::Packet packet = parsed(model);
+            EXPECT_FALSE(wire::parse_like(frame, packet, {covered, known.value ^ 1})) << name << " " << at;
+            if (!wire::parse_like(frame, packet, known)) continue;
+            ++predicted;
+            const wire::Packet expected = parsed(frame);
+            const auto view = [](const wire::Packet& of) {
+                return std::tuple{of.payload.data(), of.payload.size(), of.frame.data(), of.ip,
+                                  of.vlan,           of.is_congested};
+            };
+            EXPECT_TRUE(packet.headers == expected.headers && view(packet) == view(expected)) << name << " " << at;
+        }
+        // All that lies between the first 8 bytes of the BTH and the ICRC may differ.
+        EXPECT_EQ(predicted, wire::peek_transport(model).size() - 8 - wire::icrc_size) << name;
+    }
 }
 
 TEST(Captures, FieldsHaveTheValuesThatTheSenderUsed) {

@@ -1,0 +1,1 @@
+requester_sources = files('complete.cpp', 'recovery.cpp', 'segment.cpp')

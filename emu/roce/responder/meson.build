@@ -1,0 +1,1 @@
+responder_sources = files('responder.cpp', 'responses.cpp')
