@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -79,9 +80,11 @@ def test_no_seed_gives_a_wrong_byte_a_wrong_completion_or_a_hang(test_programs):
 def test_a_seed_runs_alike_alone_and_after_others(test_programs):
     def totals(first, count):
         output = simulate(test_programs / "simulator", first, count).stdout
-        return [int(number) for number in re.findall(r"\d+", output)]
+        return Counter({name: int(amount) for amount, name in re.findall(r"^ *(\d+) (.*)", output, re.M)})
 
-    assert totals(0, 30) == [sum(column) for column in zip(*(totals(first, 10) for first in (0, 10, 20)))]
+    whole = totals(0, 30)
+    assert whole["seeds passed"] == 30
+    assert whole == totals(0, 10) + totals(10, 10) + totals(20, 10)
 
 
 def test_an_incast_keeps_the_link_busy_and_is_fair(programs):
