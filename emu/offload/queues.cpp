@@ -30,6 +30,7 @@ Result<> CardSrq::add_to(rm::Srq& guest_srq, Poller& poller) {
                         "an SRQ", [&] { return ibv_create_srq(domain.pd.get(), &shape); }, ibv_destroy_srq));
     made->srq = std::move(srq);
     guest_srq.priv = std::move(made);
+    guest_srq.needs_doorbell = true;
     return {};
 }
 
