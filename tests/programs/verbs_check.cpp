@@ -1,6 +1,6 @@
 // Runs every opcode between two processes, on any RoCE device, and compares every byte of both buffers after each.
-// Usage: verbs-check TYPES GID_INDEX PORT [SERVER], where TYPES lists any of rc, uc, ud and flush. The last is an
-// RC QP with ATOMIC WRITE and FLUSH, which not every device has.
+// Usage: verbs-check TYPES GID_INDEX PORT [SERVER], where TYPES lists any of rc, uc, ud, atomic-write and flush.
+// The last two are RC QPs with opcodes that not every device has: ATOMIC WRITE alone, and that with FLUSH.
 #include <algorithm>
 #include <iostream>
 #include <random>
@@ -27,12 +27,16 @@ using Pieces = std::vector<Piece>;
 // Both sides draw the same random numbers, so each knows what the other holds.
 class Checker {
 public:
-    Checker(const Channel& channel, bool is_client, ibv_qp_type type, bool flushes, int gid_index)
-        : channel_{channel}, is_client_{is_client}, type_{type}, flushes_{flushes} {
+    Checker(const Channel& channel, bool is_client, ibv_qp_type type, std::string_view name, int gid_index)
+        : channel_{channel},
+          is_client_{is_client},
+          type_{type},
+          flushes_{name == "flush"},
+          commits_{flushes_ || name == "atomic-write"} {
         ibv_qp_init_attr_ex shape{nullptr, cq_.get(), cq_.get(),           nullptr,  {4, 4, most_sges, most_sges, 0},
                                   type,    0,         IBV_QP_INIT_ATTR_PD, pd_.get()};
         // With no more than that, libibverbs calls ibv_create_qp(), which every provider has.
-        if (flushes) {
+        if (commits_) {
             shape.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
             shape.send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_ATOMIC_WRITE | flush::send_op;
         }
@@ -54,7 +58,7 @@ public:
     }
 
     size_t run() {
-        if (flushes_) {
+        if (commits_) {
             for (int round = 0; round < 10; ++round) {
                 for (const size_t size : {size_t{1}, mtu_ + 1, size_t{39'999}})
                     commit(size, round % 2 == 0 ? flush::range : flush::whole_mr);
@@ -201,12 +205,13 @@ private:
             const int error = post_batch(qp_.get(), steps_, [&](ibv_qp_ex* qp) {
                 ibv_wr_rdma_write(qp, peer_.rkey, start + record.offset);
                 ibv_wr_set_sge(qp, mr_->lkey, sges({record})[0].addr, static_cast<uint32_t>(size));
-                wr_flush(qp, peer_.rkey, start + record.offset, size, flush::global, selectivity);
+                if (flushes_) wr_flush(qp, peer_.rkey, start + record.offset, size, flush::global, selectivity);
                 ibv_wr_atomic_write(qp, peer_.rkey, start + word.offset, pointer.data());
             });
             check(error == 0, "ibv_wr_complete failed");
-            for (const int opcode : {int{IBV_WC_RDMA_WRITE}, flush::completion, int{IBV_WC_ATOMIC_WRITE}})
-                complete(static_cast<ibv_wc_opcode>(opcode));
+            for (const int opcode : {int{IBV_WC_RDMA_WRITE}, flush::completion, int{IBV_WC_ATOMIC_WRITE}}) {
+                if (flushes_ || opcode != flush::completion) complete(static_cast<ibv_wc_opcode>(opcode));
+            }
         }
         compare();
     }
@@ -230,6 +235,7 @@ private:
     bool is_client_;
     ibv_qp_type type_;
     bool flushes_;
+    bool commits_;
     int access_ = all_access | (flushes_ ? flush::access_global : 0);
     Data memory_ = pattern(buffer_size + 2 * margin, is_client_ ? 1000 : 2000);
     Data model_ = memory_;
@@ -253,11 +259,13 @@ int main(int count, char** arguments) {
     try {
         require(count == 4 || count == 5, "usage: verbs-check TYPES GID_INDEX PORT [SERVER]");
         const Channel channel{arguments[4], arguments[3]};
-        for (const auto& [name, type] :
-             {std::pair{"rc", IBV_QPT_RC}, {"uc", IBV_QPT_UC}, {"ud", IBV_QPT_UD}, {"flush", IBV_QPT_RC}}) {
+        for (const auto& [name, type] : {std::pair{"rc", IBV_QPT_RC},
+                                         {"uc", IBV_QPT_UC},
+                                         {"ud", IBV_QPT_UD},
+                                         {"atomic-write", IBV_QPT_RC},
+                                         {"flush", IBV_QPT_RC}}) {
             if (std::strstr(arguments[1], name) == nullptr) continue;
-            const bool flushes = std::strcmp(name, "flush") == 0;
-            const size_t steps = Checker{channel, count == 5, type, flushes, std::stoi(arguments[2])}.run();
+            const size_t steps = Checker{channel, count == 5, type, name, std::stoi(arguments[2])}.run();
             std::cout << name << ": " << steps << " operations, every byte right\n";
         }
         return 0;
