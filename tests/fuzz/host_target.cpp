@@ -86,7 +86,7 @@ Script talk_to_self(abi::QpType type) {
         attributes.state = state;
         return request_of(ModifyQp{1, bit::state | mask | (type == QpType::rc ? if_reliable : 0), attributes});
     };
-    constexpr Key mr{0x100};
+    constexpr Key mr{0x101};
     constexpr Key window{0x205};
     SendWqe bind{.opcode = PVRDMA_WR_BIND_MW};
     store(writable_bytes_of(bind.wr).data(), WindowBinding{0, 1024, Key{0x201}, window, mr, access::remote_write, 2});

@@ -163,10 +163,12 @@ void Script::use_lease(const Lease& lease, const RequestPointer& request, Revoca
             request->may_not_land = true;
         });
     }
-    const auto then = [=, this] {
+    // The request comes to own this function, which therefore must not own the request.
+    const auto then = [revocation, size = static_cast<u32>(request->payload.size()), remote = request->wqe.wr.rdma,
+                       this] {
         if (revocation != Revocation::then_used_again) return;
-        const RequestPointer stale = make_transfer(PVRDMA_WR_RDMA_WRITE, static_cast<u32>(request->payload.size()));
-        stale->wqe.wr.rdma = request->wqe.wr.rdma;
+        const RequestPointer stale = make_transfer(PVRDMA_WR_RDMA_WRITE, size);
+        stale->wqe.wr.rdma = remote;
         stale->statuses = {PVRDMA_WC_REM_ACCESS_ERR};
         // Signaled, because it may be the last.
         stale->then = [] {};
