@@ -73,16 +73,22 @@ void SteppedCores::run_on(u32 core, const std::function<void()>& work) {
 void SteppedCores::pass(Duration duration) {
     constexpr u32 most_turns_at_one_time = 100'000;
     const Time end = now + duration;
+    // Turns in a row after which a core still wanted another, though no frame had moved.
+    u32 fruitless = 0;
     for (u32 turns = 0; now <= end; ++turns) {
         if (turns == most_turns_at_one_time) throw std::runtime_error{"a hang: the cores never come to rest"};
+        bool has_worked = false;
         bool is_busy = false;
         Time next = never;
         for (u32 id = 0; id < used; ++id) {
             if (stalled == id) continue;
-            is_busy |= cores_[id]->turn(now) || engines_[id]->has_work();
+            has_worked |= cores_[id]->turn(now);
+            is_busy |= has_worked || engines_[id]->has_work();
             next = std::min(next, cores_[id]->deadline());
         }
         for (u32 id = 0; id < used; ++id) is_busy |= stalled != id && cores_[id]->is_wanted();
+        fruitless = is_busy && !has_worked ? fruitless + 1 : 0;
+        if (fruitless == most_turns_at_one_time) throw std::runtime_error{"a hang: a core has work and does none"};
         if (const auto copy = late_copies_.upper_bound(now); copy != late_copies_.end()) next = std::min(next, *copy);
         if (!is_busy && next > end) {
             now = end;
