@@ -8,7 +8,7 @@
 
 namespace pvroce::pvrdma {
 
-// A guest's view. The host door adds its extensions.
+// A guest's view. The host front end adds its extensions.
 abi::Capabilities capabilities(const rm::Device& device, const rm::Quota& quota = {});
 abi::PortAttributes port_attributes(const rm::Device& device, const abi::Runs& viewer);
 

@@ -73,7 +73,9 @@ bool Engine::pass_on(QueuePair& qp, const wire::Packet& packet) {
 }
 
 // For a packet that cannot follow the pending ones.
-[[gnu::noinline]] void Engine::receive_alone(QueuePair& qp, wire::Packet packet) {
+[[gnu::noinline]] void Engine::receive_alone(QueuePair& qp, const wire::Packet& given) {
+    // It may lie in the batch, which finish_pending() can use again.
+    const wire::Packet packet = given;
     finish_pending();
     if (!blocked_.empty() && keep_frame(qp, packet.frame)) return uncount(packet);
     qp.receive(rx_.packets[0] = packet);

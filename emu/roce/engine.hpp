@@ -57,7 +57,7 @@ private:
     void begin_batch(QueuePair& qp);
     // Counts a packet, and does what QueuePair::receive() says.
     bool pass_on(QueuePair& qp, const wire::Packet& packet);
-    void receive_alone(QueuePair& qp, wire::Packet packet);
+    void receive_alone(QueuePair& qp, const wire::Packet& given);
     void finish_pending();
     // For a frame that is kept, and will be counted when it is received again.
     void uncount(const wire::Packet& packet) {
