@@ -121,7 +121,7 @@ void install_polling_calls(Cq& cq) {
     cq.read_dlid_path_bits = read_field<u8, &ibv_wc::dlid_path_bits>;
 }
 
-// Takes queue memory for a ring and has `submit` give them to the daemon. The caller holds the context's mutex.
+// Takes queue memory for a ring and has `submit` give it to the daemon. The caller holds the context's mutex.
 template <class Submit>
 int give_ring(Context& context, Cq& cq, std::int64_t entries, Submit submit) {
     if (entries < 1 || entries > context.capabilities.max_cqe)

@@ -4,7 +4,7 @@
 namespace pvroce::client {
 namespace {
 
-// Takes queue memory for a ring and has `submit` give them to the daemon. The caller holds the context's mutex.
+// Takes queue memory for a ring and has `submit` give it to the daemon. The caller holds the context's mutex.
 template <class Submit>
 int give_srq_ring(Srq& srq, u32 entries, u32 sges, Submit submit) {
     Context& context = context_of(srq.context);
