@@ -200,4 +200,10 @@ std::vector<CrcPath> crc_paths() {
 
 const CrcPath crc_path = crc_paths().front();
 
+[[gnu::noinline]] std::optional<u32> soft_roce_flush_icrc(ConstBytes transport, u32 standard) {
+    constexpr u8 flush = opcode(Service::rc, Operation::flush);
+    if (transport.size() != opcodes[flush].header_size || transport[0] != flush) return std::nullopt;
+    return crc32_gzip_refl(standard, transport.data(), transport.size());
+}
+
 }  // namespace pvroce::wire

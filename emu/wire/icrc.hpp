@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -30,6 +31,11 @@ inline u32 icrc(ConstBytes packet) {
     const auto size = static_cast<u32>(packet.size());
     return crc_path.finish(packet.data(), size, size, 0);
 }
+
+// Linux 6.12's Soft-RoCE sends and expects another ICRC on a FLUSH: it continues the standard one over the transport
+// headers again, with no field masked. `transport` runs from the BTH to just before the ICRC. Gives nothing unless
+// that is a FLUSH.
+std::optional<u32> soft_roce_flush_icrc(ConstBytes transport, u32 standard);
 
 struct KnownIcrc {
     ConstBytes packet;

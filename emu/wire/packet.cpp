@@ -31,9 +31,12 @@ Cause parse(ConstBytes frame, Packet& packet, const KnownIcrc& known) {
         return Cause::malformed_frame;
     const u8* const end = ip + length - icrc_size;
     const bool is_known = known.packet.data() == ip && known.packet.size() == length - icrc_size;
-    if ((is_known ? known.value : icrc({ip, end})) != load<u32>(end)) return Cause::bad_icrc;
-
     const u8* const bth = udp + udp_size;
+    const u32 standard = is_known ? known.value : icrc({ip, end});
+    if (standard != load<u32>(end)) [[unlikely]] {
+        if (soft_roce_flush_icrc({bth, end}, standard) != load<u32>(end)) return Cause::bad_icrc;
+    }
+
     const OpcodeInfo info = opcodes[bth[0]];
     const u32 padding = bth[1] >> 4 & 3;
     const u32 version = bth[1] & 15;

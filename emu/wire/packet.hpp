@@ -29,6 +29,7 @@ struct alignas(cache_line) Packet {
 };
 
 // Checks every length and the ICRC. Bytes after the IP packet, such as Ethernet padding, are ignored.
+// A FLUSH may have either the standard ICRC or Soft-RoCE's.
 // `known` saves working the ICRC out, if it is that of just these bytes.
 Cause parse(ConstBytes frame, Packet& packet, const KnownIcrc& known = {});
 

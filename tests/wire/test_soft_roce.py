@@ -178,6 +178,17 @@ def test_atomic_write(wire, client):
             assert "atomic-write: 30 operations, every byte right" in exchange(*both, client, command)
 
 
+@pytest.mark.parametrize("client", CLIENTS)
+def test_flush(wire, client):
+    both = ends(wire, "ipv4", 1024)
+    command = "verbs-check flush {gid} 18600"
+    assert "flush: 30 operations, every byte right" in exchange(*both, client, command)
+    # Each FLUSH is followed by an ATOMIC WRITE, which Soft-RoCE cannot send again.
+    if client == "pvroce":
+        with losing(wire.host.daemon):
+            assert "flush: 30 operations, every byte right" in exchange(*both, client, command)
+
+
 class TestAPvrdmaGuest:
     @pytest.fixture(scope="class")
     def guest(self, wire):

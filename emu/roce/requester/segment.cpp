@@ -150,7 +150,11 @@ bool send_packet(QueuePair& qp, TxBatch& batch, const Opcode& opcode, wire::Serv
         return refuse(qp, state.sending, error, opcode), false;
     const bool is_resent = state.snd_nxt < state.snd_max;
     if (!send_packet(qp, batch, opcode, qp.service(), false)) return false;
-    if (is_resent) qp.observer.on_retransmission();
+    if (!is_resent) return true;
+    qp.observer.on_retransmission();
+    // Only the oldest packet can be the one that the peer has dropped.
+    if (opcode.operation == queue::Operation::flush && wqe.first == state.snd_una)
+        state.uses_soft_roce_icrc = !state.uses_soft_roce_icrc;
     return true;
 }
 
@@ -203,6 +207,16 @@ bool add_packets(QueuePair& qp, TxBatch& batch, u32 budget) {
     return left != budget;
 }
 
+// The frames have their standard ICRCs.
+[[gnu::noinline]] void give_flushes_soft_roce_icrcs(std::span<const TxBatch::Frame> frames) {
+    for (const TxBatch::Frame& frame : frames) {
+        const ConstBytes transport = wire::peek_transport(frame.descriptor.bytes());
+        const ConstBytes covered = transport.first(transport.size() - wire::icrc_size);
+        if (const auto icrc = wire::soft_roce_flush_icrc(covered, load<u32>(&transport[covered.size()])))
+            frame.descriptor.store_icrc(*icrc);
+    }
+}
+
 bool send_burst(QueuePair& qp, TxBatch& batch, u32 budget) {
     State& state = qp.requester;
     const u32 frames = batch.size();
@@ -226,6 +240,8 @@ bool send_burst(QueuePair& qp, TxBatch& batch, u32 budget) {
     }
     qp.executor().end_batch();
     batch.append_icrcs();
+    if (state.uses_soft_roce_icrc) [[unlikely]]
+        give_flushes_soft_roce_icrcs(batch.frames().subspan(frames));
     if (!state.in_flight) return progress;
     if (batch.size() != frames) on_sent(qp);
     // Nothing acknowledges the packets of UC and UD.

@@ -58,6 +58,9 @@ struct State {
     bool was_answered = false;
     // A question to the peer's core is unanswered. It outlasts the timeout that asked it.
     bool backlog_query_is_out = false;
+    // Whether a FLUSH gets Soft-RoCE's ICRC. A peer drops the form that it does not use in silence, so the two are
+    // tried in turn.
+    bool uses_soft_roce_icrc = false;
     // The status that an injected fault has chosen for the next WQE to be fetched.
     abi::WcStatus injected_status = PVRDMA_WC_SUCCESS;
     Recovery recovery;

@@ -241,6 +241,58 @@ TEST_F(Recovery, ALostTailIsRepairedLongBeforeTheTimeoutWithoutARetry) {
     EXPECT_EQ(client.statuses(), Statuses{success});
 }
 
+// The test stands in for a peer that knows one form of a FLUSH's ICRC, and so may drop the request in silence.
+struct FlushIcrc : Recovery {
+    FlushIcrc() {
+        connect(client, server, [](abi::QpAttributes& attributes) { attributes.retry_count = 0; });
+        // Room for inline data is what marks a host program's queue, and only that may hold a FLUSH.
+        a.adapter.find(client.qp.number)->sq.max_inline = 1;
+        link = [](const Frame&) { return false; };
+    }
+
+    void post_flush() {
+        client.send(request(abi::wr_flush), {});
+        settle();
+    }
+    void wait_for_resend() {
+        const std::size_t before = a.sent.size();
+        for (int step = 0; step < 10'000 && a.sent.size() == before; ++step) pass(10us);
+    }
+    void answer(Operation operation, u32 psn, u8 syndrome = wire::syndrome::ack) {
+        inject(server, client, operation, {.syndrome = syndrome, .psn = Psn{psn}});
+    }
+    // A letter for each frame that has been sent since the last call: S for the standard ICRC, and R for Soft-RoCE's.
+    std::string forms() {
+        std::string letters;
+        for (const Frame& frame : std::exchange(a.sent, {})) {
+            const ConstBytes covered{&frame.bytes[wire::ethernet_size], &frame.bytes.end()[-4]};
+            letters += wire::icrc(covered) == load<u32>(covered.data() + covered.size()) ? 'S' : 'R';
+        }
+        return letters;
+    }
+};
+
+TEST_F(FlushIcrc, ResendsAlternateAndTheLastFormIsKept) {
+    post_flush();
+    for (int resends = 0; resends < 3; ++resends) wait_for_resend();
+    EXPECT_EQ(forms(), "SRSR");
+    answer(Operation::read_response_only, first_psn);
+    EXPECT_EQ(client.statuses(), Statuses{success});
+
+    post_write(0, 4);
+    post_flush();
+    EXPECT_EQ(forms(), "SR");
+}
+
+TEST_F(FlushIcrc, TheLossOfAnEarlierPacketChangesNothing) {
+    post_write(0, 4);
+    post_flush();
+    answer(Operation::acknowledge, first_psn, wire::syndrome::sequence_error);
+    EXPECT_EQ(forms(), "SSSS");
+    answer(Operation::acknowledge, first_psn + 1, wire::syndrome::sequence_error);
+    EXPECT_EQ(forms(), "R");
+}
+
 TEST_F(Recovery, ATimeoutOfZeroNeverResends) {
     connect(client, server, [](abi::QpAttributes& attributes) { attributes.timeout = 0; });
     link = [](const Frame&) { return false; };

@@ -19,6 +19,33 @@ u32 icrc_by_isal(ConstBytes packet) {
     return crc32_gzip_refl(0, masked.data(), masked.size());
 }
 
+// Gives the frame the ICRC that Soft-RoCE would, if it were a FLUSH.
+Data with_transport_summed_twice(Data frame) {
+    const ConstBytes transport = wire::peek_transport(frame);
+    u8* const icrc = &frame[frame.size() - wire::icrc_size];
+    store(icrc, crc32_gzip_refl(load<u32>(icrc), transport.data(), transport.size() - wire::icrc_size));
+    return frame;
+}
+
+TEST_F(Pair, OnlyAFlushMayHaveSoftRocesIcrc) {
+    wire::Packet packet;
+    const Data flush = forge(client, server, {.opcode = wire::opcode(wire::Service::rc, Operation::flush)});
+    const Data theirs = with_transport_summed_twice(flush);
+    EXPECT_EQ(wire::parse(flush, packet), Cause::none);
+    EXPECT_EQ(wire::parse(theirs, packet), Cause::none);
+    EXPECT_EQ(wire::parse(with_transport_summed_twice(theirs), packet), Cause::bad_icrc);
+    for (std::size_t from_end = 1; from_end <= wire::peek_transport(theirs).size(); ++from_end) {
+        Data damaged = theirs;
+        damaged[damaged.size() - from_end] ^= 1;
+        EXPECT_EQ(wire::parse(damaged, packet), Cause::bad_icrc) << from_end;
+    }
+
+    const Data write =
+        forge(client, server, {.opcode = wire::opcode(wire::Service::rc, Operation::write_only)}, pattern(4, 1));
+    ASSERT_EQ(write.size(), flush.size());
+    EXPECT_EQ(wire::parse(with_transport_summed_twice(write), packet), Cause::bad_icrc);
+}
+
 TEST(Icrc, EveryPathAgreesWithIsalAtEveryLengthAndAlignment) {
     const std::vector<wire::CrcPath> paths = wire::crc_paths();
     Data packet = pattern(wire::largest_frame + 2, 1);
