@@ -98,7 +98,7 @@ bool PollThread::hold_loop() {
     name_thread("poll");
     const auto self = std::make_shared<Holder>();
     blocked_holder_ = std::exchange(holder_, self);
-    copying_thread_ = self->thread_id;
+    copying_thread_ = gettid();
     while ((loop_ = std::move(loop_).resume())) {
         mem::Copier& copier = *copier_;
         // We count and then read the flag; the standby thread sets the flag and then reads the count.

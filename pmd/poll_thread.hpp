@@ -31,7 +31,6 @@ public:
 private:
     // What the standby thread needs to know of the one that has the loop.
     struct Holder {
-        pid_t thread_id = gettid();
         std::atomic<bool> has_finished_copy{false};
     };
 

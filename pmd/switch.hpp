@@ -66,8 +66,7 @@ private:
     void route_multicast(const roce::Adapter* sender, ConstBytes frame, Deliver& deliver) const {
         wire::Packet packet;
         if (wire::parse(frame, packet) != Cause::none) return;
-        const ConstBytes payload = packet.payload;
-        const u8* const icrc = payload.data() + divide_up(payload.size(), 4) * 4;
+        const u8* const icrc = packet.icrc_position();
         const wire::KnownIcrc known{{packet.ip, icrc}, load<u32>(icrc)};
         for (const FdbEntry& entry : entries()) {
             if (!reaches(sender, entry)) continue;

@@ -63,7 +63,7 @@ bool parse_like(ConstBytes frame, Packet& packet, const KnownIcrc& known) {
     const u8* const model = packet.frame.data();
     const u8* const ip = frame.data() + (packet.ip - model);
     const u8* const bth = ip + (packet.ipv4 ? ipv4_size : ipv6_size) + udp_size;
-    const u8* const icrc = frame.data() + (packet.payload.data() - model) + divide_up(packet.payload.size(), 4) * 4;
+    const u8* const icrc = frame.data() + (packet.icrc_position() - model);
     if (known.packet.data() != ip || ip + known.packet.size() != icrc) return false;
     // There are 50 to 74 bytes before the PSN. The last word overlaps the one before it.
     const auto last_word = static_cast<u32>(bth + psn_offset - frame.data() - sizeof(u64));

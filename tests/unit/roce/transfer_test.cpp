@@ -161,7 +161,7 @@ struct Completions : Connected {
         EXPECT_EQ(copy_of(bytes_of(entries[0])), copy_of(bytes_of(expected)));
     }
 
-    void run(abi::SendWqe wqe, u32 size, u32 completion_opcode) {
+    void send_and_check(abi::SendWqe wqe, u32 size, u32 completion_opcode) {
         wqe.wr_id = 0x1122334455667788;
         wqe.ex.imm_data = 0xa1b2c3d4;
         client.send(wqe, {client.buffer.sge(0, size)});
@@ -177,9 +177,9 @@ TEST_F(Completions, HaveTheRightValueInEveryField) {
     for (u64 id = 1; id <= 3; ++id) server.expect(id, {server.buffer.sge(id == 3 ? 4096 : 0, 4000)});
     client.write(0, pattern(3000, 1));
 
-    run(request(PVRDMA_WR_SEND), 100, PVRDMA_WC_SEND);
+    send_and_check(request(PVRDMA_WR_SEND), 100, PVRDMA_WC_SEND);
     expect_entry(server, {.wr_id = 1, .opcode = PVRDMA_WC_RECV, .byte_len = 100, .src_qp = peer});
-    run(request(PVRDMA_WR_SEND_WITH_IMM), 1500, PVRDMA_WC_SEND);
+    send_and_check(request(PVRDMA_WR_SEND_WITH_IMM), 1500, PVRDMA_WC_SEND);
     expect_entry(server, {.wr_id = 2,
                           .opcode = PVRDMA_WC_RECV,
                           .byte_len = 1500,
@@ -187,7 +187,7 @@ TEST_F(Completions, HaveTheRightValueInEveryField) {
                           .src_qp = peer,
                           .wc_flags = PVRDMA_WC_WITH_IMM});
     EXPECT_EQ(a.sent.back().headers.immediate, 0xd4c3b2a1);
-    run(rdma(PVRDMA_WR_RDMA_WRITE_WITH_IMM, target, key), 3000, PVRDMA_WC_RDMA_WRITE);
+    send_and_check(rdma(PVRDMA_WR_RDMA_WRITE_WITH_IMM, target, key), 3000, PVRDMA_WC_RDMA_WRITE);
     expect_entry(server, {.wr_id = 3,
                           .opcode = PVRDMA_WC_RECV_RDMA_WITH_IMM,
                           .byte_len = 3000,
@@ -195,10 +195,10 @@ TEST_F(Completions, HaveTheRightValueInEveryField) {
                           .src_qp = peer,
                           .wc_flags = PVRDMA_WC_WITH_IMM});
     EXPECT_EQ(server.read(4096, 4000), Data(4000));
-    run(rdma(PVRDMA_WR_RDMA_WRITE, target, key), 10, PVRDMA_WC_RDMA_WRITE);
-    run(rdma(PVRDMA_WR_RDMA_READ, target, key), 2500, PVRDMA_WC_RDMA_READ);
-    run(atomic(PVRDMA_WR_ATOMIC_FETCH_AND_ADD, target, key, 1), 8, PVRDMA_WC_FETCH_ADD);
-    run(atomic(PVRDMA_WR_ATOMIC_CMP_AND_SWP, target, key, 1, 2), 8, PVRDMA_WC_COMP_SWAP);
+    send_and_check(rdma(PVRDMA_WR_RDMA_WRITE, target, key), 10, PVRDMA_WC_RDMA_WRITE);
+    send_and_check(rdma(PVRDMA_WR_RDMA_READ, target, key), 2500, PVRDMA_WC_RDMA_READ);
+    send_and_check(atomic(PVRDMA_WR_ATOMIC_FETCH_AND_ADD, target, key, 1), 8, PVRDMA_WC_FETCH_ADD);
+    send_and_check(atomic(PVRDMA_WR_ATOMIC_CMP_AND_SWP, target, key, 1, 2), 8, PVRDMA_WC_COMP_SWAP);
     EXPECT_EQ(server.statuses(), Statuses{});
 }
 
