@@ -123,8 +123,13 @@ PagesLock::~PagesLock() {
     if (ledger_ != nullptr) map_mode->mutex.unlock();
 }
 
-SharedPages::SharedPages(const void* owner, u64 address, u64 length)
+SharedPages::SharedPages(const void* owner, u64 address, u64 length, std::optional<FilePlace> in_buffer)
     : owner_{owner}, address_{address}, length_{length} {
+    if (in_buffer) {
+        file = in_buffer->file;
+        parts.push_back({start(), end() - start(), in_buffer->offset});
+        return;
+    }
     const PagesLock lock;
     if (lock.ledger() != nullptr && length != 0) lock.ledger()->add(*this);
     if (parts.empty() && length >= smallest_shared_mr) find_already_shared(start(), end(), *this);

@@ -4,6 +4,7 @@
 #include <functional>
 #include <vector>
 
+#include "client/memory/buffer_pages.hpp"
 #include "client/memory/page_calls.hpp"
 #include "emu/abi/host/protocol.hpp"
 
@@ -31,7 +32,8 @@ private:
 // when the last MR that touches them has gone.
 class SharedPages {
 public:
-    SharedPages(const void* owner, u64 address, u64 length);
+    // `in_buffer` is what BufferPages::find() gave for the range.
+    SharedPages(const void* owner, u64 address, u64 length, std::optional<FilePlace> in_buffer);
     SharedPages(const SharedPages&) = delete;
     SharedPages& operator=(const SharedPages&) = delete;
     ~SharedPages();

@@ -28,12 +28,13 @@ int register_into(Mr& mr, ibv_pd* pd, void* start, std::size_t length, u64 iova,
     if (length > context.capabilities.max_mr_size || (access & ~(known_access | optional_access)) != 0)
         return refuse(pd->context, EINVAL, "ibv_reg_mr: an MR cannot have %zu bytes and access flags %#x", length,
                       access);
+    const auto in_buffer = BufferPages::find(address, length);
     const PagesLock lock;
     if (const bool writes = (access & IBV_ACCESS_LOCAL_WRITE) != 0; !is_accessible(address, length, writes))
         return refuse(pd->context, EFAULT, "ibv_reg_mr: the %zu bytes at %p are not all mapped and %s", length, start,
                       writes ? "writable" : "readable");
 
-    auto pages = std::make_unique<SharedPages>(&context, address, length);
+    auto pages = std::make_unique<SharedPages>(&context, address, length, in_buffer);
     const std::span parts{pages->parts};
     Extras extras{{reinterpret_cast<const u8*>(parts.data()), parts.size_bytes()}, pages->file};
     abi::host::RegisterMr command{address, length, iova, pd->handle, access, mr.handle};
@@ -109,7 +110,7 @@ int check_attributes(ibv_pd* pd, const MrAttributes& attributes) {
     const Buffer* const buffer = attributes.buffer;
     if (buffer == nullptr || !Buffer::is_ours(buffer) || buffer->pd != pd)
         return refuse(pd->context, EINVAL, "ibv_reg_buf_mr: the buffer was not allocated from this PD");
-    if (!contains(reinterpret_cast<u64>(buffer->start), buffer->size, reinterpret_cast<u64>(attributes.address),
+    if (!contains(reinterpret_cast<u64>(buffer->pages.start()), buffer->size, reinterpret_cast<u64>(attributes.address),
                   attributes.length)) {
         return refuse(pd->context, EINVAL, "ibv_reg_buf_mr: the %zu bytes at %p are not all in the buffer",
                       attributes.length, attributes.address);
@@ -220,16 +221,18 @@ void* allocate_buffer(ibv_pd* pd, std::size_t size, Buffer** buffer) {
         const auto next = PVROCE_NEXT_AS(decltype(&allocate_buffer), "ibv_alloc_buf");
         return next != nullptr ? next(pd, size, buffer) : no_object(EOPNOTSUPP);
     }
-    void* const start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (start == MAP_FAILED) return nullptr;
-    *buffer = new Buffer{.size = size, .pd = pd, .start = start};
-    return start;
+    auto* const made = new Buffer{.size = size, .pd = pd};
+    if (made->pages.start() == nullptr) {
+        delete made;
+        return no_object(size == 0 ? EINVAL : ENOMEM);
+    }
+    *buffer = made;
+    return made->pages.start();
 }
 
 PVROCE_EXPORT void free_buffer(Buffer* buffer) asm("ibv_free_buf");
 void free_buffer(Buffer* buffer) {
     if (!Buffer::is_ours(buffer)) return PVROCE_NEXT_AS(decltype(&free_buffer), "ibv_free_buf")(buffer);
-    munmap(buffer->start, buffer->size);
     delete buffer;
 }
 

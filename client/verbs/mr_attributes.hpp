@@ -3,7 +3,7 @@
 
 #include <infiniband/verbs.h>
 
-#include "emu/base/bytes.hpp"
+#include "client/memory/buffer_pages.hpp"
 
 namespace pvroce::client {
 
@@ -18,7 +18,7 @@ struct Buffer {
     const char* mark = &marker;
     std::size_t size;
     const ibv_pd* pd;
-    void* start;
+    BufferPages pages{size};
 };
 
 // struct ibv_mr_init_attr. An older caller's ends sooner, so a field may be read only if the mask names it.

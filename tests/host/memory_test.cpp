@@ -1,8 +1,10 @@
 // What registration may and may not do to a program's memory, in either mode.
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <sys/resource.h>
 
 #include <atomic>
+#include <list>
 
 #include "tests/host/memory_fixture.hpp"
 
@@ -254,6 +256,81 @@ TEST_F(Memory, ABufferIsRegisteredOnlyWithinItsBoundsAndPd) {
     expect_writable(start + page, 2 * page, *own(register_part(pd.get(), start + page, 2 * page), ibv_dereg_mr), 1);
     call_verb<void>("ibv_free_buf", buffer);
     EXPECT_NE(msync(start, page, MS_ASYNC), 0);
+}
+
+struct AllocatedBuffer {
+    AllocatedBuffer(ibv_pd* pd, size_t size) : data{call_verb<uint8_t*>("ibv_alloc_buf", pd, size, &handle)} {
+        require(data != nullptr, "ibv_alloc_buf failed");
+    }
+    AllocatedBuffer(const AllocatedBuffer&) = delete;
+    AllocatedBuffer& operator=(const AllocatedBuffer&) = delete;
+    ~AllocatedBuffer() { call_verb<void>("ibv_free_buf", handle); }
+
+    void* handle = nullptr;
+    uint8_t* data;
+};
+
+// A copy by address would fail while the program's own mapping is inaccessible.
+void expect_mapped(const Memory& test, uint8_t* start, size_t length, const ibv_mr& mr, uint32_t seed) {
+    uint8_t* const first_page = start - address_of(start) % page;
+    ASSERT_EQ(mprotect(first_page, start + length - first_page, PROT_NONE), 0);
+    EXPECT_EQ(test.write_to(address_of(start), mr.rkey, pattern(length, seed)), IBV_WC_SUCCESS);
+    ASSERT_EQ(mprotect(first_page, start + length - first_page, PROT_READ | PROT_WRITE), 0);
+    EXPECT_EQ(bytes(start, length), pattern(length, seed));
+}
+
+TEST_F(Memory, AnyMrInABufferIsMapped) {
+    const AllocatedBuffer buffer{pd.get(), 8 * page + 10};
+    uint32_t seed = 0;
+    for (const auto& [offset, length] :
+         {std::pair<size_t, size_t>{0, 8 * page + 10}, {3 * page + 5, 1}, {page - 4, 8}, {8 * page, 10}}) {
+        uint8_t* const start = buffer.data + offset;
+        expect_mapped(*this, start, length, *make_mr(start, length), ++seed);
+        const auto mr =
+            own(call_verb<ibv_mr*>("ibv_reg_buf_mr", pd.get(), buffer.handle, start, length, all_access), ibv_dereg_mr);
+        expect_mapped(*this, start, length, *mr, ++seed);
+        ASSERT_EQ(ibv_rereg_mr(mr.get(), IBV_REREG_MR_CHANGE_TRANSLATION, nullptr, buffer.data + page, 64, 0), 0);
+        expect_mapped(*this, buffer.data + page, 64, *mr, ++seed);
+    }
+}
+
+TEST_F(Memory, AChildHasNoBufferAndLeavesTheParentsMapped) {
+    const AllocatedBuffer buffer{pd.get(), page};
+    const auto mr = make_mr(buffer.data, page);
+    EXPECT_TRUE(succeeded(in_child([&] {
+        if (mmap(buffer.data, page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) !=
+            buffer.data) {
+            return false;
+        }
+        call_verb<void>("ibv_free_buf", buffer.handle);
+        return msync(buffer.data, page, MS_ASYNC) == 0;
+    })));
+    expect_mapped(*this, buffer.data, page, *mr, 1);
+}
+
+TEST_F(Memory, AnMrReachesWhatWasMappedOverABuffer) {
+    const AllocatedBuffer buffer{pd.get(), 3 * page};
+    ASSERT_NE(mmap(buffer.data + page, page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0),
+              MAP_FAILED);
+    expect_writable(buffer.data, 3 * page, *make_mr(buffer.data, 3 * page), 1);
+}
+
+TEST_F(Memory, BuffersWorkWithinTheLimitsOnFiles) {
+    EXPECT_TRUE(succeeded(in_child([] {
+        const OwnLoopback own;
+        const rlimit descriptors{128, 128};
+        const rlimit file_size{8 * page, 8 * page};
+        require(setrlimit(RLIMIT_NOFILE, &descriptors) == 0 && setrlimit(RLIMIT_FSIZE, &file_size) == 0, "setrlimit");
+        std::list<AllocatedBuffer> buffers;
+        for (uint32_t i = 0; i < 200; ++i) {
+            uint8_t* const start = buffers.emplace_back(own.pd.get(), i == 0 ? 9 * page : page).data;
+            if (own.write_to(address_of(start), own.make_mr(start, page)->rkey, pattern(page, i)) != IBV_WC_SUCCESS ||
+                bytes(start, page) != pattern(page, i)) {
+                return false;
+            }
+        }
+        return dup(0) >= 0;
+    })));
 }
 
 TEST_F(Memory, ExtendedRegistrationTakesAnAddressAndAnIova) {
