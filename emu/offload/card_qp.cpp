@@ -1,4 +1,3 @@
-// A card QP's life, states, receives and completions.
 #include "emu/offload/card_qp.hpp"
 
 #include <sys/random.h>
@@ -62,9 +61,9 @@ Result<std::unique_ptr<QueuePair>> CardQp::create(Poller& poller, rm::QpSetup se
 
 CardQp::CardQp(Poller& owner, rm::QpSetup setup, Qpn qpn, Tracked<ibv_qp> qp)
     : QueuePair{owner, std::move(setup), qpn},
-      card_send_cq_{card_cq(send_cq)},
       secret_{random_word()},
-      qp_{std::move(qp)} {
+      sender_{*this, card_cq(send_cq)},
+      on_card_{std::move(qp)} {
     set_status(abi::qp_status::rq_needs_doorbell, true);
 }
 
@@ -75,15 +74,13 @@ void CardQp::leave() {
 }
 
 void CardQp::drain_cqs() {
-    poller.drain(card_send_cq_);
+    poller.drain(card_cq(send_cq));
     poller.drain(card_cq(recv_cq));
 }
 
 void CardQp::forget_posts() {
-    card_send_cq_.extra_entries -= std::exchange(extra_entries_, 0);
-    posted_sends_ = posted_receives_ = 0;
-    tail_is_signaled_ = true;
-    send_refusal_ = {};
+    sender_.forget_posts();
+    posted_receives_ = 0;
     refused_receive_ = false;
 }
 
@@ -100,7 +97,7 @@ Result<> CardQp::change_card(const rm::QpChange& change) {
     if ((mask & IBV_QP_MAX_DEST_RD_ATOMIC) != 0) mask |= IBV_QP_ACCESS_FLAGS;
     const std::string what =
         (mask & IBV_QP_AV) != 0 ? "a QP's path to " + change.attributes.address.dgid.text() : "a QP's change";
-    return backend.card->call(what, [&] { return ibv_modify_qp(qp_.get(), &wanted, mask); });
+    return backend.card->call(what, [&] { return ibv_modify_qp(on_card_.get(), &wanted, mask); });
 }
 
 Result<> CardQp::finish_modify(const rm::QpChange& change) {
@@ -115,10 +112,10 @@ Result<> CardQp::finish_modify(const rm::QpChange& change) {
         wake();
         if (!outcome || (state() == QpState::error && !resets)) return;
         if (state() == QpState::sqe && !resets) {
-            poller.drain(card_send_cq_);
+            poller.drain(card_cq(send_cq));
             look_for_posts();
             flush_unposted();
-            if (sq.head == posted_sends_) mark_sends_stale();
+            if (sq.head == sender_.posted()) mark_sends_stale();
             poller.completions.publish();
             if (state() == QpState::error) return;
         }
@@ -131,7 +128,7 @@ void CardQp::finish_query(abi::QpAttributes& shown) {
     ibv_qp_attr found{};
     ibv_qp_init_attr shape{};
     const auto query = [&] {
-        return ibv_query_qp(qp_.get(), &found, IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_RQ_PSN, &shape);
+        return ibv_query_qp(on_card_.get(), &found, IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_RQ_PSN, &shape);
     };
     if (!backend.card->call("a query", query)) return;
     shown.sq_psn = found.sq_psn;
@@ -149,7 +146,7 @@ void CardQp::enter_error(std::optional<abi::Event> event) {
     QueuePair::enter_error(event);
     if (backend.lost) return;
     ibv_qp_attr failed{.qp_state = IBV_QPS_ERR};
-    ibv_modify_qp(qp_.get(), &failed, IBV_QP_STATE);
+    ibv_modify_qp(on_card_.get(), &failed, IBV_QP_STATE);
 }
 
 void CardQp::serve() {
@@ -157,12 +154,13 @@ void CardQp::serve() {
     if (srq != nullptr) rm::priv_of<CardSrq>(*srq).post();
     if (changing_) return;
     if (state() != QpState::reset && state() != QpState::error) post_receives();
-    if (sq.head == posted_sends_) {
+    if (sq.head == sender_.posted()) {
         const bool is_clear = flush_stale_sends();
-        posted_sends_ = sq.head;
+        sender_.skip_flushed();
         if (!is_clear) return;
     }
-    if (state() == QpState::rts || (state() == QpState::error && !tail_is_signaled_ && !backend.lost)) post_sends();
+    if (state() == QpState::rts || (state() == QpState::error && !sender_.tail_is_signaled() && !backend.lost))
+        sender_.post_requests();
     flush_unposted();
 }
 
@@ -170,9 +168,10 @@ void CardQp::post_receives() {
     while (posted_receives_ != rq.tail) {
         ReceiveBatch batch{rq, posted_receives_, domain_of(*pd)};
         const std::span<ibv_recv_wr> requests = batch.requests();
-        for (u32 i = 0; i < requests.size(); ++i) requests[i].wr_id = secret_ ^ (is_receive | (posted_receives_ + i));
+        for (u32 i = 0; i < requests.size(); ++i)
+            requests[i].wr_id = secret_ ^ (request_id::is_receive | (posted_receives_ + i));
         ibv_recv_wr* refused = nullptr;
-        const int code = ibv_post_recv(qp_.get(), requests.data(), &refused);
+        const int code = ibv_post_recv(on_card_.get(), requests.data(), &refused);
         const u32 count = batch.taken(code, refused);
         posted_receives_ += count;
         backend.counters.posted_receives += count;
@@ -185,10 +184,10 @@ void CardQp::post_receives() {
 // Completions keep their order, so this waits until the card has flushed all that it was given.
 void CardQp::flush_unposted() {
     const bool failed = state() == QpState::error;
-    if ((failed || state() == QpState::sqe) && (backend.lost || sq.head == posted_sends_)) {
-        send_refusal_ = {};
+    if ((failed || state() == QpState::sqe) && (backend.lost || sq.head == sender_.posted())) {
+        sender_.forget_refusal();
         flush(sq);
-        posted_sends_ = sq.head;
+        sender_.skip_flushed();
     }
     if (failed && (backend.lost || rq.head == posted_receives_)) {
         if (std::exchange(refused_receive_, false) && rq.head != rq.tail) {
@@ -203,25 +202,24 @@ void CardQp::flush_unposted() {
 
 void CardQp::finish(const ibv_wc& entry) {
     const u64 id = entry.wr_id ^ secret_;
-    if (id >= 2 * is_marker) {
+    if (id >= 2 * request_id::is_marker) {
         if (srq == nullptr) return;
         if (srq->queue.head != srq->queue.tail) wake();
         return deliver(*recv_cq, entry.wr_id, PVRDMA_WC_RECV, entry);
     }
-    const bool of_send = (id & is_receive) == 0;
+    const bool of_send = (id & request_id::is_receive) == 0;
     queue::WorkQueue& queue = of_send ? sq : rq;
-    const u32 posted = of_send ? posted_sends_ : posted_receives_;
+    const u32 posted = of_send ? sender_.posted() : posted_receives_;
     const auto index = static_cast<u32>(id);
     if (index - queue.head >= posted - queue.head) return;
-    if ((id & is_marker) != 0) return finish_marker(entry);
+    if ((id & request_id::is_marker) != 0) return sender_.finish_marker(entry);
     // Those before it were unsignaled, and have succeeded.
     while (queue.head != index) poller.completions.retire(queue);
     const u64 wr_id = queue.wr_id(index);
     poller.completions.retire(queue);
     if (posted != queue.tail) wake();
-    if ((id & is_extra) != 0) {
-        --extra_entries_;
-        --card_send_cq_.extra_entries;
+    if ((id & request_id::is_extra) != 0) {
+        sender_.release_extra_entry();
         if (entry.status == IBV_WC_SUCCESS) return;
     }
     deliver(of_send ? *send_cq : *recv_cq, wr_id, of_send ? PVRDMA_WC_SEND : PVRDMA_WC_RECV, entry);
@@ -260,7 +258,8 @@ void CardQp::note_failure(const ibv_wc& entry, bool of_send) {
     ibv_qp_attr found{};
     ibv_qp_init_attr shape{};
     // After a failed datagram some cards stop only the send queue.
-    const bool receives_on = is_datagram() && of_send && ibv_query_qp(qp_.get(), &found, IBV_QP_STATE, &shape) == 0 &&
+    const bool receives_on = is_datagram() && of_send &&
+                             ibv_query_qp(on_card_.get(), &found, IBV_QP_STATE, &shape) == 0 &&
                              found.qp_state == IBV_QPS_SQE;
     receives_on ? stop_sending() : enter_error(std::nullopt);
 }
