@@ -1,5 +1,9 @@
 #include "daemon/served_device.hpp"
 
+#include <nlohmann/json.hpp>
+
+#include "daemon/admin/statistics.hpp"
+
 namespace pvroce::daemon {
 
 ServedDevice::ServedDevice(pmd::DataPlane& plane, std::string name, Mac mac, u32 path_mtu, bool isolated)
@@ -15,6 +19,7 @@ Result<std::unique_ptr<ServedDevice>> ServedDevice::open(pmd::DataPlane& plane, 
     std::unique_ptr<ServedDevice> served{new ServedDevice{NoBackend{}, plane, std::move(name), mac, path_mtu}};
     PVROCE_LET(backend, offload::Backend::open(options, served->device_, plane, plane));
     served->offloaded_ = std::move(backend);
+    served->backend_name_ = "verbs:" + options.card;
     return served;
 }
 
@@ -25,6 +30,11 @@ ServedDevice::~ServedDevice() {
 rm::DeviceContext ServedDevice::device_context() {
     if (soft_) return {device_, *soft_, plane_};
     return {device_, *offloaded_, plane_, *offloaded_};
+}
+
+void ServedDevice::describe_backend(nlohmann::json& entry) const {
+    entry["backend"] = backend_name_;
+    if (offloaded_) entry["offload"] = describe(*offloaded_);
 }
 
 }  // namespace pvroce::daemon

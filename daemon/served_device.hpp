@@ -1,6 +1,8 @@
 // A device with one of the two back ends behind it.
 #pragma once
 
+#include <nlohmann/json_fwd.hpp>
+
 #include "emu/offload/backend.hpp"
 #include "pmd/data_plane.hpp"
 
@@ -19,7 +21,11 @@ public:
 
     rm::DeviceContext device_context();
     rm::Device& device() { return device_; }
-    // Null for the software back end.
+    // Faults are injected by the software transport, so a device that has a card behind it takes none.
+    [[nodiscard]] bool takes_faults() const { return device_.injector != nullptr; }
+    // Adds the back end's name, and any counters of its own, to the device's entry in `pvroce stat --json`.
+    void describe_backend(nlohmann::json& entry) const;
+    // For tests of the offload. Null for the software back end.
     [[nodiscard]] const offload::Backend* offloaded() const { return offloaded_.get(); }
 
 private:
@@ -30,6 +36,7 @@ private:
 
     pmd::DataPlane& plane_;
     rm::Device device_;
+    std::string backend_name_ = "soft";
     std::optional<roce::Adapter> soft_;
     std::unique_ptr<offload::Backend> offloaded_;
 };

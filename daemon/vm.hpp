@@ -32,7 +32,7 @@ public:
 
     [[nodiscard]] const VmSpec& spec() const { return spec_; }
     rm::Device& device() { return device_->device(); }
-    [[nodiscard]] const offload::Backend* offloaded() const { return device_->offloaded(); }
+    [[nodiscard]] const ServedDevice& served() const { return *device_; }
     [[nodiscard]] u64 client_id() const { return incidents_.id(); }
     vfio::Server& server() { return server_; }
     // Tells the guest if its port has gone down or come up.

@@ -51,9 +51,7 @@ json AdminCommands::statistics(bool with_clients) const {
         devices.back().update({{"kind", "vm"},
                                {"connected", vm->server().connected()},
                                {"doorbell", vm->spec().mapped_doorbells ? "mapped" : "trapped"}});
-        const std::string& card = vm->spec().offload.card;
-        devices.back()["backend"] = card.empty() ? "soft" : "verbs:" + card;
-        if (vm->offloaded() != nullptr) devices.back()["offload"] = describe(*vm->offloaded());
+        vm->served().describe_backend(devices.back());
     }
     pmd::Uplink* const uplink = services_.plane->uplink();
     const auto seconds = [](Duration time) { return std::chrono::duration<double>{time}.count(); };
@@ -90,7 +88,7 @@ Result<json> AdminCommands::start_explaining(AdminServer::Caller& caller) const 
 
 Result<diag::FaultSpec> AdminCommands::parse_fault(const std::string& text, bool for_run) const {
     PVROCE_LET(spec, diag::FaultSpec::parse(text));
-    if (const Vm* const vm = vms_.find(spec.device); vm != nullptr && vm->offloaded() != nullptr)
+    if (const Vm* const vm = vms_.find(spec.device); vm != nullptr && !vm->served().takes_faults())
         return fail(Cause::unsupported, "{} is offloaded, and faults need backend=soft", spec.device);
     if (spec.device.empty() || spec.device == host_.name || (!for_run && vms_.find(spec.device) != nullptr))
         return std::move(spec);
