@@ -35,6 +35,7 @@ Result<rm::GidTable::Entries> Addresses::read_interfaces() const {
     PVROCE_LET(interfaces, network_.interfaces());
     PVROCE_LET(addresses, network_.addresses());
     const bool is_paired = !interface().empty();
+    // The user may have given one of the interface's alternative names, which the list does not show.
     const u32 paired = network_.find(interface()).value_or(net::Interface{}).index;
     // The interfaces whose addresses are the device's, by index.
     struct Source {
