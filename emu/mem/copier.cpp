@@ -25,15 +25,20 @@ bool transfer_word(const ProcessMemory& process, u64 address, u64& word, Directi
 
 }  // namespace
 
+[[gnu::noinline]] void Copier::start_system_call() {
+    ends_step_ = false;
+    steps_.push_back(
+        {Step::Kind::system_call, 0, nullptr, static_cast<u32>(local_.size()), 1, static_cast<u32>(remote_.size()), 1});
+    local_.emplace_back();
+    remote_.emplace_back();
+}
+
 void Copier::queue(MrCursor at, Bytes local, Direction direction) {
     process_ = at.layout->process();
     direction_ = direction;
-    if (std::exchange(ends_step_, false) || steps_.empty() || steps_.back().kind != Step::Kind::system_call ||
-        steps_.back().local_count == IOV_MAX) {
-        steps_.push_back({Step::Kind::system_call, 0, nullptr, static_cast<u32>(local_.size()), 1,
-                          static_cast<u32>(remote_.size()), 1});
-        local_.emplace_back();
-        remote_.emplace_back();
+    if (ends_step_ || steps_.empty() || steps_.back().kind != Step::Kind::system_call ||
+        steps_.back().local_count == IOV_MAX) [[unlikely]] {
+        start_system_call();
     }
     Step& step = steps_.back();
     step.size += local.size();
@@ -50,7 +55,7 @@ void Copier::queue(MrCursor at, Bytes local, Direction direction) {
     }
 }
 
-[[gnu::noinline]] bool Copier::write_extents(MrCursor to, ConstBytes from, Step::Kind if_mapped) {
+[[gnu::noinline, gnu::flatten]] bool Copier::write_extents(MrCursor to, ConstBytes from, Step::Kind if_mapped) {
     return each_extent(to, {const_cast<u8*>(from.data()), from.size()}, [&](MrCursor at, u8* client, Bytes local) {
         if (client == nullptr) return queue(at, local, Direction::to_client);
         if (is_idle()) {
@@ -63,15 +68,23 @@ void Copier::queue(MrCursor at, Bytes local, Direction direction) {
     });
 }
 
-[[gnu::noinline]] bool Copier::write_words_last(MrCursor to, ConstBytes from) {
+[[gnu::noinline, gnu::flatten]] bool Copier::write_words_last(MrCursor to, ConstBytes from) {
+    if (from.empty()) return true;
+    // Usually the kernel copies all of it, and then the layout need not be searched again for each part.
+    const Extent extent = to.layout->locate(to.position, from.size());
+    const bool is_unmapped = extent.data == nullptr && extent.length == from.size();
+    const auto write_part = [&](u64 offset, u64 size, Step::Kind if_mapped) {
+        if (!is_unmapped) return write_extents(to + offset, from.subspan(offset, size), if_mapped);
+        return queue(to + offset, {const_cast<u8*>(&from[offset]), size}, Direction::to_client), true;
+    };
     u64 done = from.size() - tail_size(to.position, from.size());
     std::atomic_thread_fence(std::memory_order_release);
-    if (!write_extents(to, from.first(done), Step::Kind::mapped_bytes)) return false;
+    if (done != 0 && !write_part(0, done, Step::Kind::mapped_bytes)) return false;
     // The kernel copies each word by itself too, because each has an iovec of its own.
     for (u64 size = 0; done != from.size(); done += size) {
         size = word_size(to.position + done, from.size() - done);
         ends_step_ = fences_system_calls;
-        if (!write_extents(to + done, from.subspan(done, size), Step::Kind::mapped_word)) return false;
+        if (!write_part(done, size, Step::Kind::mapped_word)) return false;
     }
     ends_step_ = fences_system_calls;
     std::atomic_thread_fence(std::memory_order_release);

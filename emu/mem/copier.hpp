@@ -141,6 +141,7 @@ private:
 
     bool write_extents(MrCursor to, ConstBytes from, Step::Kind if_mapped);
     bool write_words_last(MrCursor to, ConstBytes from);
+    void start_system_call();
     void queue(MrCursor at, Bytes local, Direction direction);
     // Gives the bytes that it copied.
     u64 run(const Step& step);

@@ -74,29 +74,32 @@ public:
     // `buffer` has room for buffer_size bytes. The frame starts where that puts its payload on a cache line.
     // The descriptor is filled in place: the CPU would stall if it copied fields that it has only just stored.
     void begin(TxDescriptor& descriptor, u8* buffer, const Headers& headers, u32 payload_size) const {
+        // The compiler has to assume that a store to the frame changes any member, and would read this one again.
+        const u32 bth_offset = size_;
         const u32 padding = (0 - payload_size) & 3;
-        const u32 payload_offset = size_ + u32{headers.info().header_size};
+        const u32 payload_offset = bth_offset + headers.info().header_size;
         u8* const frame = buffer + (0 - reinterpret_cast<std::uintptr_t>(buffer) - payload_offset) % cache_line;
-        const u32 size = payload_offset + payload_size + padding + icrc_size;
-        const auto udp_length = static_cast<u16>(size - size_ + udp_size);
-        std::memcpy(frame, bytes_.data(), bytes_.size());
-        u8* const ip = frame + ip_offset_;
-        if (ipv4_) {
-            store_big<u16>(ip + 2, static_cast<u16>(udp_length + ipv4_size));
-            store_big<u16>(ip + 10, finish_checksum(ipv4_sum_ + udp_length + ipv4_size));
-        } else {
-            store_big<u16>(ip + 4, udp_length);
-        }
-        store_big<u16>(frame + size_ - 4, udp_length);
-        // Zeros for the padding. What else they cover is written later.
-        store<u32>(frame + size - icrc_size - 4, 0);
-        write_headers(frame + size_, headers, padding);
+        const u32 udp_length = udp_size + headers.info().header_size + payload_size + padding + icrc_size;
+        const u32 size = bth_offset - udp_size + udp_length;
         descriptor.frame = frame;
         descriptor.ip_offset = ip_offset_;
         descriptor.payload_offset = static_cast<u16>(payload_offset);
         descriptor.payload_size = static_cast<u16>(payload_size);
         descriptor.size = static_cast<u16>(size);
         descriptor.share = descriptor.summed = 0;
+        std::memcpy(frame, bytes_.data(), bytes_.size());
+        u8* const bth = frame + bth_offset;
+        u8* const udp = bth - udp_size;
+        if (ipv4_) {
+            store_big<u16>(udp - ipv4_size + 10, finish_checksum(ipv4_sum_ + udp_length + ipv4_size));
+            store_big<u16>(udp - ipv4_size + 2, static_cast<u16>(udp_length + ipv4_size));
+        } else {
+            store_big<u16>(udp - ipv6_size + 4, static_cast<u16>(udp_length));
+        }
+        store_big<u16>(udp + 4, static_cast<u16>(udp_length));
+        // Zeros for the padding. What else they cover is written later.
+        store<u32>(udp + udp_length - icrc_size - 4, 0);
+        write_headers(bth, headers, padding);
     }
 
 private:

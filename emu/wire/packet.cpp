@@ -13,6 +13,15 @@ u32 ip_length(const u8* ip, u16 ether_type) {
     return plain ? load_big<u16>(ip + 4) + ipv6_size : 0;
 }
 
+// Whether two frames have the same first `size` bytes, which is from 48 to 80. The last block overlaps the one before.
+bool start_alike(const u8* one, const u8* other, std::size_t size) {
+    using Block [[gnu::vector_size(16)]] = u64;
+    const auto difference_at = [&](std::size_t at) { return load<Block>(one + at) ^ load<Block>(other + at); };
+    Block difference = difference_at(0) | difference_at(16) | difference_at(32) | difference_at(size - sizeof(Block));
+    if (size > 64) difference |= difference_at(48);
+    return (difference[0] | difference[1]) == 0;
+}
+
 }  // namespace
 
 Cause parse(ConstBytes frame, Packet& packet, const KnownIcrc& known) {
@@ -62,20 +71,17 @@ bool parse_like(ConstBytes frame, Packet& packet, const KnownIcrc& known) {
     if (frame.size() != packet.frame.size()) return false;
     const u8* const model = packet.frame.data();
     const u8* const ip = frame.data() + (packet.ip - model);
-    const u8* const bth = ip + (packet.ipv4 ? ipv4_size : ipv6_size) + udp_size;
-    const u8* const icrc = frame.data() + (packet.icrc_position() - model);
-    if (known.packet.data() != ip || ip + known.packet.size() != icrc) return false;
-    // There are 50 to 74 bytes before the PSN. The last word overlaps the one before it.
-    const auto last_word = static_cast<u32>(bth + psn_offset - frame.data() - sizeof(u64));
-    const auto difference_at = [&](u32 at) { return load<u64>(&frame[at]) ^ load<u64>(model + at); };
-    u64 difference = difference_at(last_word);
-    for (u32 at = 0; at < 48; at += sizeof(u64)) difference |= difference_at(at);
-    for (u32 at = 48; at < last_word; at += sizeof(u64)) difference |= difference_at(at);
-    if (difference != 0 || known.value != load<u32>(icrc)) return false;
-    read_headers(bth, packet.headers);
+    if (known.packet.data() != ip || packet.ip + known.packet.size() != packet.icrc_position()) return false;
+    const std::size_t bth_offset = packet.ip - model + (packet.ipv4 ? ipv4_size : ipv6_size) + udp_size;
+    if (!start_alike(frame.data(), model, bth_offset + psn_offset) ||
+        known.value != load<u32>(ip + known.packet.size())) {
+        return false;
+    }
+    const u8* const bth = &frame[bth_offset];
     packet.payload = {frame.data() + (packet.payload.data() - model), packet.payload.size()};
     packet.frame = frame;
     packet.ip = ip;
+    read_headers(bth, packet.headers);
     return true;
 }
 

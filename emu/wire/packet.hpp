@@ -21,7 +21,7 @@ struct alignas(cache_line) Packet {
     [[nodiscard]] Gid source() const { return ipv4 ? Gid::from_ipv4(ip + 12) : load<Gid>(ip + 8); }
     [[nodiscard]] Gid dest() const { return ipv4 ? Gid::from_ipv4(ip + 16) : load<Gid>(ip + 24); }
     // Where the ICRC is: after the payload and its padding.
-    [[nodiscard]] const u8* icrc_position() const { return payload.data() + divide_up(payload.size(), 4) * 4; }
+    [[nodiscard]] const u8* icrc_position() const { return payload.data() + (payload.size() + 3) / 4 * 4; }
 
     [[nodiscard]] bool travels(const Gid& from, const Gid& to) const {
         if (!ipv4) return source() == from && dest() == to;

@@ -60,19 +60,21 @@ inline bool start(QueuePair& qp, const queue::Opcode& opcode, abi::QpType type, 
     const auto length = static_cast<u32>(request.sges.length);
     const bool is_segmented = opcode.sges == queue::Sges::gather || opcode.operation == queue::Operation::read;
     const u32 packets = opcode.is_local() ? 0 : is_segmented && !fits_one_packet ? qp.packets_for(length) : 1;
-    InFlightWqe& wqe = table[state.fetched];
+    const bool signaled = request.has(abi::send_flag::signaled) || qp.signal_all;
+    const u32 index = state.fetched++;
+    const Psn first = std::exchange(state.unassigned, state.unassigned + packets);
+    InFlightWqe& wqe = table[index];
     wqe.wr_id = request.wqe.wr_id;
-    wqe.first = state.unassigned;
+    wqe.first = first;
     wqe.packets = packets;
     wqe.length = length;
     wqe.wqe_opcode = opcode.wqe;
-    wqe.signaled = qp.signal_all || request.has(abi::send_flag::signaled);
+    wqe.signaled = signaled;
     if (opcode.awaits_response) {
         ++state.awaiting_response;
         if (wqe.is_long_read()) ++state.long_reads;
     }
-    state.unassigned += packets;
-    table.sending.index = state.fetched++;
+    table.sending.index = index;
     return true;
 }
 

@@ -98,6 +98,18 @@ void accept(QueuePair& qp, const queue::Executor& executor, const wire::Headers&
         qp.observer.explain({Cause::lost_datagram});
 }
 
+// `bth_opcode` is the packet's.
+bool finish_as(QueuePair& qp, queue::Executor& executor, const wire::Packet& packet, u8 bth_opcode) {
+    const bool is_datagram = wire::service_of(bth_opcode) == wire::Service::ud;
+    std::optional<queue::Datagram> datagram;
+    queue::Request request = request_in(qp, packet, bth_opcode);
+    if (is_datagram) request.datagram = &datagram.emplace(datagram_in(packet));
+    if (const queue::Refusal* const refusal = executor.finish(qp.target, request))
+        return reject_packet(qp, packet.headers, *refusal), false;
+    if (!is_datagram) accept(qp, executor, packet.headers, wire::opcodes[bth_opcode]);
+    return true;
+}
+
 }  // namespace
 
 bool receive(QueuePair& qp, const wire::Packet& packet, u8 bth_opcode) {
@@ -141,14 +153,15 @@ bool receive(QueuePair& qp, const wire::Packet& packet, u8 bth_opcode) {
     return refusal == nullptr || !is_behind_others;
 }
 
-bool finish(QueuePair& qp, queue::Executor& executor, const wire::Packet& packet) {
-    const queue::Datagram datagram = datagram_in(packet);
-    queue::Request request = request_in(qp, packet, packet.headers.opcode);
-    if (qp.is_datagram()) request.datagram = &datagram;
-    if (const queue::Refusal* const refusal = executor.finish(qp.target, request))
-        return reject_packet(qp, packet.headers, *refusal), false;
-    if (!qp.is_datagram()) accept(qp, executor, packet.headers, packet.headers.info());
-    return true;
+[[gnu::flatten]] bool finish(QueuePair& qp, queue::Executor& executor, const wire::Packet& packet) {
+    // The fast path is the general code, compiled again with the opcode of a small message as a constant.
+    constexpr u8 write_only = wire::opcode(wire::Service::rc, wire::Operation::write_only);
+    constexpr u8 send_only = wire::opcode(wire::Service::rc, wire::Operation::send_only);
+    if (qp.environment().uses_fast_paths) {
+        if (packet.headers.opcode == write_only) return finish_as(qp, executor, packet, write_only);
+        if (packet.headers.opcode == send_only) return finish_as(qp, executor, packet, send_only);
+    }
+    return finish_as(qp, executor, packet, packet.headers.opcode);
 }
 
 void schedule_ack(QueuePair& qp, u8 syndrome) {
