@@ -71,6 +71,8 @@ void Link::forget_all() {
     ++fork_generation;
     for (Link* const link : all_links()) {
         link->socket_.close();
+        // Another thread may have been half way through changing it.
+        std::construct_at(&link->unanswered_);
         link->handlers_.on_fork();
     }
     ProcessLock::release();
@@ -97,16 +99,16 @@ int Link::exchange(const abi::Request& request, abi::Response& response, Extras&
     if (socket < 0) return disconnected;
     std::unique_lock sending{send_mutex_};
     const bool sent = send_message(socket, message, {&extras.fd, extras.fd >= 0 ? 1U : 0U});
-    const u32 earlier_replies = std::exchange(unanswered_, 0);
+    const std::vector<AnswerHandler> earlier = std::exchange(unanswered_, {});
     sending.unlock();
     if (!sent) return await_end();
 
     message.resize(sizeof response + abi::host::longest_tail);
-    ssize_t size = 0;
-    for (u32 i = 0; i <= earlier_replies; ++i) {
-        size = receive_message(socket, message, extras.reply_fds);
-        if (size < static_cast<ssize_t>(sizeof response)) return await_end();
+    for (const AnswerHandler& on_answer : earlier) {
+        if (!receive_answer(socket, on_answer)) return await_end();
     }
+    const ssize_t size = receive_message(socket, message, extras.reply_fds);
+    if (size < static_cast<ssize_t>(sizeof response)) return await_end();
     response = load<abi::Response>(message.data());
     if (const auto daemon = abi::host::Versions::of_response(response.tag);
         !abi::host::common_version(abi::host::library_versions, daemon)) {
@@ -122,14 +124,41 @@ int Link::await_end() const {
     return disconnected;
 }
 
+bool Link::receive_answer(int socket, const AnswerHandler& on_answer) {
+    std::vector<u8> message(sizeof(abi::Response) + abi::host::longest_tail);
+    std::vector<Fd> fds;
+    if (receive_message(socket, message, fds) < static_cast<ssize_t>(sizeof(abi::Response))) return false;
+    if (on_answer) on_answer(load<abi::Response>(message.data()), fds);
+    return true;
+}
+
+void Link::collect_answers() {
+    const NoCancellation guard;
+    const std::unique_lock lock{mutex_, std::try_to_lock};
+    while (lock) {
+        std::unique_lock sending{send_mutex_};
+        pollfd state{unanswered_.empty() ? -1 : socket_.get(), POLLIN, 0};
+        if (state.fd < 0 || poll(&state, 1, 0) <= 0) return;
+        const AnswerHandler on_answer = std::move(unanswered_.front());
+        unanswered_.erase(unanswered_.begin());
+        sending.unlock();
+        if (!receive_answer(state.fd, on_answer)) return;
+    }
+}
+
 void Link::explain(std::string_view text) {
+    ask(abi::Request::of(abi::host::Explain{}), {reinterpret_cast<const u8*>(text.data()), text.size()}, {});
+}
+
+bool Link::ask(const abi::Request& request, ConstBytes tail, AnswerHandler on_answer) {
     const int socket = is_inherited() ? -1 : socket_.get();
-    if (socket < 0) return;
-    const std::vector<u8> message =
-        message_of(abi::Request::of(abi::host::Explain{}), {reinterpret_cast<const u8*>(text.data()), text.size()});
+    if (socket < 0) return false;
+    const std::vector<u8> message = message_of(request, tail);
     const NoCancellation guard;
     const std::lock_guard sending{send_mutex_};
-    if (send(socket, message.data(), message.size(), MSG_DONTWAIT | MSG_NOSIGNAL) > 0) ++unanswered_;
+    if (send(socket, message.data(), message.size(), MSG_DONTWAIT | MSG_NOSIGNAL) <= 0) return false;
+    unanswered_.push_back(std::move(on_answer));
+    return true;
 }
 
 bool Link::has_ended() const {

@@ -64,6 +64,13 @@ public:
         return error == disconnected ? 0 : error;
     }
 
+    // Sends a request, and waits neither for the daemon nor for other callers. Returns whether it could. `on_answer`
+    // may be empty. It is run by a later call, or by collect_answers(), and must not use the link.
+    using AnswerHandler = std::function<void(const abi::Response&, const std::vector<Fd>&)>;
+    bool ask(const abi::Request& request, ConstBytes tail, AnswerHandler on_answer);
+    // Takes the answers that have come, without waiting.
+    void collect_answers();
+
     // Has the daemon pass `text` on to the user. It waits neither for the daemon nor for other callers.
     void explain(std::string_view text);
 
@@ -78,6 +85,8 @@ public:
 
 private:
     int exchange(const abi::Request& request, abi::Response& response, Extras& extras);
+    // For an answer to ask(). The caller holds `mutex_`. Returns false if the connection has ended.
+    static bool receive_answer(int socket, const AnswerHandler& on_answer);
     // Gives -1 if there is none.
     [[nodiscard]] int usable_socket() const;
     // Gives `disconnected`.
@@ -92,9 +101,9 @@ private:
     std::atomic<bool> abandoned_{false};
     // Held from a request until its reply.
     std::mutex mutex_;
-    // Held only while sending. It guards the count of explanations whose replies the next caller has to pass over.
+    // Held only while sending. It guards the list of the answers to ask() that are still to come, oldest first.
     std::mutex send_mutex_;
-    u32 unanswered_ = 0;
+    std::vector<AnswerHandler> unanswered_;
     Descriptor socket_;
 };
 

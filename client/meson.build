@@ -1,3 +1,4 @@
+subdir('direct')
 subdir('memory')
 subdir('preload')
 subdir('verbs')
@@ -13,7 +14,7 @@ has_flush = meson.get_compiler('cpp').has_header_symbol('infiniband/verbs.h', 'I
 
 shared_library(
   'pvroce-preload',
-  'link.cpp', memory_sources, preload_sources, verbs_sources,
+  'link.cpp', direct_library_sources, memory_sources, preload_sources, verbs_sources,
   objects: hooks,
   cpp_args: has_flush ? ['-DPVROCE_VERBS_HAS_FLUSH'] : [],
   dependencies: [base, threads],

@@ -147,6 +147,7 @@ Result<> run_daemon(const DaemonOptions& options) {
     PVROCE_LET(cores, pmd::start_eal(options.eal));
     PVROCE_LET(loop, EventLoop::create());
     PVROCE_LET(plane, pmd::DataPlane::start(cores, options.idle, options.netdev));
+    plane->instruments().allows_direct = options.allows_direct;
     PVROCE_LET(network, net::Network::open());
     auto workers = make_workers(*loop);
     Services services{folder, std::move(loop), std::move(plane), std::move(workers), {}, {}, {}};

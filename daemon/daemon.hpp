@@ -13,6 +13,8 @@ struct DaemonOptions {
     u16 tap_vlan = wire::no_vlan;
     std::string netdev;
     pmd::Idle idle = pmd::Idle::automatic;
+    // Whether QPs of this daemon may reach each other without frames.
+    bool allows_direct = true;
     // The descriptor of the runtime folder's lock, if a `pvroce run` started this daemon. Such a daemon exits when it
     // is no longer used.
     int inherited_lock = -1;

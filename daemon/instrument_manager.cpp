@@ -3,6 +3,15 @@
 #include <nlohmann/json.hpp>
 
 namespace pvroce::daemon {
+namespace {
+
+// When it returns, the pairs that are now covered have left the direct path.
+void change_instruments(pmd::DataPlane& plane, const std::function<void(pmd::Instruments::Set&)>& edit) {
+    plane.instruments().change(plane, edit);
+    plane.review_pairs();
+}
+
+}  // namespace
 
 class InstrumentManager::ActiveFault {
 public:
@@ -35,7 +44,7 @@ private:
     }
 
     void change(const std::function<void(pmd::Instruments::Set&)>& edit) {
-        manager_.plane_.instruments().change(manager_.plane_, edit);
+        change_instruments(manager_.plane_, edit);
         manager_.on_change_();
     }
 
@@ -49,12 +58,12 @@ class InstrumentManager::ActiveCapture {
 public:
     ActiveCapture(pmd::DataPlane& plane, pmd::Capture capture)
         : plane_{plane}, capture_{std::make_shared<pmd::Capture>(std::move(capture))} {
-        plane_.instruments().change(plane_, [this](pmd::Instruments::Set& set) { set.captures.push_back(capture_); });
+        change_instruments(plane_, [this](pmd::Instruments::Set& set) { set.captures.push_back(capture_); });
     }
     ActiveCapture(const ActiveCapture&) = delete;
     ActiveCapture& operator=(const ActiveCapture&) = delete;
     ~ActiveCapture() {
-        plane_.instruments().change(plane_, [this](pmd::Instruments::Set& set) { std::erase(set.captures, capture_); });
+        change_instruments(plane_, [this](pmd::Instruments::Set& set) { std::erase(set.captures, capture_); });
     }
 
 private:

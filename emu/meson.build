@@ -1,4 +1,4 @@
-foreach folder : ['base', 'wire', 'mem', 'queue', 'diag', 'rm', 'roce', 'offload', 'pvrdma', 'vfio', 'cm', 'net', 'host']
+foreach folder : ['base', 'wire', 'mem', 'queue', 'diag', 'direct', 'rm', 'roce', 'offload', 'pvrdma', 'vfio', 'cm', 'net', 'host']
   subdir(folder)
 endforeach
 
@@ -20,7 +20,7 @@ service_library = static_library(
 data_path_library = static_library(
   'data_path',
   wire_data_path_sources, mem_data_path_sources, queue_sources, rm_data_path_sources, roce_sources,
-  diag_data_path_sources,
+  diag_data_path_sources, direct_data_path_sources,
   dependencies: [base, boost, fmt, isal],
   # Joining neighbouring fields into one vector load stalls the CPU when they have only just been stored one by one.
   cpp_args: ['-fno-semantic-interposition', '-fno-tree-slp-vectorize'],
@@ -29,7 +29,7 @@ data_path_library = static_library(
 
 device_library = static_library(
   'device',
-  wire_sources, mem_sources, diag_sources, rm_sources, pvrdma_sources,
+  wire_sources, mem_sources, diag_sources, direct_sources, rm_sources, pvrdma_sources,
   dependencies: [base, fmt],
 )
 

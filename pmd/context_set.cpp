@@ -92,10 +92,10 @@ bool ContextSet::add_to(std::vector<StatsSnapshot::Qp>& qps, Cursor& cursor) con
         const rm::Context& context = *next->second.context;
         for (; cursor.handle < context.end_of_qp_handles(); ++cursor.handle) {
             if (steps++ == snapshot_step) return true;
-            const rm::Qp* const qp = context.find_qp(cursor.handle);
+            rm::Qp* const qp = context.find_qp(cursor.handle);
             if (qp == nullptr || qp->core != core_) continue;
-            qps.push_back({context.id(), qp->number, qp->type, qp->state(), core_, qp->attributes.address.dgid,
-                           qp->attributes.dest_qpn, qp->observer.totals()});
+            qps.push_back({context.id(), qp->number, qp->type, qp->state(), qp->path(), core_,
+                           qp->attributes.address.dgid, qp->attributes.dest_qpn, qp->observer.totals()});
         }
     }
     return false;

@@ -121,6 +121,10 @@ public:
     Uplink* uplink() override { return fabric_.port.get(); }
     Instruments& instruments() override { return fabric_.instruments; }
 
+    void review_pairs() override {
+        for (const auto& core : cores_) core->try_call([&core] { core->forwarder.engine.review_pairs(); });
+    }
+
     void fail_qps(diag::FaultRule& rule) override {
         for (u32 core = 0; core < count(); ++core) {
             const auto strike = [&rule, core](roce::QueuePair& qp) {

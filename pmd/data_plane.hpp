@@ -30,6 +30,8 @@ public:
     // Null if there is none.
     virtual Uplink* uplink() = 0;
     virtual Instruments& instruments() = 0;
+    // Has each core that is not stalled do what roce::Engine::review_pairs() says.
+    virtual void review_pairs() = 0;
     // Moves the QPs that a fault covers to the error state.
     virtual void fail_qps(diag::FaultRule& rule) = 0;
 

@@ -44,7 +44,7 @@ bool Forwarder::poll() {
     if (replace_buffers() && engine.has_work()) {
         tx_batch_.reset(frames_);
         engine.transmit(tx_batch_);
-        worked |= switch_tx_batch();
+        worked |= switch_tx_batch() || engine.has_transferred();
     }
 
     // Others are given frames only now, when this core has finished reading them.

@@ -31,6 +31,12 @@ private:
     using Delivery = Mailbox::Delivery;
 
     [[nodiscard]] const roce::Adapter* find_adapter(const Mac& mac) const override;
+    [[nodiscard]] bool allows_direct() const override {
+        return fabric_.instruments.allows_direct.load(std::memory_order_relaxed);
+    }
+    [[nodiscard]] bool needs_frames(const roce::QueuePair& qp) const override {
+        return !allows_direct() || fabric_.instruments.covers(qp.observer.endpoint());
+    }
     roce::Backlog find_backlog(roce::QueuePair& qp, bool may_ask) override;
     std::unique_ptr<roce::BlockedCopy> run(mem::Copier& copier) override;
 

@@ -35,6 +35,13 @@ public:
     // For poll cores and the control thread.
     [[nodiscard]] const Set& get() const { return set_.get(); }
 
+    // For poll cores.
+    [[nodiscard]] bool covers(const diag::Endpoint& endpoint) const {
+        const Set& set = get();
+        return std::ranges::any_of(set.faults, [&](const auto& rule) { return rule->covers(endpoint); }) ||
+               std::ranges::any_of(set.captures, [&](const auto& each) { return endpoint.runs.within(each->run); });
+    }
+
     // For the control thread. No core but a stalled one uses the old set when this returns.
     void change(rm::Cores& cores, const std::function<void(Set&)>& edit) {
         Set set = get();
@@ -65,6 +72,9 @@ public:
         }
         return PVRDMA_WC_SUCCESS;
     }
+
+    // Without this, all traffic is frames, as if a capture covered it.
+    std::atomic<bool> allows_direct{true};
 
 private:
     // Stands in for RCU on the workers.

@@ -18,6 +18,7 @@ struct StatsSnapshot {
         Qpn number;
         abi::QpType type;
         abi::QpState state;
+        rm::Path path;
         u32 core;
         Gid peer;
         u32 peer_number;

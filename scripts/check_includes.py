@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 UP_TO_QUEUE = {"emu/base", "emu/abi", "emu/mem", "emu/queue"}
-UP_TO_RM = UP_TO_QUEUE | {"emu/wire", "emu/diag", "emu/rm"}
+UP_TO_RM = UP_TO_QUEUE | {"emu/wire", "emu/diag", "emu/direct", "emu/rm"}
 UP_TO_PVRDMA = UP_TO_RM | {"emu/pvrdma"}
 EMU = UP_TO_PVRDMA | {"emu/roce", "emu/offload", "emu/vfio", "emu/cm", "emu/net", "emu/host"}
 MAY_USE: dict[str, set[str]] = {
@@ -19,6 +19,7 @@ MAY_USE: dict[str, set[str]] = {
     "emu/net": {"emu/base"},
     "emu/queue": UP_TO_QUEUE,
     "emu/diag": {"emu/base", "emu/abi", "emu/wire"},
+    "emu/direct": UP_TO_QUEUE,
     "emu/rm": UP_TO_RM,
     "emu/roce": UP_TO_RM,
     "emu/offload": UP_TO_RM,

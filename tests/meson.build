@@ -23,7 +23,8 @@ executable(
 
 executable(
   'simulator',
-  'sim/main.cpp', 'sim/node.cpp', 'sim/script.cpp', 'sim/simulation.cpp', 'sim/stream.cpp',
+  'sim/library.cpp', 'sim/main.cpp', 'sim/node.cpp', 'sim/script.cpp', 'sim/simulation.cpp', 'sim/stream.cpp',
+  direct_library_sources,
   dependencies: stepped,
   override_options: 'optimization=1',
 )

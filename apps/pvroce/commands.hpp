@@ -14,6 +14,8 @@ struct QemuArgsOptions {
 
 struct RunOptions {
     std::string memory = "copy";
+    // Without it, a run inside another keeps that one's.
+    std::optional<std::string> path;
     std::optional<std::string> fault;
     std::optional<std::string> capture;
     bool quiet = false;

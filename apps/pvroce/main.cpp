@@ -12,7 +12,7 @@ std::vector<std::string> take_command(std::vector<std::string>& arguments) {
     if (arguments.empty() || arguments[0] != "run") return {};
     auto word = arguments.begin() + 1;
     while (word != arguments.end() && word->starts_with('-') && *word != "--") {
-        const bool takes_value = *word == "--memory" || *word == "--fault" || *word == "--capture";
+        const bool takes_value = *word == "--memory" || *word == "--path" || *word == "--fault" || *word == "--capture";
         word += takes_value && word + 1 != arguments.end() ? 2 : 1;
     }
     std::vector<std::string> command{word != arguments.end() && *word == "--" ? word + 1 : word, arguments.end()};
@@ -31,6 +31,8 @@ int dispatch(std::vector<std::string> arguments) {
     run->add_option("--memory", running.memory, "How the daemon reaches registered memory")
         ->check(CLI::IsMember({"copy", "map"}))
         ->capture_default_str();
+    run->add_option("--path", running.path, "Whether local peers are reached directly (the default), or by RoCE frames")
+        ->check(CLI::IsMember({"direct", "wire"}));
     run->add_option("--fault", running.fault, "A fault for this run's processes; see `pvroce fault --help`")
         ->type_name("SPEC");
     run->add_option("--capture", running.capture, "Write this run's packets to a pcapng file")->type_name("FILE");

@@ -68,6 +68,7 @@ Result<int> run_command(const RuntimeDir& folder, const RunOptions& options) {
     PVROCE_TRY(instruments.begin(folder, options));
     setenv("PVROCE_RUNTIME_DIR", folder.path().c_str(), 1);
     setenv("PVROCE_MEMORY", options.memory.c_str(), 1);
+    if (options.path) setenv("PVROCE_PATH", options.path->c_str(), 1);
 
     sigset_t signals;
     sigset_t original;

@@ -40,6 +40,7 @@ public:
                   {"client", "client"},
                   {"type", "type"},
                   {"state", "state"},
+                  {"path", "path"},
                   {"peer", "peer"},
                   {"its QP", "peer_qp"}});
         return lines_;

@@ -90,6 +90,7 @@ private:
     Result<> take(const toml::key& key, const toml::node& value) {
         daemon::DaemonOptions& daemon = settings_.daemon;
         if (key == "idle") return choose(key, value, idle_modes, daemon.idle);
+        if (key == "path") return choose(key, value, paths, daemon.allows_direct);
         if (key == "log-level") return choose(key, value, log_levels, settings_.log_level);
         if (key == "eal") return texts(key, value).map([&daemon](const auto& words) { daemon.eal = words; });
         if (key == "tap" || key == "netdev")
@@ -102,7 +103,7 @@ private:
             daemon.tap_vlan = static_cast<u16>(vlan);
             return {};
         }
-        if (key != "vm") return unknown(key, {"eal", "idle", "log-level", "netdev", "tap", "tap-vlan", "vm"});
+        if (key != "vm") return unknown(key, {"eal", "idle", "log-level", "netdev", "path", "tap", "tap-vlan", "vm"});
         if (!value.is_array_of_tables()) return wrong_type(key, "tables, each headed [[vm]]");
         for (const toml::node& vm : *value.as_array()) PVROCE_TRY(take_vm(*vm.as_table()));
         return {};

@@ -18,6 +18,7 @@ int serve(std::vector<std::string> arguments) {
         "Sockets live in $PVROCE_RUNTIME_DIR.");
     std::vector<std::string> vms;
     std::string idle = "auto";
+    std::string path = "direct";
     std::string level = "info";
     std::optional<std::string> config;
     app.add_option("--config", config, "Read options from this TOML file. Flags override it")->type_name("FILE");
@@ -37,6 +38,9 @@ int serve(std::vector<std::string> arguments) {
     app.add_option("--idle", idle, "What an idle poll core does")
         ->check(CLI::IsMember(idle_modes))
         ->capture_default_str();
+    app.add_option("--path", path, "Whether QPs of this daemon reach each other directly, or by RoCE frames")
+        ->check(CLI::IsMember(paths))
+        ->capture_default_str();
     app.add_option("--log-level", level, "The least that is logged. debug traces commands, QP states and drops")
         ->check(CLI::IsMember(log_levels))
         ->capture_default_str();
@@ -51,6 +55,7 @@ int serve(std::vector<std::string> arguments) {
     if (app.count("--tap-vlan") != 0) chosen.tap_vlan = options.tap_vlan;
     if (app.count("--netdev") != 0) chosen.netdev = options.netdev;
     if (app.count("--idle") != 0) chosen.idle = idle_modes.at(idle);
+    if (app.count("--path") != 0) chosen.allows_direct = paths.at(path);
     log::set_level(app.count("--log-level") != 0 ? log_levels.at(level) : settings->log_level);
     if (chosen.tap_vlan != wire::no_vlan && chosen.tap.empty())
         return complain(program, "--tap-vlan requires --tap", exit_usage);

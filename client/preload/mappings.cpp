@@ -1,4 +1,5 @@
-// The libc calls that can make memory unreadable. Each passes straight through, and is noted for the posting path.
+// The libc calls that can make memory unreadable or unwritable. Each passes straight through, and is noted for posts
+// and polls.
 #include <sys/mman.h>
 
 #include <bit>
@@ -45,7 +46,8 @@ int hook_munmap(void* start, std::size_t length) { return noting(start, length, 
 
 PVROCE_EXPORT int hook_mprotect(void* start, std::size_t length, int protection) asm("mprotect");
 int hook_mprotect(void* start, std::size_t length, int protection) {
-    return noting(start, (protection & PROT_READ) == 0 ? length : 0, next_mprotect()(start, length, protection));
+    constexpr int both = PROT_READ | PROT_WRITE;
+    return noting(start, (protection & both) != both ? length : 0, next_mprotect()(start, length, protection));
 }
 
 PVROCE_EXPORT void* hook_mmap(void* start, std::size_t length, int protection, int flags, int fd,

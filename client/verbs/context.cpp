@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "client/preload/tracer.hpp"
+#include "client/verbs/queues.hpp"
 
 namespace pvroce::client {
 namespace {
@@ -44,7 +45,8 @@ int Context::open(ibv_device* device) {
     Extras extras{.fd = memory.get()};
     GuardPage* const guard = guard_mapping_.get();
     if (guard == nullptr) return ENOMEM;
-    const abi::host::OpenContext request{reinterpret_cast<u64>(guard), guard->token, abi::Runs::from_environment()};
+    abi::host::OpenContext request{reinterpret_cast<u64>(guard), guard->token, abi::Runs::from_environment()};
+    pairs.describe(request);
     // Without the file, the daemon has to be let in beforehand.
     if (!memory) offer_tracing(link.daemon_pid());
     if (const auto opened = link.call(request, &extras); !opened) return opened.error();
@@ -92,6 +94,7 @@ int refuse_post(ibv_context* context, int code, const char* format, ...) {
 }
 
 void Context::close() {
+    for (const auto& [handle, qp] : qps) pairs.leave(*qp);
     link.hang_up();
     release_pages(*this);
     const ProcessLock lock;
@@ -110,6 +113,7 @@ void Context::close() {
 void Context::disown() {
     guard_ = nullptr;
     queue_memory.detach();
+    pairs.disown();
     // Another thread may have held the mutex, and been half way through changing what it guards.
     const auto start_afresh = [](auto&... members) { (std::construct_at(&members), ...); };
     start_afresh(mutex, qps, cqs, srqs);

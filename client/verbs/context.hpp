@@ -11,6 +11,7 @@
 #include "client/lazy_array.hpp"
 #include "client/link.hpp"
 #include "client/verbs/guard_mapping.hpp"
+#include "client/verbs/pairs.hpp"
 #include "client/verbs/queue_memory.hpp"
 #include "client/verbs/unmapped_pages.hpp"
 #include "emu/abi/pvrdma/work.hpp"
@@ -83,6 +84,7 @@ struct Context : verbs_context {
     LazyArray<CopiedMr, 1U << abi::key_slot_bits> copied_mrs;
     // By handle, for completions.
     SparseArray<u32> qp_numbers{abi::limits::qps};
+    Pairs pairs{*this};
 
     // Guards all below, and is held from a command until these agree with it, because handles are reused at once.
     std::mutex mutex;

@@ -34,24 +34,34 @@ bool flush_one(const Qp& qp, WorkRing& ring, ibv_wc& completion) {
 bool take_flushed(Cq& cq, ibv_wc& completion) {
     // A child may have freed the QPs.
     if (context_of(cq.context).link.is_inherited()) return false;
-    return std::ranges::any_of(cq.users, [&](Qp* qp) {
+    return std::ranges::any_of(cq.users, [&](const auto& user) {
+        Qp* const qp = user.second;
         return (qp->qp_base.send_cq == cq.base() && flush_one(*qp, qp->sq, completion)) ||
                (qp->qp_base.recv_cq == cq.base() && flush_one(*qp, qp->rq, completion));
     });
 }
 
+// The daemon has delivered a message, so the QP is busy enough for polls to look for the next.
+void note_receive(Cq& cq, u32 qp_handle) {
+    const auto found = cq.users.find(qp_handle);
+    if (found == cq.users.end() || found->second->qp_base.recv_cq != cq.base()) return;
+    Qp& qp = *found->second;
+    if (qp.wants_pair) context_of(cq.context).pairs.on_use(qp);
+    if (direct::PairedQp* const paired = qp.paired) cq.list(paired->receiver);
+}
+
 // The caller holds the CQ's lock.
 int take_completions(Cq& cq, int most, ibv_wc* completions) {
     const Context& context = context_of(cq.context);
-    abi::DriverRing& ring = cq.ring;
-    const u32 start = ring.head;
+    const bool has_ended = context.has_ended();
+    if (has_ended) cq.remove_all();
     int count = 0;
-    while (count < most && ring.has_entry()) {
-        const auto entry = load<abi::Cqe>(ring.slot(ring.head++));
-        if (entry.qp != 0 && entry.qp < abi::limits::qps) translate(context, entry, completions[count++]);
-    }
-    if (ring.head != start) ring.publish_head();
-    if (count == 0 && context.has_ended() && !ring.has_entry()) {
+    cq.poll(std::max(most, 0), [&](const abi::Cqe& entry, bool is_daemons) {
+        if (entry.qp == 0 || entry.qp >= abi::limits::qps) return;
+        translate(context, entry, completions[count++]);
+        if (is_daemons && entry.opcode >= PVRDMA_WC_RECV && context.pairs.is_offered()) note_receive(cq, entry.qp);
+    });
+    if (count == 0 && has_ended && !cq.ring.has_entry()) {
         while (count < most && take_flushed(cq, completions[count])) ++count;
     }
     return count;
@@ -66,10 +76,7 @@ int poll_cq(ibv_cq* base, int most, ibv_wc* completions) {
 int request_notification(ibv_cq* base, int solicited_only) {
     Cq& cq = Cq::of(base);
     const std::lock_guard lock{cq.lock};
-    cq.arm->fetch_or(solicited_only != 0 ? abi::cq_arm::solicited : abi::cq_arm::any);
-    // The program polls next. The daemon publishes and then reads the arm word, so one of the two must see the other.
-    // Without the fence, a CPU other than x86 may read the ring's index before this store is visible.
-    std::atomic_thread_fence(std::memory_order_seq_cst);
+    cq.request_notification(solicited_only != 0);
     return 0;
 }
 
@@ -133,6 +140,7 @@ int give_ring(Context& context, Cq& cq, std::int64_t entries, Submit submit) {
     if (error != 0) return error;
     cq.ring = {context.at(cq.place), abi::host_layout.recv, context.at(cq.place, 1), depth, sizeof(abi::Cqe)};
     cq.arm = &abi::word_at(context.at(cq.place), abi::host_arm_offset);
+    cq.show_kept();
     cq.cqe = static_cast<int>(depth);
     return 0;
 }
@@ -154,6 +162,7 @@ Cq* make_cq(ibv_context* base, std::int64_t entries, void* cq_context, ibv_comp_
     if (error != 0) return no_object(error);
     cq->context = base;
     cq->channel = channel;
+    cq->has_channel = channel != nullptr;
     cq->cq_context = cq_context;
     install_polling_calls(*cq);
     if (channel != nullptr) ++channel->refcnt;
@@ -172,18 +181,6 @@ ibv_cq_ex* make_extended_cq(ibv_context* context, ibv_cq_init_attr_ex* attribute
 }
 
 }  // namespace
-
-void Cq::discard_entries_of(u32 qp_handle) {
-    const std::lock_guard guard{lock};
-    // The survivors close up towards the tail, which frees the slots at once.
-    u32 kept = ring.refresh_tail();
-    for (u32 at = kept; at != ring.head;) {
-        const auto entry = load<abi::Cqe>(ring.slot(--at));
-        if (entry.qp != qp_handle) store(ring.slot(--kept), entry);
-    }
-    ring.head = kept;
-    ring.publish_head();
-}
 
 void install_cq_calls(Context& context) {
     context.context.ops.poll_cq = poll_cq;
@@ -204,7 +201,10 @@ PVROCE_EXPORT int ibv_resize_cq(ibv_cq* cq, int cqe) {
     const std::lock_guard context_lock{context.mutex};
     const std::lock_guard lock{own.lock};
     return error_code(give_ring(context, own, cqe, [&](const abi::host::CqRing& ring) {
-        return context.link.status_of(abi::host::ResizeCq{ring, cq->handle, static_cast<u32>(cqe)});
+        // The entries that the library keeps need room too.
+        if (own.kept() > static_cast<u32>(cqe))
+            return refuse(cq->context, EINVAL, "ibv_resize_cq: the CQ holds more than %d unpolled entries", cqe);
+        return context.link.status_of(abi::host::ResizeCq{ring, cq->handle, static_cast<u32>(cqe) - own.kept()});
     }));
 }
 
@@ -215,6 +215,7 @@ PVROCE_EXPORT int ibv_destroy_cq(ibv_cq* cq) {
     if (context.link.is_inherited()) {
         // A thread of the parent may have been changing the set, and it is the parent that acknowledges events.
         std::construct_at(&own.users);
+        own.disown();
         delete &own;
         return 0;
     }
@@ -222,7 +223,7 @@ PVROCE_EXPORT int ibv_destroy_cq(ibv_cq* cq) {
         const std::lock_guard lock{context.mutex};
         if (!own.users.empty())
             return error_code(refuse(cq->context, EBUSY, "ibv_destroy_cq: QP %u still uses this CQ",
-                                     (*own.users.begin())->qp_base.qp_num));
+                                     own.users.begin()->second->qp_base.qp_num));
         if (const int error = context.link.destroy(abi::DestroyCq{cq->handle})) return error_code(error);
         context.cqs.erase(cq->handle);
         context.release(own.place);

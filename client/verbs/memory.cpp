@@ -30,6 +30,7 @@ int register_into(Mr& mr, ibv_pd* pd, void* start, std::size_t length, u64 iova,
                       access);
     const auto in_buffer = BufferPages::find(address, length);
     const PagesLock lock;
+    const u64 checked_at = unmapped_pages.now();
     if (const bool writes = (access & IBV_ACCESS_LOCAL_WRITE) != 0; !is_accessible(address, length, writes))
         return refuse(pd->context, EFAULT, "ibv_reg_mr: the %zu bytes at %p are not all mapped and %s", length, start,
                       writes ? "writable" : "readable");
@@ -37,9 +38,10 @@ int register_into(Mr& mr, ibv_pd* pd, void* start, std::size_t length, u64 iova,
     auto pages = std::make_unique<SharedPages>(&context, address, length, in_buffer);
     const std::span parts{pages->parts};
     Extras extras{{reinterpret_cast<const u8*>(parts.data()), parts.size_bytes()}, pages->file};
-    abi::host::RegisterMr command{address, length, iova, pd->handle, access, mr.handle};
+    abi::host::RegisterMr command{address, length, iova, pd->handle, access, mr.handle, 0, checked_at, pages->file};
     const auto reply = context.link.call(command, &extras);
     if (!reply) return reply.error();
+    if (command.replaces != 0) context.pairs.await_passes();
     command.replaces = reply->handle;
     pages->copy_from_now_on = [&context, command](bool is_remapping) mutable {
         command.is_remapping = is_remapping ? 1 : 0;
@@ -54,7 +56,7 @@ int register_into(Mr& mr, ibv_pd* pd, void* start, std::size_t length, u64 iova,
     if (CopiedMr* const entry = context.copied_mrs.make(abi::key_slot(reply->lkey))) {
         *entry = mr.pages->cover_all()
                      ? CopiedMr{}
-                     : CopiedMr{mr.lkey, pd, mr.iova, length, static_cast<const u8*>(start), unmapped_pages.now()};
+                     : CopiedMr{mr.lkey, pd, mr.iova, length, static_cast<const u8*>(start), checked_at};
     }
     return 0;
 }
@@ -67,6 +69,7 @@ int deregister(const Mr& mr) {
     const CopiedMr former = entry != nullptr ? std::exchange(*entry, {}) : CopiedMr{};
     const int error = context.link.destroy(abi::DestroyMr{mr.handle});
     if (error != 0 && entry != nullptr) *entry = former;
+    context.pairs.await_passes();
     return error;
 }
 

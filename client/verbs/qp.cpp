@@ -94,7 +94,7 @@ ibv_qp* make_qp(ibv_context* base, ibv_qp_init_attr_ex* shape) {
     context.qp_numbers[reply->handle] = raw(reply->number);
     for_each_cq(qp->qp_base, [qp](Cq& cq) {
         const std::lock_guard cq_lock{cq.lock};
-        cq.users.insert(qp);
+        cq.users.emplace(qp->qp_base.handle, qp);
     });
     shape->cap = std::bit_cast<ibv_qp_cap>(capacity);
     return &qp->qp_base;
@@ -146,7 +146,10 @@ void forget_work(Qp& qp) {
         ring->clear();
     }
     qp.barrier.reset();
-    for_each_cq(qp.qp_base, [&qp](Cq& cq) { cq.discard_entries_of(qp.qp_base.handle); });
+    for_each_cq(qp.qp_base, [&qp](Cq& cq) {
+        const std::lock_guard lock{cq.lock};
+        cq.discard_entries_of(qp.qp_base.handle);
+    });
 }
 
 }  // namespace
@@ -179,12 +182,15 @@ PVROCE_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
         command.attributes.address.dmac = *mac;
     }
     const bool sets_state = (attr_mask & IBV_QP_STATE) != 0;
+    if (sets_state && attr->qp_state == IBV_QPS_RESET && context.pairs.is_offered()) context.pairs.leave(Qp::of(qp));
     // With the daemon gone, every QP is as good as in the error state.
     const int error =
         sets_state && attr->qp_state == IBV_QPS_ERR ? context.link.destroy(command) : context.link.status_of(command);
     if (error != 0 || !sets_state) return error_code(error);
     qp->state = attr->qp_state;
     if (qp->state == IBV_QPS_RESET) forget_work(Qp::of(qp));
+    if (qp->state == IBV_QPS_RTR && qp->qp_type != IBV_QPT_UD)
+        context.pairs.on_connected(Qp::of(qp), attr->dest_qp_num);
     return 0;
 }
 
@@ -212,12 +218,13 @@ PVROCE_EXPORT int ibv_destroy_qp(ibv_qp* qp) {
     }
     {
         const std::lock_guard lock{context.mutex};
+        context.pairs.leave(own);
         if (const int error = context.link.destroy(abi::DestroyQp{qp->handle})) return error_code(error);
         context.qps.erase(qp->handle);
         for_each_cq(*qp, [&](Cq& cq) {
-            if (!context.is_closed()) cq.discard_entries_of(own.qp_base.handle);
             const std::lock_guard cq_lock{cq.lock};
-            cq.users.erase(&own);
+            if (!context.is_closed()) cq.discard_entries_of(qp->handle);
+            cq.users.erase(qp->handle);
         });
         context.release(own.place);
     }

@@ -1,10 +1,9 @@
 // The driver's side of CQs, SRQs and QPs.
 #pragma once
 
-#include <unordered_set>
+#include <unordered_map>
 
 #include "client/verbs/context.hpp"
-#include "emu/abi/driver_ring.hpp"
 #include "emu/abi/pvrdma/work.hpp"
 
 namespace pvroce::client {
@@ -15,39 +14,20 @@ struct Channel : ibv_comp_channel {
 };
 
 // ibv_cq_ex begins as ibv_cq does.
-struct Cq : ibv_cq_ex {
+struct Cq : ibv_cq_ex, direct::CompletionQueue {
     static Cq& of(ibv_cq* cq) { return *static_cast<Cq*>(reinterpret_cast<ibv_cq_ex*>(cq)); }
     ibv_cq* base() { return ibv_cq_ex_to_cq(this); }
 
-    // Drops a QP's unpolled entries, so that none is taken for those of the handle's next QP.
-    void discard_entries_of(u32 qp_handle);
-
-    // Never held while the program's own code runs, so any verb may be called between ibv_start_poll() and
-    // ibv_end_poll().
-    QueueLock lock;
-    // The fork generation in which a thread is between those two, or 0. It keeps other threads' batches out.
+    // The fork generation in which a thread is between ibv_start_poll() and ibv_end_poll(), or 0. It keeps other
+    // threads' batches out.
     std::atomic<u32> batch_in{0};
-    abi::DriverRing ring;
-    abi::SharedWord* arm = nullptr;
     QueuePlace place{};
     // The entry that an extended poll is at.
     ibv_wc current{};
-    std::unordered_set<Qp*> users;
+    // By handle.
+    std::unordered_map<u32, Qp*> users;
     u32 completion_events = 0;
     u32 async_events = 0;
-};
-
-struct WorkRing : abi::DriverRing {
-    void lay(const abi::DriverRing& ring, u32 sge_limit) {
-        static_cast<abi::DriverRing&>(*this) = ring;
-        max_sges = sge_limit;
-    }
-
-    // Publishes, and orders that before the look at the status word that follows.
-    void publish_and_fence() const { producer().store(abi::ring_index(tail, depth())); }
-
-    QueueLock lock;
-    u32 max_sges = 0;
 };
 
 struct Srq : ibv_srq {
@@ -75,6 +55,12 @@ struct Qp : ibv_qp_ex {
     bool extended = false;
     QueuePlace place{};
     u32 async_events = 0;
+
+    // Null unless it is on the library path. The other three are for getting there.
+    std::atomic<direct::PairedQp*> paired{nullptr};
+    std::atomic<bool> wants_pair{false};
+    std::atomic<u32> uses{0};
+    u32 peer_number = 0;
 
     // The batch that ibv_wr_start() has begun.
     u32 batch_start = 0;

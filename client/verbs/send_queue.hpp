@@ -105,8 +105,8 @@ inline const u8* worth_inlining(Qp& qp, const ibv_sge& sge) {
     qp.barrier.reset();
     const u8* const data = mr.data + (sge.addr - mr.iova);
     const auto probe = [](u64 address) { return is_accessible(address, 1, false); };
-    return unmapped_pages.still_readable(reinterpret_cast<u64>(data), sge.length, mr.registered_at, probe) ? data
-                                                                                                           : nullptr;
+    return unmapped_pages.still_accessible(reinterpret_cast<u64>(data), sge.length, mr.registered_at, probe) ? data
+                                                                                                             : nullptr;
 }
 
 // Makes a small message inline, though the program did not ask. The program may fill the buffer until it posts, so this
@@ -126,12 +126,16 @@ inline void finish_request(Qp& qp, u32 index) {
     wqe.send_flags |= abi::send_flag::inline_data;
 }
 
-// Hands the daemon the requests from `start` on.
+// Carries out the requests from `start` on, or hands them to the daemon.
 inline void publish_requests(Qp& qp, u32 start) {
     for (u32 index = start; index != qp.sq.tail; ++index) finish_request(qp, index);
+    Context& context = context_of(qp.qp_base.context);
+    if (qp.wants_pair.load(std::memory_order_relaxed)) context.pairs.on_use(qp);
+    direct::PairedQp* const paired = qp.paired.load(std::memory_order_acquire);
+    if (paired != nullptr && !paired->is_inherited() && !context.has_ended() && paired->sender.post()) return;
     qp.sq.publish_and_fence();
     const u32 status = qp.status->load();
-    if (abi::qp_status::send_needs_doorbell(status)) context_of(qp.qp_base.context).ring(qp.qp_base.handle, status);
+    if (abi::qp_status::send_needs_doorbell(status)) context.ring(qp.qp_base.handle, status);
 }
 
 }  // namespace pvroce::client

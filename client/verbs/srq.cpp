@@ -74,6 +74,8 @@ PVROCE_EXPORT int ibv_modify_srq(ibv_srq* srq, ibv_srq_attr* srq_attr, int srq_a
         if (const int error = resize_srq(own, srq_attr->max_wr)) return error_code(error);
         srq_attr->max_wr = own.ring.depth();
     }
+    if ((srq_attr_mask & IBV_SRQ_LIMIT) != 0 && srq_attr->srq_limit <= own.ring.depth())
+        own.ring.limit = srq_attr->srq_limit;
     const abi::ModifySrq command{
         srq->handle, static_cast<u32>(srq_attr_mask) & ~abi::srq_mask::max_wr, {.limit = srq_attr->srq_limit}};
     return error_code(context_of(srq->context).link.status_of(command));

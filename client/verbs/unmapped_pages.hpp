@@ -1,6 +1,6 @@
-// Which pages the program may have unmapped or protected. A post reads a small message itself, and must not fault on
-// it, yet cannot afford a system call to ask. So the hooks on munmap() and its kin record each change here. Nothing
-// takes a lock.
+// Which pages the program may have unmapped or protected. The library copies small messages itself, and must not fault
+// on them, yet cannot afford a system call to ask. So the hooks on munmap() and its kin record each change here.
+// Nothing takes a lock.
 #pragma once
 
 #include <algorithm>
@@ -28,24 +28,26 @@ public:
         const u64 pages = std::min<u64>(divide_up(length, size), slots_.size());
         for (u64 i = 0; i < pages; ++i) {
             Slot& slot = slots_[(address / size + i) % slots_.size()];
-            slot.readable_page.store(0, std::memory_order_relaxed);
+            slot.probed_page.store(0, std::memory_order_relaxed);
             // Another thread may have stored a later change.
             for (u64 seen = slot.changed_at; seen < change && !slot.changed_at.compare_exchange_weak(seen, change);)
                 continue;
         }
     }
 
-    // Whether bytes that were readable at `then` still are. `probe` asks the kernel about an address, and is called
-    // once for a page that is in doubt.
+    // Whether bytes that were readable at `then`, or writable, still are. `probe` asks the kernel that about an
+    // address, and is called once for a page that is in doubt.
     template <class Probe>
-    bool still_readable(u64 address, u64 length, u64 then, Probe probe) {
+    bool still_accessible(u64 address, u64 length, u64 then, Probe probe, bool writes = false) {
         if (changes_.load(std::memory_order_relaxed) == then) return true;
         const int shift = std::countr_zero(mem::kernel_page_size());
         for (u64 page = address >> shift; page << shift < address + length; ++page) {
             Slot& slot = slots_[page % slots_.size()];
-            if (slot.changed_at <= then || slot.readable_page == page) continue;
+            if (slot.changed_at <= then) continue;
+            const u64 probed = 2 * page + (writes ? 1 : 0);
+            if (const u64 known = slot.probed_page; known == probed || known == (probed | 1)) continue;
             if (!probe(page << shift)) return false;
-            slot.readable_page = page;
+            slot.probed_page = probed;
         }
         return true;
     }
@@ -54,8 +56,8 @@ private:
     // Shared by the pages whose numbers are equal modulo the table's size.
     struct Slot {
         std::atomic<u64> changed_at;
-        // One that has been probed since.
-        std::atomic<u64> readable_page;
+        // Twice the number of one that has been probed since, plus one if it is writable.
+        std::atomic<u64> probed_page;
     };
 
     alignas(cache_line) std::atomic<u64> changes_;

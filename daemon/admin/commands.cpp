@@ -41,6 +41,8 @@ Result<json> AdminCommands::answer(const json& request, AdminServer::Caller& cal
 }
 
 json AdminCommands::statistics(bool with_clients) const {
+    // The libraries count their traffic in shared memory.
+    services_.plane->review_pairs();
     json devices = json::array({describe(host_)});
     devices.back().update({{"kind", "host"},
                            {"connections", host_server_.connections()},

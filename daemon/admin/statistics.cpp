@@ -34,6 +34,7 @@ nlohmann::json with_totals(nlohmann::json row, const diag::QpTotals& totals) {
 void add_snapshot(nlohmann::json& status, pmd::StatsSnapshot snapshot, const std::map<u64, host::Program>& names) {
     constexpr std::size_t most_qps = 256;
     constexpr std::array types{"", "GSI", "RC", "UC", "UD"};
+    constexpr std::array paths{"wire", "direct", "library"};
     std::erase_if(snapshot.qps, [&names](const pmd::StatsSnapshot::Qp& qp) { return !names.contains(qp.client); });
     for (const pmd::StatsSnapshot::Qp& qp : snapshot.qps) {
         pmd::StatsSnapshot::Client& client = snapshot.clients[qp.client];
@@ -62,6 +63,7 @@ void add_snapshot(nlohmann::json& status, pmd::StatsSnapshot snapshot, const std
                                    {"number", raw(qp.number)},
                                    {"type", types.at(raw(qp.type))},
                                    {"state", qp_state_name(raw(qp.state))},
+                                   {"path", paths.at(raw(qp.path))},
                                    {"core", qp.core},
                                    {"peer", has_peer ? nlohmann::json(qp.peer.text()) : nullptr},
                                    {"peer_qp", has_peer ? nlohmann::json(qp.peer_number) : nullptr}},

@@ -31,6 +31,11 @@ inline constexpr HeaderLayout guest_layout{{0, 4}, {8, 12}};
 inline constexpr HeaderLayout host_layout{{0, 64}, {128, 192}};
 // Host only: a CQ's arm word.
 inline constexpr u32 host_arm_offset = 256;
+// Host only: the word after that one counts the CQ's unpolled entries that the library keeps outside the ring.
+inline SharedWord& kept_entries(SharedWord& arm) { return (&arm)[1]; }
+// Host only: a receive queue that the library takes from too shows its whole count as the consumer's index. This bit
+// is set there while the daemon is taking receives.
+inline constexpr u32 held_by_daemon = 1U << 31;
 
 constexpr u32 ring_index(u32 count, u32 depth) { return count & (2 * depth - 1); }
 

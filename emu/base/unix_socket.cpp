@@ -68,6 +68,8 @@ Fd UnixListener::accept() {
 
 pid_t peer_pid(const Fd& socket) { return peer_of(socket).pid; }
 
+uid_t peer_user(const Fd& socket) { return peer_of(socket).uid; }
+
 Result<Fd> connect_unix(const std::string& path, int type) {
     PVROCE_LET(address, unix_address(path));
     PVROCE_LET(fd, Fd::adopt(socket(AF_UNIX, type | SOCK_CLOEXEC, 0), "socket"));

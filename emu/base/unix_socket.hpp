@@ -36,6 +36,7 @@ Result<Fd> connect_unix(const std::string& path, int type);
 
 // Zero if the peer is in a pid namespace that we cannot see.
 pid_t peer_pid(const Fd& socket);
+uid_t peer_user(const Fd& socket);
 
 bool has_hung_up(const Fd& socket);
 

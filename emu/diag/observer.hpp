@@ -17,12 +17,6 @@ struct QpTotals {
     u64 error_completions = 0;
 };
 
-// Counts an error, and returns whether it is worth explaining.
-inline bool count_error(Counters& counters, Cause cause) {
-    counters.count(cause);
-    return counting && !info(cause).explanation.empty() && (!is_routine(cause) || log::enabled(log::Level::debug));
-}
-
 // One QP's. Only the QP's core uses it, but for endpoint().
 class Observer {
 public:
@@ -32,11 +26,11 @@ public:
 
     void move_to(u32 core) { traffic_ = &counters_.on_core(core); }
 
-    void on_sent(u32 packets, u32 bytes) {
+    void on_sent(u64 packets, u64 bytes) {
         add(&Traffic::tx_packets, totals_.tx_packets, packets);
         add(&Traffic::tx_bytes, totals_.tx_bytes, bytes);
     }
-    void on_received(u32 packets, u32 bytes) {
+    void on_received(u64 packets, u64 bytes) {
         add(&Traffic::rx_packets, totals_.rx_packets, packets);
         add(&Traffic::rx_bytes, totals_.rx_bytes, bytes);
     }
@@ -44,6 +38,7 @@ public:
         traffic_->completions += 1;
         if (is_error) add(&Traffic::error_completions, totals_.error_completions, 1);
     }
+    void on_library_completions(u64 count) { traffic_->completions += count; }
     void on_retransmission() { add(&Traffic::retransmissions, totals_.retransmissions, 1); }
     void on_duplicate() { traffic_->duplicates += 1; }
     void on_cnp_sent() { traffic_->cnps_sent += 1; }
@@ -51,7 +46,10 @@ public:
 
     // Counts an error, and has it explained to the user unless it is routine.
     void on_error(const QpError& error) {
-        if (count_error(counters_, error.cause)) explain(error);
+        const Cause cause = error.cause;
+        counters_.count(cause);
+        if (counting && !info(cause).explanation.empty() && (!is_routine(cause) || log::enabled(log::Level::debug)))
+            explain(error);
     }
     void explain(const QpError& error) { incidents_.report({error, client_, endpoint_.qpn}); }
 
@@ -68,7 +66,7 @@ public:
     [[nodiscard]] const QpTotals& totals() const { return totals_; }
 
 private:
-    void add(Counter Traffic::* counter, u64& total, u32 amount) {
+    void add(Counter Traffic::* counter, u64& total, u64 amount) {
         traffic_->*counter += amount;
         if (counting) total += amount;
     }

@@ -108,7 +108,7 @@ Result<> Connection::run_on_worker() {
         return fail(Cause::device_not_ready, "a verb came before the device was opened");
     }
     PVROCE_LET(session, Session::open({front_end_.device_context, front_end_.loop, front_end_.status_page,
-                                       incidents_.id(), pid_, runs_, version_},
+                                       incidents_.id(), pid_, peer_user(socket_), runs_, version_},
                                       exchange_));
     session_ = std::move(session);
     return {};

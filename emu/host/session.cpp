@@ -2,6 +2,7 @@
 
 #include <infiniband/verbs.h>
 
+#include "emu/direct/pair.hpp"
 #include "emu/host/shared_parts.hpp"
 #include "emu/pvrdma/capabilities.hpp"
 
@@ -83,6 +84,13 @@ Result<std::unique_ptr<Session>> Session::open(const SessionSetup& setup, Exchan
         PVROCE_TRY(exchange.append_copy_of(wakeup));
         parts.wakeups.push_back(std::move(wakeup));
     }
+    parts.allows_direct = request.needs_frames == 0;
+    // Without its exports, a context is only slower.
+    if (parts.allows_direct && request.pid != 0) {
+        parts.exports =
+            direct::Exports::create({setup.pid, setup.user, request.pid == setup.pid, request.guard, request.token})
+                .value_or(nullptr);
+    }
     exchange.append(bytes_of(host_capabilities(setup.device_context.device)));
     return std::unique_ptr<Session>{new Session{setup, std::move(parts)}};
 }
@@ -91,7 +99,15 @@ Session::Session(const SessionSetup& setup, Parts parts)
     : setup_{setup},
       parts_{std::move(parts)},
       client_{setup.device_context,
-              {setup.id, *this, parts_.memory->doorbells(), numbers_of(parts_.wakeups), {}, setup.runs}},
+              {setup.id,
+               *this,
+               parts_.memory->doorbells(),
+               numbers_of(parts_.wakeups),
+               {},
+               setup.runs,
+               {},
+               parts_.allows_direct,
+               parts_.exports}},
       verbs_{client_, parts_.memory->conventions()} {}
 
 Result<> Session::execute(Exchange& exchange) {
@@ -99,7 +115,7 @@ Result<> Session::execute(Exchange& exchange) {
     exchange_ = &exchange;
     const abi::Request& request = exchange.request;
     auto own = pvrdma::dispatch<CreateChannel, DestroyChannel, AddSegment, RemoveSegment, CreateCq, ResizeCq, CreateSrq,
-                                ResizeSrq, CreateQp, RegisterMr, CreateWindow, DestroyWindow, Attach, Detach,
+                                ResizeSrq, CreateQp, OpenPair, RegisterMr, CreateWindow, DestroyWindow, Attach, Detach,
                                 version1::CreateCq, version1::ResizeCq, version1::ResizeSrq, abi::CreateQp,
                                 abi::DestroyCq, abi::DestroyQp, abi::DestroySrq>(*this, request, exchange.response);
     PVROCE_TRY(own ? std::move(*own) : verbs_.execute(request, exchange.response));
@@ -185,6 +201,13 @@ Result<> Session::run(const abi::DestroySrq& command) {
     return verbs_.run(command).map([&] { withdraw_events(abi::Subject::srq, command.handle); });
 }
 
+Result<abi::direct::Grant> Session::run(const abi::host::OpenPair& command) {
+    PVROCE_LET(grant, client_.qps.pair(command.qp));
+    for (const Fd* const file : {&grant.pair->file, &parts_.exports->file, &grant.peers_exports->file})
+        PVROCE_TRY(exchange_->append_copy_of(*file));
+    return grant.terms;
+}
+
 Result<abi::CreateMr::Reply> Session::run(const abi::host::RegisterMr& command) {
     PVROCE_LET(common_access, pvrdma::checked_mr_access(command.access));
     // No MR ever allows a FLUSH to persistence, and only a host program's allows one to global visibility.
@@ -199,9 +222,11 @@ Result<abi::CreateMr::Reply> Session::run(const abi::host::RegisterMr& command) 
     region->mpt = {
         .valid = true, .access = access, .start = iova, .length = command.length, .position = command.address};
     region->layout = {*parts_.process, std::move(parts)};
-    if (command.replaces == 0) return client_.regions.add(command.pd, std::move(region)).map(pvrdma::keys_of);
     // In version 1 this field was padding, which the library did not clear.
     const bool is_remapping = setup_.version != 1 && command.is_remapping != 0;
+    // A peer's copy pins pages, which may be replaced before it writes to them.
+    if (!is_remapping) region->exported = describe_memory(command, *exchange_);
+    if (command.replaces == 0) return client_.regions.add(command.pd, std::move(region)).map(pvrdma::keys_of);
     // First, because the replacement waits for the copies that have begun.
     const bool was_remapping = parts_.process->set_remapping(is_remapping);
     auto replaced = client_.regions.replace_mr(command.replaces, command.pd, std::move(region));

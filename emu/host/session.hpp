@@ -15,6 +15,7 @@ struct SessionSetup {
     // Names the client in incidents.
     u64 id;
     pid_t pid;
+    uid_t user;
     abi::Runs runs;
     // Of the host protocol.
     u16 version;
@@ -44,6 +45,7 @@ public:
     Result<abi::HandleReply> run(const abi::host::CreateSrq& command);
     Result<> run(const abi::host::ResizeSrq& command);
     Result<abi::CreateQp::Reply> run(const abi::host::CreateQp& command);
+    Result<abi::direct::Grant> run(const abi::host::OpenPair& command);
     Result<abi::CreateMr::Reply> run(const abi::host::RegisterMr& command);
     Result<abi::CreateMr::Reply> run(const abi::host::CreateWindow& command);
     Result<> run(const abi::host::DestroyWindow& command) { return client_.regions.destroy_window(command.handle); }
@@ -75,6 +77,8 @@ private:
         std::unique_ptr<QueueMemory> memory;
         std::shared_ptr<EventPipe> async_events;
         std::vector<Fd> wakeups;
+        bool allows_direct = true;
+        std::shared_ptr<direct::Exports> exports;
     };
 
     Session(const SessionSetup& setup, Parts parts);

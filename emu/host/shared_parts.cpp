@@ -47,4 +47,16 @@ Result<std::vector<mem::MappedPart>> map_shared_parts(const Exchange& exchange) 
     return parts;
 }
 
+abi::direct::Memory describe_memory(const abi::host::RegisterMr& command, const Exchange& exchange) {
+    using abi::host::SharedPart;
+    SharedPart largest{};
+    for (u64 at = 0; at < exchange.tail.size(); at += sizeof(SharedPart)) {
+        if (const auto part = load<SharedPart>(&exchange.tail[at]); part.length > largest.length) largest = part;
+    }
+    struct stat file{};
+    if (largest.length != 0) fstat(exchange.fds[0].get(), &file);
+    return {command.address,     command.registered_at, largest.address, largest.length,
+            largest.file_offset, file.st_ino,           command.file};
+}
+
 }  // namespace pvroce::host

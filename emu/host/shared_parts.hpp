@@ -9,4 +9,7 @@ namespace pvroce::host {
 // May give fewer parts than were listed. The rest are then copied by address, which is as correct.
 Result<std::vector<mem::MappedPart>> map_shared_parts(const Exchange& exchange);
 
+// For a command whose parts have passed that function's checks.
+abi::direct::Memory describe_memory(const abi::host::RegisterMr& command, const Exchange& exchange);
+
 }  // namespace pvroce::host

@@ -18,13 +18,20 @@ public:
     // Frees the queue's oldest slot.
     void retire(WorkQueue& queue) {
         ++queue.head;
-        if (!std::exchange(queue.retired, true)) queues_.push_back(&queue);
+        publish_later(queue);
+    }
+    void publish_later(WorkQueue& queue) {
+        if (!std::exchange(queue.is_listed, true)) queues_.push_back(&queue);
+    }
+    // As WorkQueue::hold(), until the next publish().
+    void hold(WorkQueue& queue) {
+        if (queue.hold()) publish_later(queue);
     }
 
     // `cq` is one of the QP's two.
     void complete(const QpQueues& qp, Cq& cq, const abi::Cqe& entry, bool solicited) {
         SharedRing& ring = cq.ring;
-        if ((cq.failed || ring.tail - ring.head == ring.depth()) && !make_room(qp, cq)) return;
+        if ((cq.failed || cq.is_full()) && !make_room(qp, cq)) return;
         store(ring.slot(ring.tail++), entry);
         // The client last had the next slots in its cache.
         prefetch_for_write(ring.slot(ring.tail + 3));
@@ -49,8 +56,8 @@ public:
     void publish() {
         // Slots first: a program that sees a completion may post into its slot at once.
         for (WorkQueue* const queue : queues_) {
-            queue->publish_head();
-            queue->retired = false;
+            queue->publish();
+            queue->is_listed = false;
         }
         queues_.clear();
         if (cqs_.empty()) return;
@@ -71,7 +78,7 @@ private:
 
     [[gnu::noinline]] static bool make_room(const QpQueues& qp, Cq& cq) {
         const QpError bad_index = cq.failed ? QpError{} : cq.ring.refresh_head();
-        if (!cq.failed && !bad_index && cq.ring.tail - cq.ring.head < cq.ring.depth()) return true;
+        if (!cq.failed && !bad_index && !cq.is_full()) return true;
         const bool is_first = !std::exchange(cq.failed, true);
         if (is_first) cq.events->raise(abi::Event::cq_error, cq.handle);
         qp.owner.on_cq_failure(bad_index ? bad_index : QpError{Cause::cq_overrun, {cq.ring.depth()}}, is_first);

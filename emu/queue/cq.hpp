@@ -23,6 +23,13 @@ struct Cq {
     // The arms that the unpublished entries satisfy; 0 when there are none.
     u32 staged = 0;
     bool failed = false;
+    // Whether abi::kept_entries() counts against the depth.
+    bool library_keeps_entries = false;
+
+    [[nodiscard]] bool is_full() const {
+        const u64 kept = library_keeps_entries ? abi::kept_entries(*arm).load(std::memory_order_relaxed) : 0;
+        return ring.tail - ring.head + kept >= ring.depth();
+    }
 };
 
 }  // namespace pvroce::queue

@@ -1,7 +1,7 @@
 // The completions that more than one part of pvroce writes.
 #pragma once
 
-#include "emu/abi/pvrdma/work.hpp"
+#include "emu/queue/opcodes.hpp"
 
 namespace pvroce::queue {
 
@@ -11,6 +11,29 @@ inline abi::Cqe new_cqe(u64 wr_id, u32 qp_handle, u32 opcode) {
     entry.qp = qp_handle;
     entry.opcode = opcode;
     entry.port_num = 1;
+    return entry;
+}
+
+// For a send request that has succeeded.
+inline abi::Cqe send_cqe(u64 wr_id, u32 qp_handle, const Opcode& opcode, u32 length) {
+    abi::Cqe entry = new_cqe(wr_id, qp_handle, opcode.cqe);
+    entry.byte_len = opcode.is_atomic() || opcode.operation == Operation::atomic_write ? sizeof(u64) : length;
+    return entry;
+}
+
+// For a receive that has succeeded. `word` is the immediate data in host order, or the key that was invalidated.
+inline abi::Cqe receive_cqe(u64 wr_id, u32 qp_handle, const Opcode& opcode, u32 length, u32 word, u32 source_qp) {
+    const bool is_send = opcode.operation == Operation::send;
+    abi::Cqe entry = new_cqe(wr_id, qp_handle, is_send ? PVRDMA_WC_RECV : PVRDMA_WC_RECV_RDMA_WITH_IMM);
+    entry.byte_len = length;
+    entry.src_qp = source_qp;
+    if (opcode.word == Word::immediate) {
+        entry.wc_flags = PVRDMA_WC_WITH_IMM;
+        entry.imm_data = swap_bytes(word);
+    } else if (opcode.word == Word::invalidate) {
+        entry.wc_flags = PVRDMA_WC_WITH_INVALIDATE;
+        entry.imm_data = word;
+    }
     return entry;
 }
 

@@ -8,13 +8,15 @@ using Nak = Refusal::Kind;
 constexpr bool is_whole(const Request& request) { return request.is_first && request.is_last; }
 
 // A SEND uses a receive from its first segment on. A WRITE uses one only for its immediate data, which comes last.
-constexpr bool uses_receive(const Request& request) {
-    return request.opcode.operation == Operation::send || request.opcode.word == Word::immediate;
-}
+constexpr bool uses_receive(const Request& request) { return request.opcode.takes_receive(); }
 
 }  // namespace
 
-const Refusal* Executor::execute(Target& target, const Request& request) {
+const Refusal* Executor::execute(Target& target, const Request& request) { return execute(target, request, true); }
+
+const Refusal* Executor::attempt(Target& target, const Request& request) { return execute(target, request, false); }
+
+const Refusal* Executor::execute(Target& target, const Request& request, bool acts_on_refusal) {
     Step& step = steps_[pending_];
     const Message& before = pending_ != 0 ? steps_[pending_ - 1].message : target.message;
     step.receive = nullptr;
@@ -27,8 +29,11 @@ const Refusal* Executor::execute(Target& target, const Request& request) {
     if (!is_whole(request))
         step.message = request.is_first ? Message{.operation = operation, .remote = request.remote} : before;
 
-    if (const Refusal* const refused = start(target, request, step))
-        return pending_ != 0 ? refused : refuse(target, step);
+    if (const Refusal* const refused = start(target, request, step)) {
+        if (acts_on_refusal) return pending_ != 0 ? refused : refuse(target, step);
+        if (pending_ == 0) copier.reset();
+        return refusal(refused->kind);
+    }
     if (request.is_last) step.message.operation = Operation::none;
     if (copier.is_idle()) return commit(target, request, step);
 
@@ -37,6 +42,7 @@ const Refusal* Executor::execute(Target& target, const Request& request) {
         // An SRQ's slot is freed when its receive is begun, and any other when its receive completes.
         slots_ahead_ += (target.queues.srq != nullptr ? step.receive == &step.fetched : request.is_last) ? 1 : 0;
         step.begun_receive = request.is_last ? nullptr : step.receive;
+        (awaited_ = &target.queues.rq)->is_awaited = true;
     }
     ++pending_;
     // What follows an invalidation must meet the key as that leaves it, and there is room for one atomic's result.
@@ -204,6 +210,24 @@ const Refusal* Executor::check_remote(const Target& target, const Range& range, 
     return std::nullopt;
 }
 
+std::optional<mem::Extent> Executor::locate(const Target& qp, const Range& range, u32 access) {
+    mem::MrCursor at;
+    if (!check(qp, qp.queues.pd, range, access, at)) return std::nullopt;
+    const mem::Extent extent =
+        at.mapped != nullptr ? mem::Extent{at.mapped, range.length} : at.layout->locate(at.position, range.length);
+    return extent.length != 0 ? std::optional{extent} : std::nullopt;
+}
+
+std::optional<mem::Extent> Executor::locate(const Target& qp, const SendRequest& request, u64 offset, u64 size) {
+    if (request.inline_data != nullptr) return mem::Extent{const_cast<u8*>(request.inline_data) + offset, size};
+    std::optional<mem::Extent> first;
+    request.sges.walk(offset, size, [&](const abi::Sge& part, u64 /*done*/) {
+        first = locate(qp, {Key{part.lkey}, part.addr, part.length}, 0);
+        return false;
+    });
+    return first;
+}
+
 bool Executor::scatter(const Target& qp, const Pd* pd, const SgeList& sges, u64 offset, ConstBytes data) {
     return sges.walk(offset, data.size(), [&](const abi::Sge& part, u64 done) {
         mem::MrCursor to;
@@ -232,6 +256,7 @@ const Refusal* Executor::find_receive(const Target& target, Step& step) {
     if (step.receive != nullptr) return nullptr;
     const QpQueues& qp = target.queues;
     WorkQueue& queue = qp.rq;
+    completions_.hold(queue);
     const u32 index = queue.head + slots_ahead_;
     // An SRQ that seems to be at its limit may have been refilled.
     if (index == queue.tail || (qp.srq != nullptr && queue.tail - index <= qp.srq->limit)) {
@@ -265,20 +290,12 @@ const Refusal* Executor::commit(Target& target, const Request& request, Step& st
     if (!request.is_last) {
         if (is_new) target.receive = step.fetched;
         target.has_receive = true;
+        qp.rq.is_begun = qp.srq == nullptr;
         return nullptr;
     }
 
-    const bool is_send = request.opcode.operation == Operation::send;
-    abi::Cqe entry = new_cqe(step.receive->wr_id, qp.handle, is_send ? PVRDMA_WC_RECV : PVRDMA_WC_RECV_RDMA_WITH_IMM);
-    entry.byte_len = step.message.received;
-    entry.src_qp = request.source_qp;
-    if (request.opcode.word == Word::immediate) {
-        entry.wc_flags = PVRDMA_WC_WITH_IMM;
-        entry.imm_data = swap_bytes(request.word);
-    } else if (request.opcode.word == Word::invalidate) {
-        entry.wc_flags = PVRDMA_WC_WITH_INVALIDATE;
-        entry.imm_data = request.word;
-    }
+    abi::Cqe entry = receive_cqe(step.receive->wr_id, qp.handle, request.opcode, step.message.received, request.word,
+                                 request.source_qp);
     if (request.datagram != nullptr) {
         describe_datagram(entry, qp.type, request.datagram->ip_header.size() != abi::grh_size);
         store(entry.smac, request.datagram->source_mac);
@@ -316,7 +333,7 @@ void Executor::take_from_srq(const QpQueues& qp) {
 
 void Executor::complete_receive(Target& target, const abi::Cqe& entry, bool solicited) {
     const QpQueues& qp = target.queues;
-    target.has_receive = false;
+    target.has_receive = qp.rq.is_begun = false;
     if (qp.srq == nullptr) completions_.retire(qp.rq);
     completions_.complete(qp, qp.recv_cq, entry, solicited);
 }

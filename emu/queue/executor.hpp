@@ -33,12 +33,19 @@ public:
     // The request is refused, done, or pending. A READ is only checked, and its bytes are fetched with read().
     // A refusal behind pending requests has no effect, and does not count: try again once they are finished.
     [[nodiscard]] const Refusal* execute(Target& target, const Request& request);
+    // The same, but a request that fails its checks has no effect, and its refusal fails no receive.
+    [[nodiscard]] const Refusal* attempt(Target& target, const Request& request);
+    // Whether all of the oldest pending request's bytes have landed, once the copier has run.
+    [[nodiscard]] bool has_landed() const { return steps_[finished_].copies_end <= copier.copied(); }
     // For the oldest pending request, which is given again. After a refusal, the later ones have not been executed.
     [[nodiscard]] const Refusal* finish(Target& target, const Request& request);
     // Ends a batch, whether or not all of it was finished.
     void end_batch() {
         pending_ = finished_ = slots_ahead_ = 0;
         copier.reset();
+        if (awaited_ == nullptr) return;
+        awaited_->is_awaited = false;
+        completions_.publish_later(*std::exchange(awaited_, nullptr));
     }
     // The word's former value, when the last request to be done was an atomic.
     [[nodiscard]] u64 atomic_result() const { return copier.original(); }
@@ -58,6 +65,11 @@ public:
         });
         return is_done ? nullptr : &refusal_.error;
     }
+
+    // Where the start of a READ's range lies, or of part of the bytes that one of the QP's own requests sends. They
+    // give nothing if the key does not allow it. The place is good until the batch ends, or the copier runs.
+    [[nodiscard]] std::optional<mem::Extent> locate(const Target& qp, const Range& range, u32 access);
+    [[nodiscard]] std::optional<mem::Extent> locate(const Target& qp, const SendRequest& request, u64 offset, u64 size);
 
     // Stores part of the response to one of the QP's own requests. Like a request, it is refused, done, or pending.
     [[nodiscard]] const QpError* store_response(const Target& qp, const SgeList& sges, u64 offset, ConstBytes data);
@@ -89,6 +101,8 @@ private:
         u64 response_word;
         RecvRequest fetched;
     };
+
+    const Refusal* execute(Target& target, const Request& request, bool acts_on_refusal);
 
     // If these return false, the error is in `refusal_`.
     bool check(const Target& qp, const Pd* pd, const Range& range, u32 access, mem::MrCursor& cursor) {
@@ -142,6 +156,7 @@ private:
     u32 finished_ = 0;
     // The slots of the receive queue that the pending requests will free.
     u32 slots_ahead_ = 0;
+    WorkQueue* awaited_ = nullptr;
     Takes takes_ = Takes::nothing;
     std::array<Step, most_pending> steps_{};
 };

@@ -65,6 +65,9 @@ struct Opcode {
 
     [[nodiscard]] constexpr bool is_valid() const { return operation != Operation::none; }
     [[nodiscard]] constexpr bool is_local() const { return operation >= Operation::local_invalidate; }
+    [[nodiscard]] constexpr bool takes_receive() const {
+        return operation == Operation::send || word == Word::immediate;
+    }
     [[nodiscard]] constexpr bool is_atomic() const { return work == Work::atomic; }
     // PVRDMA's own opcodes end at PVRDMA_WR_ERROR.
     [[nodiscard]] constexpr bool is_host_only() const { return wqe > PVRDMA_WR_ERROR; }

@@ -41,6 +41,8 @@ public:
         return count ? *count != tail : if_impossible;
     }
     void publish_head() const { consumer_->store(abi::ring_index(head, depth_), std::memory_order_release); }
+    // For while the client's library has both of the indices.
+    [[nodiscard]] bool shows_entries() const { return producer_->load() != consumer_->load(); }
 
     // For rings that the device fills.
     QpError refresh_head() { return refresh(*consumer_, head, tail); }
@@ -68,6 +70,9 @@ public:
 
     u32 head = 0;
     u32 tail = 0;
+
+protected:
+    [[nodiscard]] abi::SharedWord& consumer() const { return *consumer_; }
 
 private:
     QpError refresh(const abi::SharedWord& shared, u32& count, u32 highest) const {

@@ -105,12 +105,40 @@ struct WorkQueue : SharedRing {
         return read_sges(from + sizeof wqe, wqe.num_sge, request.sges);
     }
 
+    // From now on the client's library takes receives too, each with one atomic step. So the daemon never has to wait
+    // for it, and only keeps it out from hold() until publish().
+    void share() {
+        if (!std::exchange(is_shared_, true)) publish();
+    }
+    // Comes before any use of a receive queue's counts. Returns whether publish() has to follow.
+    bool hold() {
+        if (!is_shared_ || std::exchange(is_held_, true)) return false;
+        head = tail = consumer().fetch_or(abi::held_by_daemon) & ~abi::held_by_daemon;
+        return true;
+    }
+    void publish() {
+        if (!is_shared_) return publish_head();
+        is_held_ = is_awaited || is_begun;
+        consumer().store((head & ~abi::held_by_daemon) | (is_held_ ? abi::held_by_daemon : 0),
+                         std::memory_order_release);
+    }
+    void clear() {
+        SharedRing::clear();
+        is_shared_ = is_held_ = is_begun = false;
+    }
+
     u32 max_sges = 0;
     u32 max_inline = 0;
-    // Whether `head` has moved since it was last published.
-    bool retired = false;
+    // Whether it is in the list of the queues that are to be published.
+    bool is_listed = false;
+    // Receives that have not been retired are in use: by requests whose copies are queued, or by part of a message.
+    bool is_awaited = false;
+    bool is_begun = false;
 
 private:
+    bool is_shared_ = false;
+    bool is_held_ = false;
+
     QpError read_sges(const u8* from, u32 count, SgeList& sges) const {
         if (count == 1 && max_sges != 0) [[likely]] {
             const auto sge = load_once<abi::Sge>(from);

@@ -4,15 +4,29 @@
 
 #include <memory>
 
+#include "emu/abi/host/direct.hpp"
 #include "emu/base/address.hpp"
 #include "emu/base/fail.hpp"
 #include "emu/rm/cores.hpp"
 
+namespace pvroce::direct {
+class Exports;
+class Pair;
+}  // namespace pvroce::direct
+
 namespace pvroce::rm {
 
+class CoreAccess;
 class Qp;
 struct QpSetup;
 struct Region;
+
+// What a QP's library needs for the library path.
+struct PairGrant {
+    abi::direct::Grant terms;
+    std::shared_ptr<direct::Pair> pair;
+    std::shared_ptr<direct::Exports> peers_exports;
+};
 
 // Several contexts' commands may call it at once.
 class Backend {
@@ -41,6 +55,8 @@ public:
     virtual Result<> replace_region(const Region& /*old*/, Region& /*fresh*/) { return lacks("re-registration"); }
     virtual Result<> attach(Qp& /*qp*/, const Gid& /*group*/) { return lacks("multicast"); }
     virtual Result<> detach(Qp& /*qp*/, const Gid& /*group*/) { return lacks("multicast"); }
+    // Gives nothing if the QP and its peer cannot have the library path.
+    virtual std::optional<PairGrant> pair(Qp& /*qp*/, const CoreAccess& /*cores*/) { return std::nullopt; }
 
 private:
     static Failure lacks(std::string_view what) { return fail(Cause::unsupported, "this back end has no {}", what); }

@@ -18,19 +18,4 @@ Context::Context(Device& device, Cores& cores, ContextSetup setup, const Handles
       serial_{next_serial()},
       scans_(cores.count()) {}
 
-void Context::answer_doorbells(u32 core) const {
-    PVROCE_ASSERT(is_on_core(core));
-    doorbells(core).drain([this, core](u32 handle) {
-        Qp* const qp = find_qp(handle);
-        // A doorbell can outlive its QP.
-        if (qp == nullptr) return;
-        const u32 owner = qp->core.load(std::memory_order_acquire);
-        if (owner == core) {
-            qp->wake();
-        } else {
-            ring(owner, handle);
-        }
-    });
-}
-
 }  // namespace pvroce::rm

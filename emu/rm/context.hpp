@@ -2,6 +2,7 @@
 // ibv_open_device(). The verbs that make and destroy its objects are in Resources, which no core can reach from here.
 #pragma once
 
+#include "emu/direct/exports.hpp"
 #include "emu/rm/cores.hpp"
 #include "emu/rm/device.hpp"
 #include "emu/rm/handles.hpp"
@@ -27,6 +28,9 @@ struct ContextSetup {
     // Only the daemon's own QP 1 has this. It carries every program's CM messages, so each frame has runs of its own.
     // Poll cores call it.
     std::function<abi::Runs(ConstBytes frame, bool outgoing)> runs_of_frame;
+    // Whether its QPs may do without frames. For the library path it needs exports too, which only host programs have.
+    bool allows_direct = true;
+    std::shared_ptr<direct::Exports> exports;
 };
 
 // No method waits. Any thread may call those that do not assert a core.
@@ -49,7 +53,16 @@ public:
         if (doorbells(core).ring(handle)) cores_.wake_for(*this, core);
     }
     // Wakes the QPs whose doorbells have rung, and passes on the doorbells of those that have moved to another core.
-    void answer_doorbells(u32 core) const;
+    void answer_doorbells(u32 core) const {
+        PVROCE_ASSERT(is_on_core(core));
+        doorbells(core).drain([this, core](u32 handle) {
+            Qp* const qp = find_qp(handle);
+            // A doorbell can outlive its QP.
+            if (qp == nullptr) return;
+            const u32 owner = qp->core.load(std::memory_order_acquire);
+            owner == core ? qp->wake() : ring(owner, handle);
+        });
+    }
     [[nodiscard]] RingScan& scan(u32 core) {
         PVROCE_ASSERT(is_on_core(core));
         return scans_[core];
@@ -65,6 +78,9 @@ public:
         return {device_.counters, cores_, device_.injector, setup_.id, endpoint(qpn)};
     }
 
+    [[nodiscard]] bool allows_direct() const { return setup_.allows_direct; }
+    // May be null.
+    [[nodiscard]] const std::shared_ptr<direct::Exports>& exports() const { return setup_.exports; }
     [[nodiscard]] const abi::Runs& runs() const { return setup_.runs; }
     // Whether each frame has runs of its own: see ContextSetup::runs_of_frame.
     [[nodiscard]] bool speaks_for_runs() const { return static_cast<bool>(setup_.runs_of_frame); }

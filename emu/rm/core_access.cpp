@@ -14,8 +14,10 @@ void CoreAccess::run_on(u32 core, const std::function<void()>& work) const {
         work();
         has_run = true;
     };
-    for (cores_.run_on(core, attempt); !has_run; cores_.run_on(core, attempt))
-        std::this_thread::sleep_for(retry_interval);
+    for (;; std::this_thread::sleep_for(retry_interval)) {
+        cores_.run_on(core, attempt);
+        if (has_run) return;
+    }
 }
 
 bool CoreAccess::synchronize() const {

@@ -34,6 +34,9 @@ struct QpChange {
     GidEntry source;
 };
 
+// Who moves a QP's bytes: frames, the poll core without frames, or the libraries of two host programs.
+enum class Path : u8 { wire, direct, library };
+
 // Apart from `core`, `number` and the setup's constants, only the owning core touches a QP.
 class Qp : public QpSetup, queue::QpOwner {
 public:
@@ -52,6 +55,13 @@ public:
     virtual bool flush_batch() { return false; }
     // The attributes, with the PSNs as they now stand.
     [[nodiscard]] virtual abi::QpAttributes query() const = 0;
+
+    // As things stand, for its routine requests.
+    [[nodiscard]] virtual Path path() { return Path::wire; }
+    // Brings its PSNs and counters up to date with what its library has done.
+    virtual void catch_up() {}
+    // Has the core carry out what the library has left unfinished, in its next turn. Returns whether there may be any.
+    virtual bool recall() { return false; }
 
     // If the peer is in this daemon.
     [[nodiscard]] virtual std::optional<u32> peers_core() const { return std::nullopt; }

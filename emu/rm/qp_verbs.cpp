@@ -36,6 +36,20 @@ void QpVerbs::flush(Qp& qp) const {
         control_.cores.run_on(qp.core, [&] { more = qp.flush_batch(); });
 }
 
+// A peer may be in the middle of a copy that the QP no longer allows.
+void QpVerbs::settle(Qpn qpn) const {
+    if (const auto& exports = control_.context.exports()) exports->settle(qpn);
+}
+
+Result<PairGrant> QpVerbs::pair(u32 handle) const {
+    PVROCE_LET(qp, qps_.get(handle));
+    std::optional<PairGrant> grant =
+        control_.context.exports() ? control_.backend.pair(*qp, control_.cores) : std::nullopt;
+    if (grant) return std::move(*grant);
+    // The library asks without knowing where the peer is, so this is no mistake.
+    return Failure{Error{Cause::none, EOPNOTSUPP, "the QP's peer is no host program of this user and this daemon"}};
+}
+
 Result<> QpVerbs::modify(u32 handle, u32 mask, const abi::QpAttributes& wanted) {
     PVROCE_LET(qp, qps_.get(handle));
     PVROCE_TRY(control_.permit(diag::Call::modify_qp, qp->number));
@@ -46,6 +60,7 @@ Result<> QpVerbs::modify(u32 handle, u32 mask, const abi::QpAttributes& wanted) 
     // The state can change on the core at any moment, so it is checked there.
     const auto apply = [&](bool may_wait) {
         before = qp->state();
+        qp->catch_up();
         refusal = plan_change(control_.context.device(), qp->type, qp->query(), mask, wanted, change);
         if (refusal) return;
         // What was posted before the send queue stopped must not run when it starts again.
@@ -61,6 +76,7 @@ Result<> QpVerbs::modify(u32 handle, u32 mask, const abi::QpAttributes& wanted) 
         if (change.attributes.state == abi::QpState::rts) control_.cores.run_on(qp->core, [&] { apply(false); });
     }
     if (refusal) return refusal.failure();
+    settle(qp->number);
     if ((mask & abi::qp_mask::address) != 0) placement_.join_peer(*qp);
     PVROCE_TRY(qp->finish_modify(change));
     log::debug("{}: QP {}: {} to {}", control_.context.device().name, raw(qp->number), qp_state_name(raw(before)),
@@ -71,7 +87,10 @@ Result<> QpVerbs::modify(u32 handle, u32 mask, const abi::QpAttributes& wanted) 
 Result<abi::QpAttributes> QpVerbs::query(u32 handle) const {
     PVROCE_LET(qp, qps_.get(handle));
     abi::QpAttributes attributes{};
-    control_.cores.run_on(qp->core, [&] { attributes = qp->query(); });
+    control_.cores.run_on(qp->core, [&] {
+        qp->catch_up();
+        attributes = qp->query();
+    });
     qp->finish_query(attributes);
     attributes.current_state = attributes.state;
     attributes.capacity = {qp->sq.depth(), qp->rq.depth(), qp->sq.max_sges, qp->rq.max_sges, qp->sq.max_inline};
@@ -89,7 +108,9 @@ Result<> QpVerbs::destroy(u32 handle) {
     PVROCE_LET(found, qps_.get(handle));
     if (!found->multicast_groups.empty()) return fail(Cause::object_in_use, "the QP is still in a multicast group");
     // Programs such as mckey destroy a QP straight after posting, as a card has sent by then. Give the core a turn.
-    control_.cores.run_on(found->core, [] {});
+    bool has_work = false;
+    control_.cores.run_on(found->core, [&] { has_work = found->recall(); });
+    if (has_work) control_.cores.run_on(found->core, [] {});
     std::unique_ptr<Qp> qp = withdraw(*found);
     control_.cores.run_on(qp->core, [&] {
         qp->leave();
@@ -99,7 +120,9 @@ Result<> QpVerbs::destroy(u32 handle) {
     qp->set_status(abi::qp_status::exists, false);
     Placement::remove(*qp);
     --qp->pd->users;
-    if (!all_passed) control_.backend.outlast_stall(qp);
+    const Qpn number = qp->number;
+    all_passed ? qp.reset() : control_.backend.outlast_stall(qp);
+    settle(number);
     return {};
 }
 
@@ -130,6 +153,16 @@ void QpVerbs::fail_rings_in(const mem::RamRegion& ram) const {
 }
 
 std::vector<std::unique_ptr<Qp>> QpVerbs::withdraw_all() {
+    // A program may exit straight after posting, so what its library left unfinished gets a turn.
+    if (control_.context.exports()) {
+        control_.cores.each_used([this, all = qps_.all()](u32 core) {
+            bool has_work = false;
+            control_.cores.run_on(core, [&] {
+                for (Qp* const qp : all) has_work |= qp->core == core && qp->recall();
+            });
+            if (has_work) control_.cores.run_on(core, [] {});
+        });
+    }
     std::vector<std::unique_ptr<Qp>> withdrawn;
     for (Qp* const qp : qps_.all()) withdrawn.push_back(withdraw(*qp));
     control_.cores.each_used([&](u32 core) {

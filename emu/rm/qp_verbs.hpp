@@ -17,6 +17,7 @@ public:
     Result<> modify(u32 handle, u32 mask, const abi::QpAttributes& wanted);
     [[nodiscard]] Result<abi::QpAttributes> query(u32 handle) const;
     Result<> destroy(u32 handle);
+    [[nodiscard]] Result<PairGrant> pair(u32 handle) const;
     Result<> attach(u32 handle, const Gid& group);
     Result<> detach(u32 handle, const Gid& group);
 
@@ -27,6 +28,7 @@ public:
 
 private:
     void flush(Qp& qp) const;
+    void settle(Qpn qpn) const;
     std::unique_ptr<Qp> withdraw(Qp& qp);
 
     ControlPath& control_;

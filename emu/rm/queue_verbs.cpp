@@ -95,9 +95,11 @@ Result<> QueueVerbs::resize_srq(u32 handle, Srq& replacement) {
     bool fits = false;
     with_queue(*srq, [&] {
         queue::WorkQueue& old = srq->queue;
+        old.hold();
         fits = fresh.max_sges == old.max_sges && !old.refresh_tail() &&
                std::max(old.tail - old.head, srq->limit.load()) <= fresh.depth();
         if (fits) old.move_to(fresh);
+        old.publish();
     });
     if (!fits) return fail(Cause::bad_argument, "the SRQ's receives, or its limit, do not fit {} slots", fresh.depth());
     std::swap(srq->memory, replacement.memory);

@@ -1,6 +1,7 @@
 // PDs, MRs and memory windows, with what the control path keeps for them.
 #pragma once
 
+#include "emu/abi/host/direct.hpp"
 #include "emu/queue/region.hpp"
 #include "emu/rm/backend_data.hpp"
 #include "emu/rm/budget.hpp"
@@ -19,6 +20,8 @@ struct Region : queue::Region {
     Budget::Charge charge;
     // Set by a back end whose remote key can differ from the local one.
     std::optional<Key> remote_key;
+    // Set for an MR that the library path may use.
+    std::optional<abi::direct::Memory> exported;
     std::unique_ptr<BackendData> priv;
 };
 

@@ -37,6 +37,16 @@ Result<> RegionVerbs::prepare(u32 pd_handle, Region& region) {
     return {};
 }
 
+void RegionVerbs::publish(const Region& region) const {
+    const queue::MptEntry& mpt = region.mpt;
+    if (const auto& exports = control_.context.exports(); exports && region.exported)
+        exports->publish(mpt.key, {region.pd->handle, mpt.access, mpt.start, mpt.length, *region.exported});
+}
+
+void RegionVerbs::unpublish(const Region& region) const {
+    if (const auto& exports = control_.context.exports(); exports && region.exported) exports->withdraw(region.mpt.key);
+}
+
 Result<const Region*> RegionVerbs::add(u32 pd_handle, std::unique_ptr<Region> region) {
     PVROCE_TRY(prepare(pd_handle, *region));
     const bool is_window = region->is_window();
@@ -47,6 +57,7 @@ Result<const Region*> RegionVerbs::add(u32 pd_handle, std::unique_ptr<Region> re
     }));
     ++added->domain().users;
     if (!is_window) ++control_.counters().mrs;
+    publish(*added);
     return added;
 }
 
@@ -55,6 +66,8 @@ Result<const Region*> RegionVerbs::replace_mr(u32 handle, u32 pd_handle, std::un
     PVROCE_TRY(prepare(pd_handle, *region));
     region->handle = handle;
     PVROCE_TRY(control_.backend.replace_region(*old, *region));
+    unpublish(*old);
+    publish(*region);
     --old->domain().users;
     ++region->domain().users;
     std::unique_ptr<Region> replaced = mrs_.replace(handle, std::move(region));
@@ -64,6 +77,7 @@ Result<const Region*> RegionVerbs::replace_mr(u32 handle, u32 pd_handle, std::un
 
 Result<> RegionVerbs::destroy(Handles<Region>& regions, u32 handle) {
     PVROCE_LET(region, unbound_region(regions, handle));
+    unpublish(*region);
     control_.backend.withdraw_region(*region);
     const bool all_passed = control_.cores.synchronize();
     --region->domain().users;

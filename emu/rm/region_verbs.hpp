@@ -28,6 +28,8 @@ public:
 
 private:
     Result<> prepare(u32 pd_handle, Region& region);
+    void publish(const Region& region) const;
+    void unpublish(const Region& region) const;
     Result<> destroy(Handles<Region>& regions, u32 handle);
 
     ControlPath& control_;

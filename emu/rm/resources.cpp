@@ -29,6 +29,8 @@ Resources::~Resources() {
         for (auto& qp : withdrawn) control_.backend.outlast_stall(qp);
         regions.outlast_stall();
     }
+    withdrawn.clear();
+    if (context_.exports()) context_.exports()->settle(std::nullopt);
     diag::Counters& counters = control_.counters();
     counters.mrs -= mrs;
     counters.cqs -= queues.cqs().all().size();

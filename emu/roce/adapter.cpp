@@ -31,6 +31,7 @@ void Adapter::withdraw_qp(rm::Qp& qp) { qps_.erase(raw(qp.number)); }
 
 // Other cores read only a QP's number, core, endpoint and last error, so it keeps nothing that belongs to its client.
 void Adapter::outlast_stall(std::unique_ptr<rm::Qp>& qp) {
+    static_cast<QueuePair&>(*qp).pairing.reset();
     qp->charge = {};
     qp->group.reset();
     qp->memory = {};
@@ -64,6 +65,10 @@ Result<> Adapter::detach(rm::Qp& qp, const Gid& group) {
     if (groups[group].empty()) groups.erase(group);
     publish(std::move(groups));
     return {};
+}
+
+std::optional<rm::PairGrant> Adapter::pair(rm::Qp& qp, const rm::CoreAccess& cores) {
+    return grant_pair(static_cast<QueuePair&>(qp), cores);
 }
 
 void Adapter::publish(Groups groups) { cores_.retire(groups_.replace(std::move(groups))); }

@@ -35,6 +35,7 @@ public:
     void outlast_stall(std::unique_ptr<rm::Region>& region) override;
     Result<> attach(rm::Qp& qp, const Gid& group) override;
     Result<> detach(rm::Qp& qp, const Gid& group) override;
+    std::optional<rm::PairGrant> pair(rm::Qp& qp, const rm::CoreAccess& cores) override;
 
     // For poll cores.
     [[nodiscard]] rm::Cores& cores() const { return cores_; }

@@ -23,6 +23,8 @@ struct BlockedClient {
     std::unique_ptr<BlockedCopy> copy;
     // The executor that the copy belongs to. Its pending packets are the first of `frames`.
     std::unique_ptr<queue::Executor> executor;
+    // If this has a QP, the executor's pending requests are that transfer's instead.
+    BlockedTransfer transfer;
     // Frames that were taken from `frames`, and that the copy may be using.
     std::deque<Frame> in_use;
     std::deque<Frame> frames;

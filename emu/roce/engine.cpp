@@ -1,6 +1,7 @@
 #include "emu/roce/engine.hpp"
 
 #include "emu/rm/context.hpp"
+#include "emu/roce/direct/lending.hpp"
 #include "emu/roce/requester/recovery.hpp"
 
 namespace pvroce::roce {
@@ -19,6 +20,7 @@ void finish_visit(QueuePair& sender, TxBatch& batch, u32 frames, u32 bytes) {
 
 bool Engine::begin_turn(Time now) {
     environment.now = now;
+    environment.direct_packets = 0;
     environment.executor->begin_turn(environment.uses_fast_paths);
     if (!has_unblocked()) [[likely]]
         return false;
@@ -68,6 +70,7 @@ bool Engine::pass_on(QueuePair& qp, const wire::Packet& packet) {
 [[gnu::noinline]] void Engine::begin_batch(QueuePair& qp) {
     end_receiving();
     rx_.qp = &qp;
+    if (qp.pairing) direct::catch_up(qp);
     // The frames of earlier batches may have gone.
     rx_.packets[0].frame = {};
 }
@@ -143,7 +146,8 @@ void Engine::serve(FairQueue& queue, TxBatch& batch, u32 budget) {
         if (batch.size() - frames < share) --owed;
         finish_visit(qp, batch, frames, bytes);
         if (environment.blocked_copy) [[unlikely]]
-            return (void)set_aside(qp);
+            return (void)set_aside(environment.blocked_transfer.qp != nullptr ? *environment.blocked_transfer.qp : qp);
+        if (environment.direct_packets >= tunables::direct_burst) return;
     }
 }
 
@@ -181,6 +185,10 @@ Time Engine::deadline() {
     return timers.next_due();
 }
 
+void Engine::review_pairs() {
+    for (Pairing& pairing : environment.pairings) direct::review(pairing.qp);
+}
+
 bool Engine::owes_answers(const QueuePair& qp, Qpn peer) const {
     return (qp.responder.has_output() || blocked_.contains(qp.client)) && qp.attributes.dest_qpn == raw(peer);
 }
@@ -201,6 +209,7 @@ bool Engine::has_unblocked() const {
     client.core = qp.core;
     qp.client->blocked_cores |= rm::core_bit(client.core);
     client.copy = std::move(environment.blocked_copy);
+    client.transfer = std::exchange(environment.blocked_transfer, {});
     client.executor = std::exchange(environment.executor, std::make_unique<queue::Executor>(environment.completions));
     environment.executor->begin_turn(environment.uses_fast_paths);
     return client;
@@ -229,7 +238,9 @@ bool Engine::has_unblocked() const {
 
 bool Engine::take_up(BlockedClient& client) {
     if (client.copy) {
-        for (u32 left = client.executor->pending(); left != 0; --left) {
+        const BlockedTransfer transfer = std::exchange(client.transfer, {});
+        if (transfer.finish) transfer.finish(*client.executor);
+        for (u32 left = transfer.qp == nullptr ? client.executor->pending() : 0; left != 0; --left) {
             const BlockedClient::Frame frame = std::move(client.frames.front());
             client.frames.pop_front();
             wire::Packet packet;
@@ -237,6 +248,7 @@ bool Engine::take_up(BlockedClient& client) {
             frame.qp->observer.on_received(1, static_cast<u32>(frame.bytes.size()));
             if (!frame.qp->finish(*client.executor, packet)) break;
         }
+        client.executor->end_batch();
         client.copy.reset();
         client.executor.reset();
     }

@@ -36,6 +36,12 @@ public:
     [[nodiscard]] bool has_unblocked() const;
     [[nodiscard]] Time deadline();
 
+    // Whether this turn has moved anything without frames.
+    [[nodiscard]] bool has_transferred() const { return environment.direct_packets != 0; }
+    // For between two turns. It opens and closes the library path as faults and captures now require, and brings the
+    // counters up to date with what the libraries have done.
+    void review_pairs();
+
     // Whether a QP of this core has packets of `peer` that it is yet to answer.
     [[nodiscard]] bool owes_answers(const QueuePair& qp, Qpn peer) const;
     // The answer to Backlog::asked.

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "emu/queue/executor.hpp"
+#include "emu/roce/direct/batch.hpp"
+#include "emu/roce/direct/pairing.hpp"
 #include "emu/roce/requester/in_flight.hpp"
 #include "emu/roce/scheduler.hpp"
 
@@ -21,6 +23,15 @@ public:
     [[nodiscard]] virtual bool is_over() const = 0;
 };
 
+// What a blocked copy leaves unfinished, if it was part of a transfer without frames.
+struct BlockedTransfer {
+    // The QP whose client's page the copy waits for.
+    QueuePair* qp = nullptr;
+    std::unique_ptr<DirectBatch> batch;
+    // For when the copy is over. It may be empty.
+    std::function<void(queue::Executor&)> finish;
+};
+
 // What the transport asks of the code that runs it, because it does no I/O and has no threads of its own.
 class Platform {
 public:
@@ -28,6 +39,9 @@ public:
 
     // The device of this daemon that has a MAC, or null. It is looked at to explain errors and to place QPs on cores.
     [[nodiscard]] virtual const Adapter* find_adapter(const Mac& /*mac*/) const { return nullptr; }
+    // Whether the daemon lets any QP do without frames, and whether this one needs them all the same.
+    [[nodiscard]] virtual bool allows_direct() const { return false; }
+    [[nodiscard]] virtual bool needs_frames(const QueuePair& /*qp*/) const { return true; }
     // Without `may_ask`, it gives `none` where it would have to ask another core.
     virtual Backlog find_backlog(QueuePair& /*qp*/, bool /*may_ask*/) { return Backlog::none; }
     // Gives null once the copier has run. Otherwise the copier must be left alone until the result is over.
@@ -46,6 +60,12 @@ struct Environment {
         return !blocked_copy;
     }
 
+    DirectBatch& direct_batch() {
+        if (!direct_batch_) direct_batch_ = std::make_unique_for_overwrite<DirectBatch>();
+        return *direct_batch_;
+    }
+    std::unique_ptr<DirectBatch> take_direct_batch() { return std::move(direct_batch_); }
+
     Time now;
     // The simulator clears this, to check that the general code alone gives the same results.
     bool uses_fast_paths = true;
@@ -53,10 +73,17 @@ struct Environment {
     queue::CompletionWriter completions;
     std::unique_ptr<queue::Executor> executor = std::make_unique<queue::Executor>(completions);
     std::unique_ptr<BlockedCopy> blocked_copy;
+    BlockedTransfer blocked_transfer;
+    // A measure of the work that this turn has done without frames.
+    u32 direct_packets = 0;
+    Pairings pairings;
     FairQueue runnable;
     AckQueue acks_due;
     Timers timers;
     requester::InFlightPool in_flight_pool;
+
+private:
+    std::unique_ptr<DirectBatch> direct_batch_;
 };
 
 }  // namespace pvroce::roce

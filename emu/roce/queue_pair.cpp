@@ -1,9 +1,10 @@
 #include "emu/roce/queue_pair.hpp"
 
 #include "emu/rm/context.hpp"
+#include "emu/roce/direct/lending.hpp"
+#include "emu/roce/direct/transfer.hpp"
 #include "emu/roce/requester/complete.hpp"
 #include "emu/roce/requester/recovery.hpp"
-#include "emu/roce/requester/segment.hpp"
 #include "emu/roce/responder/responder.hpp"
 #include "emu/roce/responder/responses.hpp"
 
@@ -18,6 +19,9 @@ QueuePair::QueuePair(Adapter& owner, rm::QpSetup setup, Qpn qpn)
       adapter{owner},
       device{owner.device},
       speaks_for_runs{client->speaks_for_runs()},
+      allows_direct{client->allows_direct()},
+      pd_handle{pd->handle},
+      exports{client->exports()},
       target{queues, owner.keys},
       environment_{&owner.environment(group->core)},
       service_{type == abi::QpType::rc   ? wire::Service::rc
@@ -29,6 +33,28 @@ void QueuePair::wake() {
     if (!has_status(sq_no_notify)) set_status(sq_no_notify, true);
     schedule();
     set_timer();
+    if (!pairing) return;
+    if (!pairing->is_linked()) {
+        // It has come from another core, which may have missed a fault or a capture.
+        environment_->pairings.push_back(*pairing);
+        direct::review(*this);
+    }
+    // A receiver rings when it stops polling with messages still in the ring.
+    if (const direct::End& end = pairing->end; end.has_unplaced_messages()) end.pair->wake(1 - end.side);
+}
+
+bool QueuePair::recall() {
+    if (!pairing || pairing->end.has_send_queue()) return false;
+    wake();
+    return true;
+}
+
+void QueuePair::catch_up() { direct::catch_up(*this); }
+
+rm::Path QueuePair::path() {
+    const direct::End* const end = pairing ? &pairing->end : nullptr;
+    if (end != nullptr && (end->pair->is_open(0) || end->pair->is_open(1))) return rm::Path::library;
+    return direct::reachable_peer(*this) != nullptr ? rm::Path::direct : rm::Path::wire;
 }
 
 void QueuePair::leave() {
@@ -36,6 +62,8 @@ void QueuePair::leave() {
     FairQueue::remove(*this);
     environment_->acks_due.remove(*this);
     environment_->timers.remove(*this);
+    direct::catch_up(*this);
+    if (pairing && pairing->is_linked()) environment_->pairings.erase(Pairings::s_iterator_to(*pairing));
 }
 
 abi::QpAttributes QueuePair::query() const {
@@ -75,12 +103,14 @@ void QueuePair::modify(const rm::QpChange& change) {
         has_its_gid_ = true;
         header_template = wire::HeaderTemplate{route(change.source, attributes.address, Qpn{attributes.dest_qpn})};
     }
+    direct::review(*this);
     // Until a doorbell has rung, a new QP's ring is left alone.
-    if (to >= QpState::rts && (from != QpState::rtr || has_status(sq_no_notify))) wake();
+    if (to >= QpState::rts && (from != QpState::rtr || has_status(sq_no_notify) || pairing)) wake();
 }
 
 void QueuePair::reset() {
     leave();
+    pairing.reset();
     sq.clear();
     rq.clear();
     requester::abandon(*this);
@@ -136,6 +166,7 @@ void QueuePair::on_stop() {
         awaiting_last_wqe_ = srq != nullptr;
     }
     requester::abandon(*this);
+    direct::review(*this);
     // Flushing sends nothing, so it need not wait for a full egress.
     FairQueue::remove(*this);
     schedule();
@@ -186,6 +217,7 @@ bool QueuePair::receive_as(const wire::Packet& packet, u8 opcode) {
     if (awaiting_first_packet_ && !info.is_response()) [[unlikely]] {
         awaiting_first_packet_ = false;
         raise(abi::Event::communication_established);
+        direct::review(*this);
     }
     return info.is_response() ? requester::receive(*this, packet) : responder::receive(*this, packet, opcode);
 }
@@ -211,6 +243,7 @@ void QueuePair::on_timer() {
         schedule();
     }
     requester::on_timer(*this);
+    direct::on_timer(*this);
 }
 
 bool QueuePair::visit(TxBatch& batch, u32 budget) {
@@ -243,20 +276,41 @@ bool QueuePair::serve_send_queue(TxBatch& batch, u32 budget) {
         if (has_status(sq_no_notify)) set_status(sq_no_notify, false);
         return flush(budget);
     }
+    if (pairing && !pairing->end.has_send_queue()) {
+        // Only a doorbell or a timer calls for the send queue. A visit for the responder's sake does not.
+        if (!has_status(sq_no_notify)) return false;
+        if (!direct::take_send_queue(*this)) return set_status(sq_no_notify, false), false;
+        if (state() == QpState::error) return true;
+        pairing->head_when_taken = sq.head;
+    }
     if (has_status(sq_no_notify) && !look_for_posts()) return true;
-    if (state() >= QpState::rts && requester::transmit(*this, batch, budget)) return true;
+    // The library gets the queue back early only after the daemon has done what it was called for.
+    const bool yields =
+        pairing && pairing->end.library_asks() && sq.head != pairing->head_when_taken && direct::may_lend(*this);
+    if (state() >= QpState::rts && transmit(batch, budget, !yields)) return true;
     if (draining_ && !requester.in_flight) {
         draining_ = false;
         environment_->completions.publish();
         if (attributes.notify_drained != 0) raise(abi::Event::sq_drained);
     }
     // A QP that has WQEs waiting needs no doorbell: an ACK, a timer or a change of state will schedule it.
-    if (has_unfetched() || !has_status(sq_no_notify)) return false;
-    // The client posts and then reads the flag; we clear the flag and then read the ring. One of us sees the other.
-    set_status(sq_no_notify, false);
-    if (look_for_posts() && !has_unfetched()) return false;
-    set_status(sq_no_notify, true);
-    return true;
+    if (has_unfetched() && (!yields || requester.in_flight)) return false;
+    if (has_status(sq_no_notify)) {
+        // The client posts and then reads the flag; we clear the flag and then read the ring. One of us sees the other.
+        set_status(sq_no_notify, false);
+        if (!yields && (!look_for_posts() || has_unfetched())) return set_status(sq_no_notify, true), true;
+        if (yields && requester.in_flight) set_status(sq_no_notify, true);
+    }
+    if (!requester.in_flight && direct::may_lend(*this)) direct::lend_send_queue(*this);
+    return false;
+}
+
+bool QueuePair::transmit(TxBatch& batch, u32 budget, bool starts_requests) {
+    if (starts_requests) return direct::transmit(*this, batch, budget);
+    const u32 tail = std::exchange(sq.tail, requester.fetched);
+    const bool progress = direct::transmit(*this, batch, budget);
+    sq.tail = tail;
+    return progress;
 }
 
 bool QueuePair::look_for_posts() {
@@ -273,9 +327,10 @@ bool QueuePair::flush(u32 budget) {
         (void)queue.refresh_tail();
         return completions.flush(queues, queue, queue.tail, budget);
     };
-    const bool has_sends = !flush_all(sq);
+    const bool has_sends = direct::take_send_queue(*this) && !flush_all(sq);
     requester::abandon(*this);
     if (has_sends || state() != QpState::error) return has_sends;
+    if (srq == nullptr) completions.hold(rq);
     executor().flush_begun_receive(target);
     if (srq == nullptr && !flush_all(rq)) return true;
     if (std::exchange(awaiting_last_wqe_, false)) {

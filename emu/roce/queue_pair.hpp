@@ -42,6 +42,9 @@ public:
     bool flush_batch() override { return flush(flush_batch_size); }
     [[nodiscard]] abi::QpAttributes query() const override;
     [[nodiscard]] std::optional<u32> peers_core() const override;
+    [[nodiscard]] rm::Path path() override;
+    void catch_up() override;
+    bool recall() override;
     void report(const QpError& error) override;
     void enter_error(std::optional<abi::Event> event) override;
     // The same, for a request that the responder refuses. The requests before that one are still answered.
@@ -57,7 +60,9 @@ public:
     bool visit(TxBatch& batch, u32 budget);
     // Adds the CNP and the ACK or NAK that are due.
     void send_acks(TxBatch& batch);
-    [[nodiscard]] Time deadline() const { return std::min(requester.deadline(), congestion.resume_at); }
+    [[nodiscard]] Time deadline() const {
+        return std::min({requester.deadline(), congestion.resume_at, pairing ? pairing->end.look_at : never});
+    }
     void on_timer();
     // False while a guest has unbound the GID that the QP was connected from.
     bool has_its_gid() {
@@ -76,6 +81,8 @@ public:
     [[nodiscard]] bool has_unsent() const { return requester.snd_nxt != requester.unassigned || has_unfetched(); }
     [[nodiscard]] u32 mtu() const { return 1U << mtu_shift_; }
     [[nodiscard]] u32 packets_for(u32 length) const { return length == 0 ? 1 : ((length - 1) >> mtu_shift_) + 1; }
+    [[nodiscard]] const Gid& local_gid() const { return local_gid_; }
+    [[nodiscard]] bool awaits_first_packet() const { return awaiting_first_packet_; }
     [[nodiscard]] wire::Service service() const { return service_; }
     [[nodiscard]] wire::Route route(const rm::GidEntry& source, const abi::AddressAttributes& address, Qpn peer) const;
     [[nodiscard]] wire::Headers new_headers(Psn psn) const { return {.dest_qp = Qpn{attributes.dest_qpn}, .psn = psn}; }
@@ -88,9 +95,16 @@ public:
     congestion::State congestion;
     egress::Last last_egress;
     LastErrorSnapshot last_error;
-    // Copied from the context, which may be gone by the time that another core asks.
+    // These four are copied from the context and the PD, which may be gone by the time that another core asks.
     const bool speaks_for_runs;
+    const bool allows_direct;
+    const u32 pd_handle;
+    const std::shared_ptr<pvroce::direct::Exports> exports;
     queue::Target target;
+    // Null unless the QP is in a pair for the library path.
+    std::unique_ptr<Pairing> pairing;
+    // Whether its last transfer without frames needed system calls.
+    bool stages_direct_copies = false;
 
 private:
     void on_move(u32 owner) override { environment_ = &adapter.environment(owner); }
@@ -102,6 +116,7 @@ private:
     bool admit(const wire::Packet& packet, u8 opcode);
     bool serve(TxBatch& batch, u32 budget);
     bool serve_send_queue(TxBatch& batch, u32 budget);
+    bool transmit(TxBatch& batch, u32 budget, bool starts_requests);
     bool look_for_posts();
     // Returns whether any requests are left.
     bool flush(u32 budget);

@@ -11,6 +11,9 @@ inline constexpr u32 burst = 32;
 // Packets that one QP sends before the next has its turn.
 inline constexpr u32 quantum = 16;
 
+// A turn starts no further transfer without frames once it has moved this many packets' worth.
+inline constexpr u32 direct_burst = 4 * burst;
+
 // Timers that one turn fires. The rest wait for the next turn.
 inline constexpr u32 timers_per_turn = 32;
 // How far ahead of the request in hand a ring is fetched.

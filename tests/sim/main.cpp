@@ -6,16 +6,30 @@
 namespace pvroce::sim {
 namespace {
 
+// Gives the records of the runs that count towards the totals.
+std::array<Record, 3> run_seed(u64 seed) {
+    const Record fast = simulate(seed, {});
+    const Record general = simulate(seed, {.uses_fast_paths = false});
+    require(fast.history == general.history && fast.counts == general.counts,
+            "the fast paths and the general code give different results");
+    const Record on_wire = simulate(seed, {.is_comparable = true});
+    const Record direct = simulate(seed, {.path = seed % 4 == 0 ? Path::direct : Path::library, .is_comparable = true});
+    const Record changing = simulate(seed, {.path = Path::changing, .is_comparable = true});
+    require(on_wire.outcome == direct.outcome && on_wire.outcome == changing.outcome,
+            "the paths give different memory, completions or events");
+    // Faults, revocations and shared SRQs make results depend on timing, so this run is checked by the model alone.
+    constexpr std::array paths{Path::direct, Path::library, Path::changing};
+    return {fast, direct, simulate(seed, {.path = paths[seed % paths.size()]})};
+}
+
 int run_seeds(u64 first, u64 count) {
     log::set_level(log::Level::warning);
     std::map<std::string_view, u64> totals;
     for (u64 seed = first; seed - first < count; ++seed) {
         try {
-            const Record fast = simulate(seed, true);
-            const Record general = simulate(seed, false);
-            require(fast.digest == general.digest && fast.counts == general.counts,
-                    "the fast paths and the general code give different results");
-            for (const auto& [name, amount] : fast.counts) totals[name] += amount;
+            for (const Record& record : run_seed(seed)) {
+                for (const auto& [name, amount] : record.counts) totals[name] += amount;
+            }
         } catch (const std::exception& error) {
             fmt::print("seed {}: {}. To replay it: simulator {} 1\n", seed, error.what(), seed);
             return 1;

@@ -16,8 +16,10 @@ Data gather(const Sges& sges, u64 offset, u64 size) {
     return data;
 }
 
-Node::Node(test::SteppedCores& cores, ProgramMemory& memory, u8 number, Random& random)
-    : program{cores, memory, number},
+Node::Node(test::SteppedCores& cores, ProgramMemory& memory, u8 number, Random& random, const Mode& chosen, u64 luck)
+    : mode{chosen},
+      program{cores, memory, number, chosen.path >= Path::library},
+      library{cores, program, luck},
       random_{random},
       heap_{memory.heap.data(), ProgramMemory::heap_bytes - 1},
       edge_mr_{program.register_mr({memory.edge.data(), memory.edge.size()}, test::Reach::copied)} {
@@ -75,7 +77,8 @@ void Node::expect(const Sges& sges, u64 offset, ConstBytes data) {
 }
 
 void Node::expect_some(const Sges& sges, ConstBytes data) {
-    each_piece(sges, 0, data.size(), [data](Bytes piece, u8* model, u64 at) {
+    each_piece(sges, 0, data.size(), [data, this](Bytes piece, u8* model, u64 at) {
+        unspecified_.push_back(piece);
         for (u64 index = 0; index < piece.size(); ++index)
             require(piece[index] == model[index] || piece[index] == data[at + index], "a wrong byte");
         std::ranges::copy(piece, model);
@@ -83,12 +86,18 @@ void Node::expect_some(const Sges& sges, ConstBytes data) {
 }
 
 void Node::expect_anything(const Sges& sges) {
-    each_piece(sges, 0, ~u64{0}, [](Bytes piece, u8* model, u64 /*at*/) { std::ranges::copy(piece, model); });
+    each_piece(sges, 0, ~u64{0}, [this](Bytes piece, u8* model, u64 /*at*/) {
+        unspecified_.push_back(piece);
+        std::ranges::copy(piece, model);
+    });
 }
 
-void Node::check_all(Record& record) const {
+void Node::check_all(Record& record) {
     require(std::ranges::equal(model_, heap_.first(model_.size())), "a wrong byte where no request should write");
-    for (u64 at = 0; at < model_.size(); at += sizeof(u64)) record.mix(load<u64>(&model_[at]));
+    for (u64 at = 0; at < model_.size(); at += sizeof(u64)) record.history.mix(load<u64>(&model_[at]));
+    if (!mode.is_comparable) return;
+    for (const Bytes piece : unspecified_) std::fill_n(&model_[piece.data() - heap_.data()], piece.size(), 0);
+    for (u64 at = 0; at < model_.size(); at += sizeof(u64)) record.outcome.mix(load<u64>(&model_[at]));
 }
 
 }  // namespace pvroce::sim

@@ -31,9 +31,13 @@ Script::Script(Stream& stream, Stream& back, Random& random, Record& record, boo
 
 void Script::step() {
     if (remaining_ == 0) return;
-    if (error_at_ == --remaining_) return post_error();
+    if (error_at_ == --remaining_) {
+        // What follows a failed request may or may not have been carried out.
+        if (sender_.mode.is_comparable) remaining_ = 0;
+        return post_error();
+    }
     if (stream_.is_reliable() && !is_short_) {
-        if (chance(5)) return post_with_lease(Revocation::afterwards);
+        if (chance(5) && !sender_.mode.is_comparable) return post_with_lease(Revocation::afterwards);
         if (chance(5)) return post(make_atomic());
     }
     const u32 opcode = choose_opcode();
@@ -155,13 +159,24 @@ void Script::use_lease(const Lease& lease, const RequestPointer& request, Revoca
     if (revocation == Revocation::under_traffic) {
         stream_.conditions.doomed = &stream_;
         request->statuses.push_back(PVRDMA_WC_REM_ACCESS_ERR);
+        // The poster's library is stopped between its checks and its copy, if it gets that far.
+        std::function<void()>& revocation_step = sender_.library.at_next_stop;
+        revocation_step = [=, this] {
+            // A WRITE that is cut short stays as it is. A READ's responses may still be on their way.
+            revoke(lease, [request, this] {
+                if (!request->is_write()) return;
+                receiver_.expect_some(request->destination, request->payload);
+                request->may_not_land = true;
+            });
+        };
+        // Any other key is revoked by a request, which a stopped program cannot post if it is its own peer.
+        const std::function<void()> afterwards =
+            lease.kind == RegionKind::normal ? nullptr : std::exchange(revocation_step, {});
         post(request);
-        // A WRITE that is cut short stays as it is. A READ's responses may still be on their way.
-        return revoke(lease, [request, this] {
-            if (!request->is_write()) return;
-            receiver_.expect_some(request->destination, request->payload);
-            request->may_not_land = true;
-        });
+        if (afterwards) return afterwards();
+        if (revocation_step) return std::exchange(revocation_step, {})();
+        ++record_.counts["revocations under a stopped poster"];
+        return;
     }
     // The request comes to own this function, which therefore must not own the request.
     const auto then = [revocation, size = static_cast<u32>(request->payload.size()), remote = request->wqe.wr.rdma,
@@ -206,7 +221,7 @@ void Script::revoke(const Lease& lease, const std::function<void()>& then) {
 }
 
 void Script::post_error() {
-    const u64 kind = random_() % (stream_.is_reliable() ? 8 : 6);
+    const u64 kind = random_() % (stream_.is_reliable() && !sender_.mode.is_comparable ? 8 : 6);
     if (kind >= 6) return post_with_lease(kind == 6 ? Revocation::then_used_again : Revocation::under_traffic);
     stream_.conditions.doomed = &stream_;
     post(kind >= 4 && stream_.to.srq == nullptr                    ? with_bad_receive()

@@ -12,6 +12,8 @@ public:
 
     // Posts a request, or starts on one that takes several steps. Does nothing when all are posted.
     void step();
+    [[nodiscard]] bool has_error() const { return error_at_.has_value(); }
+    void post_nothing() { remaining_ = 0; }
     [[nodiscard]] bool is_finished() const { return remaining_ == 0; }
     // Once nothing more can happen.
     void check_atomics();

@@ -15,6 +15,8 @@ struct Connection {
           streams{Stream{ends[0], ends[1], conditions, record}, Stream{ends[1], ends[0], conditions, record}},
           scripts{Script{streams[0], streams[1], random, record, random() % 3 == 0},
                   Script{streams[1], streams[0], random, record, false}} {
+        // The other direction would be cut off at a moment that depends on timing.
+        if (nodes[0].mode.is_comparable && scripts[0].has_error()) scripts[1].post_nothing();
         abi::QpAttributes attributes = harness::attributes_towards({}, {}, {});
         attributes.address.sgid_index = chosen.gid_index;
         attributes.path_mtu = abi::mtu_code(chosen.path_mtu);
@@ -60,14 +62,21 @@ diag::FaultSpec choose_faults(Random& random) {
 
 class Simulation {
 public:
-    Simulation(u64 seed, std::array<test::ProgramMemory, 2>& memory, bool uses_fast_paths)
-        : random_{seed}, nodes_{Node{cores_, memory[0], 1, random_}, Node{cores_, memory[1], 2, random_}} {
-        cores_.use_fast_paths(uses_fast_paths);
+    Simulation(u64 seed, std::array<test::ProgramMemory, 2>& memory, const Mode& mode)
+        : mode_{mode},
+          random_{seed},
+          luck_{~seed},
+          nodes_{Node{cores_, memory[0], 1, random_, mode, luck_()},
+                 Node{cores_, memory[1], 2, random_, mode, luck_()}} {
+        cores_.use_fast_paths(mode.uses_fast_paths);
+        cores_.allow_direct(mode.path != Path::wire);
         cores_.used = 1 + random_() % 2;
         cores_.keeps_peers_together = random_() % 2 == 0;
         cores_.turn_time = 1us * (random_() % 2 == 0 ? 0 : random_() % 2 == 0 ? 2 : random_() % 400);
-        const bool has_faults = random_() % 3 != 0;
-        if (has_faults) cores_.set_faults({choose_faults(random_)});
+        const bool has_faults =
+            random_() % 3 != 0 && !mode.is_comparable && (mode.path == Path::wire || mode.path == Path::changing);
+        if (has_faults) faults_ = {choose_faults(random_)};
+        if (mode.path == Path::wire) cores_.set_faults(faults_);
         cores_.fences_system_calls = random_() % 2 == 0;
         if (random_() % 3 == 0) {
             cores_.blocks_for = [this, one_in = 2 + random_() % 40,
@@ -78,7 +87,7 @@ public:
             };
         }
         if (cores_.used == 2 && random_() % 2 == 0) stall_at_ = random_() % 4;
-        if (cores_.used == 2 && random_() % 3 == 0) move_at_ = random_() % 12;
+        if (cores_.used == 2 && random_() % 3 == 0 && !mode.is_comparable) move_at_ = random_() % 12;
         for (u64 count = 1 + random_() % 4; count != 0; --count) {
             const u64 kind = random_() % 8;
             // Frames that follow a QP to its new core can be passed by later ones.
@@ -89,6 +98,11 @@ public:
                                         static_cast<u8>(random_() % 2), has_faults || move_at_};
             connections_.emplace_back(nodes_, conditions, random_, record_);
         }
+        if (mode.path < Path::library) return;
+        for (Node& node : nodes_) node.library.while_stopped = [this] { change_path(); };
+        pair_some();
+        // A program that is already polling.
+        if (luck_() % 4 != 0) pass(1us);
     }
 
     Simulation(const Simulation&) = delete;
@@ -101,12 +115,20 @@ public:
         for (u64 step = 0; !std::ranges::all_of(connections_, &Connection::is_finished); ++step, pause += pause / 16) {
             require(cores_.now - start_ < 10min, "a hang");
             disturb_cores(step);
+            disturb_programs();
             for (Connection& connection : connections_) {
                 for (const u32 side : {0, 1}) {
                     for (u64 count = random_() % burst; count != 0; --count) connection.scripts[side].step();
                     if (random_() % 3 != 0) connection.streams[side].post_receives();
                 }
             }
+            const auto has_posted_all = [](const Connection& each) {
+                return std::ranges::all_of(each.scripts, &Script::is_finished);
+            };
+            // How many more steps there are depends on timing.
+            if (mode_.is_comparable && std::ranges::all_of(connections_, has_posted_all)) post_receives();
+            // A program that polls at once finds messages that the daemon has not had time to take.
+            if (mode_.path >= Path::library && luck_() % 2 == 0) check_completions();
             pass(pause);
         }
         finish();
@@ -116,6 +138,42 @@ public:
 private:
     void pass(Duration duration) {
         cores_.pass(duration);
+        check_completions();
+    }
+
+    void post_receives() {
+        for (Connection& connection : connections_) {
+            for (Stream& stream : connection.streams) stream.post_receives();
+        }
+    }
+
+    // Most QPs get their pair at once, and the rest under traffic.
+    void pair_some() {
+        for (Connection& connection : connections_) {
+            for (Stream& stream : connection.streams) {
+                if (luck_() % 4 != 0) stream.from.pair_with(stream.to);
+            }
+        }
+    }
+
+    void change_path() {
+        if (mode_.path != Path::changing || luck_() % 3 != 0) return;
+        const u64 choice = luck_() % 4;
+        cores_.allow_direct(choice != 0);
+        cores_.set_faults(choice == 1 ? faults_ : std::vector<diag::FaultSpec>{});
+        ++record_.counts["path changes"];
+    }
+
+    void disturb_programs() {
+        if (mode_.path < Path::library) return;
+        if (!cores_.stalled) pair_some();
+        change_path();
+        if (luck_() % 8 != 0) return;
+        End& end = connections_[luck_() % connections_.size()].ends[luck_() % 2];
+        end.node.library.arm(luck_() % 2 == 0 ? end.send_cq : end.recv_cq, luck_() % 2 == 0);
+    }
+
+    void check_completions() {
         for (Connection& connection : connections_) {
             for (Stream& stream : connection.streams) stream.check_completions(cores_.now - start_);
         }
@@ -147,9 +205,7 @@ private:
     void finish() {
         cores_.stalled.reset();
         // Late copies must change nothing.
-        for (Connection& connection : connections_) {
-            for (Stream& stream : connection.streams) stream.post_receives();
-        }
+        post_receives();
         pass(1min);
         require(cores_.is_silent(), "a hang: packets go on after the last completion");
         const bool is_healthy =
@@ -172,7 +228,11 @@ private:
             for (const std::optional<Sges>& unfinished : node.receives)
                 node.expect_anything(unfinished.value_or(Sges{}));
             node.check_all(record_);
-            for (const abi::Event event : node.program.events) record_.mix(raw(event));
+            for (const abi::Event event : node.program.events) record_.history.mix(raw(event));
+            std::ranges::sort(node.program.events);
+            for (const abi::Event event : node.program.events) record_.outcome.mix(raw(event));
+            record_.counts["library completions"] += node.library.completions;
+            record_.counts["stopped programs"] += node.library.stops;
             record_.counts["packets"] += node.program.device.counters.total(&diag::Traffic::tx_packets);
             record_.counts["resent"] += node.program.device.counters.total(&diag::Traffic::retransmissions);
         }
@@ -180,7 +240,11 @@ private:
 
     test::SteppedCores& cores_ = test::SteppedCores::get();
     const Time start_ = cores_.now;
+    const Mode mode_;
+    // The first chooses the work, and the second what differs between paths.
     Random random_;
+    Random luck_;
+    std::vector<diag::FaultSpec> faults_;
     Record record_;
     std::array<Node, 2> nodes_;
     std::deque<Connection> connections_;
@@ -192,9 +256,9 @@ private:
 
 }  // namespace
 
-Record simulate(u64 seed, bool uses_fast_paths) {
+Record simulate(u64 seed, const Mode& mode) {
     static std::array<test::ProgramMemory, 2> memory;
-    return Simulation{seed, memory, uses_fast_paths}.run();
+    return Simulation{seed, memory, mode}.run();
 }
 
 }  // namespace pvroce::sim

@@ -6,6 +6,6 @@
 namespace pvroce::sim {
 
 // Throws at the first thing that is wrong.
-Record simulate(u64 seed, bool uses_fast_paths);
+Record simulate(u64 seed, const Mode& mode);
 
 }  // namespace pvroce::sim

@@ -9,6 +9,7 @@ namespace {
 }
 
 harness::DriverSrq* srq_for(Node& node, abi::QpType type) {
+    if (node.mode.is_comparable) return &node.own_srqs.emplace_back(node.program.make_srq(End::depth));
     std::optional<harness::DriverSrq>& srq = node.srqs[type == abi::QpType::rc ? 0 : 1];
     if (!srq) srq = node.program.make_srq(4 * End::depth);
     return &*srq;
@@ -38,9 +39,8 @@ void Stream::post(const RequestPointer& request) {
         lacking_receives_.push_back(request);
         if (!is_reliable()) post_receives();
     }
-    test::Program& program = from.node.program;
-    request->is_inline ? program.post_inline(from.qp, request->wqe, request->payload)
-                       : program.post(from.qp, request->wqe, request->local);
+    from.node.library.post(from.qp, request->wqe, request->local,
+                           request->is_inline ? std::optional<ConstBytes>{request->payload} : std::nullopt);
 }
 
 void Stream::post_receives() {
@@ -51,33 +51,35 @@ void Stream::post_receives() {
         const u64 id = to.node.receives.size();
         const Sges& sges = *to.node.receives.emplace_back(
             request->bad_receive ? *request->bad_receive : to.node.allocate_sges(static_cast<u32>(size)));
-        if (to.srq == nullptr) {
-            to.node.program.post_receive(to.qp, id, sges);
-            receives_.push_back(id);
-        } else {
-            harness::enqueue(to.srq->ring, abi::RecvWqe{id}, sges);
-            to.srq->ring.publish_tail();
-        }
+        to.node.library.post_receive(to.qp, to.srq, id, sges);
+        if (to.srq == nullptr) receives_.push_back(id);
     }
 }
 
 void Stream::check_completions(Duration time) {
-    const auto take = [&](harness::DriverCq& cq) {
-        const auto entry = cq.poll();
+    const auto take = [&](Node& node, harness::DriverCq& cq, Digest& digest) {
+        const auto entry = node.library.poll(cq);
         if (!entry) return entry;
-        for (const u64 value : std::bit_cast<std::array<u64, 8>>(*entry)) record_.mix(value);
-        record_.mix(time.count());
+        for (const u64 value : std::bit_cast<std::array<u64, 8>>(*entry)) digest.mix(value);
+        record_.history.mix(digest.value);
+        record_.history.mix(time.count());
         ++record_.counts["completions"];
         if (entry->status != PVRDMA_WC_SUCCESS && entry->status != PVRDMA_WC_WR_FLUSH_ERR) ++record_.counts["errors"];
         return entry;
     };
-    record_.mix(to.node.program.notifications);
-    to.node.program.arm_for_solicited(to.recv_cq);
+    const auto take_receives = [&] {
+        while (const auto entry = take(to.node, to.recv_cq, receive_completions_)) check_receive(*entry);
+    };
+    record_.history.mix(to.node.program.notifications);
+    if (to.node.mode.path == Path::wire) to.node.library.arm(to.recv_cq, true);
     // What follows a send's completion can give the cores a turn.
     for (;;) {
-        while (const auto entry = take(to.recv_cq)) check_receive(*entry);
-        const auto entry = take(from.send_cq);
+        take_receives();
+        const u64 stops = from.node.library.stops;
+        const auto entry = take(from.node, from.send_cq, send_completions_);
         if (!entry) return;
+        // While that poll was stopped, the daemon may have delivered the message.
+        if (from.node.library.stops != stops) take_receives();
         check_send(*entry);
     }
 }
@@ -175,6 +177,8 @@ void Stream::check_success(const RequestPointer& request) {
 
 void Stream::check_the_rest() {
     require(sends_.empty() && receives_.empty(), "a lost completion");
+    record_.outcome.mix(send_completions_.value);
+    record_.outcome.mix(receive_completions_.value);
     require(is_reliable() || !delivers_all() || messages_.empty(), "a message was lost on a lossless path");
     for (const RequestPointer& request : uncertain_) {
         Node& node = destination_of(*request);

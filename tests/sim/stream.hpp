@@ -45,6 +45,8 @@ struct End {
 
     End(Node& owner, abi::QpType type, bool uses_srq);
 
+    void pair_with(const End& peer) { node.library.pair(qp, peer.qp.number, send_cq, recv_cq, srq); }
+
     Node& node;
     harness::DriverSrq* srq = nullptr;
     harness::DriverCq send_cq;
@@ -105,6 +107,8 @@ private:
     void check_success(const RequestPointer& request);
 
     Record& record_;
+    Digest send_completions_;
+    Digest receive_completions_;
     u64 next_id_ = 0;
     bool has_failed_ = false;
     bool has_failed_receive_ = false;

@@ -7,11 +7,19 @@ using harness::or_throw;
 
 constexpr u64 heap_start = abi::host::queues_offset + ProgramMemory::ring_bytes;
 
+constexpr u64 token = 1;
+
 u64 address_of(const u8* byte) { return reinterpret_cast<u64>(byte); }
 
 abi::Doorbells* cleared_doorbells(const host::QueueMemory& arena) {
     std::fill_n(arena.at(0), SteppedCores::most * sizeof(abi::Doorbells), 0);
     return arena.doorbells();
+}
+
+// A library that is in a copy while this one thread revokes a key counts as stopped, so nothing waits for it.
+std::shared_ptr<direct::Exports> make_exports(const ProgramMemory& memory) {
+    return or_throw(direct::Exports::create({getpid(), getuid(), true, address_of(memory.guard.data()), token},
+                                            [](pid_t, const abi::direct::Guard&) {}));
 }
 
 std::vector<mem::MappedPart> mapped_parts(Bytes bytes, Reach reach) {
@@ -39,7 +47,6 @@ ProgramMemory::ProgramMemory()
             throw std::system_error{errno, std::generic_category(), "mmap"};
         }
     }
-    constexpr u64 token = 1;
     store(guard.data(), token);
     process = std::make_unique<mem::ProcessMemory>(getpid(), address_of(guard.data()), token, Fd{});
     if (mprotect(hole(0), edge_bytes, PROT_NONE) != 0 || mprotect(hole(1), edge_bytes, PROT_NONE) != 0 ||
@@ -51,11 +58,13 @@ GuestAddress ProgramMemory::page_of_heap(u64 index) {
     return GuestAddress{heap_start + heap_bytes - (index + 1) * page_size};
 }
 
-Program::Program(SteppedCores& cores, ProgramMemory& own, u8 number)
+Program::Program(SteppedCores& cores, ProgramMemory& own, u8 number, bool exports)
     : memory{own},
       device{fmt::format("node{}", number), {{2, 0, 0, 0, 0, number}}, wire::largest_path_mtu},
       adapter{device, cores, cores.engines()},
-      client{{device, adapter, cores}, {number, *this, cleared_doorbells(*own.arena)}},
+      client{
+          {device, adapter, cores},
+          {number, *this, cleared_doorbells(*own.arena), {}, {}, {}, {}, true, exports ? make_exports(own) : nullptr}},
       cores_{cores},
       verbs_{client, own.arena->conventions()},
       pd_{or_throw(client.regions.create_pd())} {
@@ -100,6 +109,8 @@ Mr Program::register_mr(Bytes bytes, Reach reach) {
         region->layout = {memory.arena->ram, mem::PageList(pages.begin(), pages.end())};
     } else {
         region->layout = {*memory.process, mapped_parts(bytes, reach)};
+        const u64 shared = reach == Reach::mapped ? bytes.size() : reach == Reach::mixed ? bytes.size() / 2 : 0;
+        region->exported = {.address = start, .shared_address = start, .shared_length = shared};
     }
     const rm::Region* const added = or_throw(client.regions.add(pd_, std::move(region)));
     return {added->mpt.key, added->handle};

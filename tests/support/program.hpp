@@ -43,8 +43,8 @@ public:
     static constexpr u32 max_inline = 256;
     static constexpr u32 max_sges = 3;
 
-    // Its GIDs are 192.0.2.N and 2001:db8::N.
-    Program(SteppedCores& cores, ProgramMemory& own, u8 number);
+    // Its GIDs are 192.0.2.N and 2001:db8::N. With `exports`, its QPs can have the library path.
+    Program(SteppedCores& cores, ProgramMemory& own, u8 number, bool exports = false);
     Program(const Program&) = delete;
     Program& operator=(const Program&) = delete;
     ~Program() override;
@@ -66,6 +66,10 @@ public:
     [[nodiscard]] u32 core_of(const harness::DriverQp& qp) const { return client.qps.find(qp.handle)->core; }
     [[nodiscard]] Gid address(u32 index) const { return device.gids.at(index)->gid; }
 
+    [[nodiscard]] u32 pd() const { return pd_; }
+    [[nodiscard]] u8* at(harness::Pages pages, u64 index = 0) const;
+
+    void ring(const harness::DriverQp& qp, bool (*is_needed)(u32 status)) const;
     void arm_for_solicited(const harness::DriverCq& cq) const;
     void post(harness::DriverQp& qp, const abi::SendWqe& wqe, std::span<const abi::Sge> sges);
     void post_inline(harness::DriverQp& qp, abi::SendWqe wqe, ConstBytes data);
@@ -82,9 +86,7 @@ private:
     void notify_cq(u32 /*handle*/, u32 /*channel*/) override { ++notifications; }
     void raise(abi::Event event, u32 /*handle*/) override { events.push_back(event); }
     harness::Pages allocate(u64 pages);
-    [[nodiscard]] u8* at(harness::Pages pages, u64 index = 0) const;
     [[nodiscard]] std::vector<GuestAddress> pages_of(Bytes bytes) const;
-    void ring(const harness::DriverQp& qp, bool (*is_needed)(u32 status)) const;
 
     SteppedCores& cores_;
     pvrdma::Verbs verbs_;

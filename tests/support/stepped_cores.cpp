@@ -31,6 +31,7 @@ SteppedCores::SteppedCores(const PortMaker& make_uplink) {
     [[maybe_unused]] static const auto eal = harness::or_throw(pmd::start_eal({}));
     if (make_uplink) fabric_.port = make_uplink(*this);
     harness::or_throw(fabric_.prepare(most));
+    fabric_.instruments.allows_direct = false;
     for (u32 id = 0; id < most; ++id) {
         cores_.push_back(std::make_unique<pmd::PollCore>(fabric_, id, Fd{epoll_create1(EPOLL_CLOEXEC)}));
         engines_.push_back(&cores_.back()->forwarder.engine);
@@ -48,6 +49,7 @@ SteppedCores& SteppedCores::get() {
     cores.fences_system_calls = false;
     cores.set_faults({});
     cores.use_fast_paths(true);
+    cores.allow_direct(false);
     return cores;
 }
 
@@ -112,6 +114,16 @@ void SteppedCores::set_faults(const std::vector<diag::FaultSpec>& faults) {
         set.faults.clear();
         for (const diag::FaultSpec& spec : faults) set.faults.push_back(std::make_shared<diag::FaultRule>(spec));
     });
+    review_pairs();
+}
+
+void SteppedCores::allow_direct(bool allows) {
+    fabric_.instruments.allows_direct = allows;
+    review_pairs();
+}
+
+void SteppedCores::review_pairs() {
+    for (u32 id = 0; id < most; ++id) cores_[id]->run_between_turns([this, id] { engines_[id]->review_pairs(); });
 }
 
 void SteppedCores::use_fast_paths(bool uses) {

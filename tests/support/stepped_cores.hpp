@@ -32,6 +32,8 @@ public:
     [[nodiscard]] bool is_silent();
     void set_faults(const std::vector<diag::FaultSpec>& faults);
     void use_fast_paths(bool uses);
+    // It is off at first, so that tests of the transport see frames.
+    void allow_direct(bool allows);
 
     [[nodiscard]] pmd::PollCore& core(u32 id) const { return *cores_[id]; }
     [[nodiscard]] std::span<roce::Engine* const> engines() const { return engines_; }
@@ -51,6 +53,7 @@ private:
     class LateCopy;
 
     std::unique_ptr<roce::BlockedCopy> run(mem::Copier& copier, u32 core);
+    void review_pairs();
 
     // When each blocked copy ends.
     std::multiset<Time> late_copies_;

@@ -5,6 +5,7 @@
 #include <linux/futex.h>
 #include <pthread.h>
 
+#include "emu/abi/host/direct.hpp"
 #include "emu/abi/host/doorbell.hpp"
 #include "emu/abi/host/runs.hpp"
 #include "emu/abi/host/version.hpp"
@@ -46,6 +47,7 @@ enum class Extension : u32 {
     create_srq,
     resize_srq,
     create_qp,
+    open_pair,
 };
 
 constexpr Command code(Extension extension) { return Command{raw(extension)}; }
@@ -99,8 +101,12 @@ struct OpenContext {
     u64 guard;
     u64 token;
     Runs runs;
+    // The rest is 0 before version 3. This is the program's pid as it sees it, or 0 if it is to have no library path.
+    std::int32_t pid;
+    // Not 0 if all of its traffic is to be frames.
+    u32 needs_frames;
 };
-static_assert(sizeof(OpenContext) == 32);
+static_assert(sizeof(OpenContext) == 40);
 
 // A context's queues lie in segments, each a memfd that both ends map. A segment holds many queues, so that a queue
 // costs neither a descriptor nor a mapping.
@@ -211,6 +217,15 @@ struct CreateQp {
 };
 static_assert(sizeof(CreateQp) == 52);
 
+// Asks for the library path for a connected QP. The reply's descriptors are the pair's memory, this context's export
+// table and the peer's.
+struct OpenPair {
+    static constexpr Command command = code(Extension::open_pair);
+    static constexpr std::size_t fds = 3;
+    using Reply = direct::Grant;
+    u32 qp;
+};
+
 // The tail lists the parts, in order, that lie in the sealed memfd that comes along.
 struct RegisterMr {
     static constexpr Command command = code(Extension::register_mr);
@@ -224,8 +239,12 @@ struct RegisterMr {
     u32 replaces;
     // Not 0 if the client may replace mappings under its MRs until it next sends this command.
     u32 is_remapping;
+    // These two are for direct::Memory.
+    u64 registered_at;
+    std::int32_t file;
+    u32 reserved;
 };
-static_assert(sizeof(RegisterMr) == 40);
+static_assert(sizeof(RegisterMr) == 56);
 
 struct SharedPart {
     u64 address;

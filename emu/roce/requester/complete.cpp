@@ -93,10 +93,10 @@ bool on_response(QueuePair& qp, const wire::Packet& packet) {
     return true;
 }
 
-// An ACK may have opened the window, or drained the send queue.
+// An ACK may have opened the window, or drained the send queue, which the library may then have.
 void resume_sending(QueuePair& qp) {
     PVROCE_ASSERT(qp.requester.psns_are_in_order());
-    if (qp.has_unsent() || qp.state() == abi::QpState::sqd) qp.schedule();
+    if (qp.has_unsent() || qp.state() == abi::QpState::sqd || qp.pairing) qp.schedule();
 }
 
 }  // namespace
@@ -156,11 +156,8 @@ void acknowledge(QueuePair& qp, Psn psn) {
         }
         completions.retire(qp.sq);
         if (!wqe.signaled) continue;
-        const queue::Opcode& opcode = wqe.opcode();
-        abi::Cqe entry = queue::new_cqe(wqe.wr_id, qp.handle, opcode.cqe);
-        const bool is_one_word = opcode.is_atomic() || opcode.operation == queue::Operation::atomic_write;
-        entry.byte_len = is_one_word ? sizeof(u64) : wqe.length;
-        completions.complete(qp.queues, *qp.send_cq, entry, false);
+        completions.complete(qp.queues, *qp.send_cq, queue::send_cqe(wqe.wr_id, qp.handle, wqe.opcode(), wqe.length),
+                             false);
     }
     if (state.in_flight && qp.sq.head == state.fetched)
         qp.environment().in_flight_pool.give_back(std::move(state.in_flight));

@@ -1,0 +1,167 @@
+#include "client/direct/peer_memory.hpp"
+
+#include "client/direct/restartable.hpp"
+#include "emu/base/guard_page.hpp"
+#include "emu/mem/tail.hpp"
+
+namespace pvroce::client::direct {
+namespace {
+
+// The guard is checked again after this many bytes, so that a revocation never waits long.
+constexpr u64 longest_sequence = 1 << 20;
+// A copy is left to the daemon if it is cancelled or interrupted this often without getting any further.
+constexpr u32 most_fruitless_tries = 8;
+
+u32 thread_id() {
+    [[gnu::tls_model("initial-exec")]] static thread_local constinit std::pair<u32, u32> known{};
+    if (known.first != fork_generation) known = {fork_generation, static_cast<u32>(gettid())};
+    return known.second;
+}
+
+}  // namespace
+
+// The local side of a copy, in which each word of a WRITE's tail is a piece of its own. Like the guard's list, it
+// starts with an entry for the byte of the peer's GuardPage.
+class PeerMemory::Pieces {
+public:
+    // `end` is the address after the destination. It returns false if the tail is not all in the last piece.
+    bool split(const Copy& copy, u64 size, u64 end) {
+        list[0] = {&scratch_, 1};
+        for (const iovec& piece : copy.local.pieces()) list[count++] = piece;
+        first_word = count;
+        if (!copy.is_write) return true;
+        u64 tail = mem::tail_size(end - size, size);
+        iovec& last = list[count - 1];
+        if (last.iov_len < tail) return false;
+        u8* at = static_cast<u8*>(last.iov_base) + (last.iov_len -= tail);
+        if (last.iov_len == 0) first_word = --count;
+        while (tail != 0) {
+            const u64 word = mem::word_size(end - tail, tail);
+            list[count++] = {at, word};
+            at += word;
+            tail -= word;
+        }
+        return true;
+    }
+
+    std::array<iovec, 1 + abi::limits::sges + mem::longest_tail> list;
+    u32 count = 1;
+    u32 first_word = 0;
+    // How far the CPU has got: the piece, the bytes of it, and the bytes in all.
+    u32 next = 1;
+    u64 done_of_next = 0;
+    u64 done = 0;
+    u64 total = 0;
+
+private:
+    u8 scratch_ = 0;
+};
+
+PeerMemory::Outcome PeerMemory::run(const Copy& copy) {
+    if (endpoint_.grant.pid == 0) return Outcome::declined;
+    const int saved_errno = errno;
+    Pieces pieces;
+    for (const abi::Sge& range : copy.remote) pieces.total += range.length;
+    Outcome outcome = Outcome::declined;
+    u8* mapped = nullptr;
+    for (u32 fruitless = 0; fruitless < most_fruitless_tries && prepare(copy, mapped);) {
+        if (pieces.count == 1) {
+            const iovec& last = copy.to_peer ? guard_.ranges[0] : copy.local.pieces().back();
+            if (!pieces.split(copy, pieces.total, std::bit_cast<u64>(last.iov_base) + last.iov_len)) break;
+        }
+        const u64 before = pieces.done;
+        if (mapped != nullptr && copy.local.can_touch(endpoint_.host, !copy.to_peer)) {
+            if (copy_by_cpu(copy, pieces, mapped)) outcome = Outcome::by_cpu;
+        } else if (may_call() && copy_by_system_call(copy, pieces)) {
+            outcome = Outcome::by_system_call;
+        } else if (guard_.address.load() != 0) {
+            break;
+        }
+        if (outcome != Outcome::declined) break;
+        fruitless = pieces.done == before ? fruitless + 1 : 0;
+    }
+    guard_.copier.store(0, std::memory_order_release);
+    errno = saved_errno;
+    return outcome;
+}
+
+bool PeerMemory::prepare(const Copy& copy, u8*& mapped) {
+    guard_.length = 1;
+    guard_.address.store(endpoint_.grant.guard + offsetof(GuardPage, scratch), std::memory_order_relaxed);
+    guard_.copier.store(u64{++copies_} << 32 | thread_id(), std::memory_order_relaxed);
+    // The daemon changes what is checked below and then clears the guard. One of us sees the other.
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    if (!endpoint_.admits(gate_, copy.access)) return false;
+    mapped = nullptr;
+    for (u32 index = 0; const abi::Sge& range : copy.remote) {
+        Mr mr;
+        const u64 stamp = endpoint_.peer_table().find(endpoint_.grant.peer_pd, range, copy.access, mr);
+        if (stamp == 0) return false;
+        const iovec found{std::bit_cast<void*>(mr.memory.address + (range.addr - mr.start)), range.length};
+        guard_.ranges[index++] = found;
+        if (copy.remote.size() == 1) mapped = find_mapped(stamp, mr.memory, found);
+    }
+    return true;
+}
+
+u8* PeerMemory::find_mapped(u64 stamp, const Memory& memory, const iovec& range) {
+    const auto address = std::bit_cast<u64>(range.iov_base);
+    if (!contains(memory.shared_address, memory.shared_length, address, range.iov_len) || !restartable::is_available())
+        return nullptr;
+    View* view = std::ranges::find(views_, stamp, &View::stamp);
+    if (view == views_.end()) {
+        // Mapping an MR costs far more than one copy by system call, so a peer with many MRs gets a new view seldom.
+        constexpr u32 misses_for_a_view = 64;
+        const u32 miss = next_view_++;
+        if (miss >= views_.size() && miss % misses_for_a_view != 0) return nullptr;
+        view = &views_[(miss < views_.size() ? miss : miss / misses_for_a_view) % views_.size()];
+        *view = {stamp, endpoint_.host.map_shared_part(endpoint_.grant.pid, memory)};
+    }
+    return view->bytes ? view->bytes.get() + (address - memory.shared_address) : nullptr;
+}
+
+bool PeerMemory::copy_by_cpu(const Copy& copy, Pieces& pieces, u8* mapped) {
+    while (pieces.next != pieces.count) {
+        const iovec& piece = pieces.list[pieces.next];
+        u8* const local = static_cast<u8*>(piece.iov_base) + pieces.done_of_next;
+        u8* const remote = mapped + pieces.done;
+        const u64 size = std::min(piece.iov_len - pieces.done_of_next, longest_sequence);
+        const auto step = pieces.next >= pieces.first_word ? restartable::copy_word : restartable::copy;
+        const u64 copied =
+            copy.to_peer ? step(guard_.address, remote, local, size) : step(guard_.address, local, remote, size);
+        pieces.done += copied;
+        pieces.done_of_next += copied;
+        if (copied != size) return false;
+        if (pieces.done_of_next != piece.iov_len) continue;
+        ++pieces.next;
+        pieces.done_of_next = 0;
+    }
+    return true;
+}
+
+bool PeerMemory::copy_by_system_call(const Copy& copy, const Pieces& pieces) {
+#ifndef __x86_64__
+    // Only x86 promises that other CPUs see the kernel's stores in the order that it made them.
+    if (copy.is_write) return false;
+#endif
+    static_assert(offsetof(Guard, ranges) == offsetof(Guard, address) + sizeof(iovec));
+    const ssize_t done =
+        endpoint_.host.transfer(endpoint_.grant.pid, copy.to_peer, {pieces.list.data(), pieces.count},
+                                {reinterpret_cast<const iovec*>(&guard_.address), 1 + copy.remote.size()});
+    if (done < 0 && errno != EFAULT && errno != ENOMEM) access_ = Access::refused;
+    return done == static_cast<ssize_t>(1 + pieces.total);
+}
+
+// A pid may mean another process here than to the daemon, so the peer first has to show its token.
+bool PeerMemory::may_call() {
+    if (access_ != Access::untried) return access_ == Access::allowed;
+    const Grant& grant = endpoint_.grant;
+    u64 token = ~grant.token;
+    const iovec local{&token, sizeof token};
+    const iovec remote{std::bit_cast<void*>(grant.guard), sizeof token};
+    (void)process_vm_readv(grant.pid, &local, 1, &remote, 1, 0);
+    access_ = token == grant.token ? Access::allowed : Access::refused;
+    return access_ == Access::allowed;
+}
+
+}  // namespace pvroce::client::direct

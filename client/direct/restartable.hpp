@@ -1,0 +1,92 @@
+// Copies that the kernel ends if their thread is stopped, preempted or signalled: restartable sequences (rseq). Each
+// first checks that a guard is set. So once the guard has been cleared, a thread that is not running stores nothing
+// more, whatever instruction it had reached.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+
+#include "emu/base/bytes.hpp"
+
+// glibc has had these since 2.35. They are weak, so that the library still loads with an older one.
+// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp,readability-identifier-naming)
+extern "C" [[gnu::weak]] const std::ptrdiff_t __rseq_offset;
+extern "C" [[gnu::weak]] const unsigned __rseq_size;
+// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp,readability-identifier-naming)
+
+namespace pvroce::client::direct::restartable {
+
+#ifdef __x86_64__
+
+// Whether glibc has registered this thread with the kernel, which then keeps a CPU number in the thread's rseq area.
+inline bool is_available() {
+    if (&__rseq_size == nullptr || __rseq_size == 0) return false;
+    std::int32_t cpu = 0;
+    asm volatile("movl %%fs:4(%1), %0" : "=r"(cpu) : "r"(__rseq_offset));
+    return cpu >= 0;
+}
+
+// The sequence runs from label 1 to label 2, and its last instruction is the only one that stores. The kernel reads
+// the descriptor at label 3, and resumes an interrupted sequence at label 4, which has to follow glibc's signature.
+// Label 5 is reached in every case, and label 2 only if the last instruction has finished.
+#define PVROCE_SEQUENCE(last_instruction, if_finished) \
+    ".pushsection .data.rel.ro.rseq, \"aw\"\n"         \
+    ".balign 32\n"                                     \
+    "3: .long 0, 0\n"                                  \
+    ".quad 1f, 2f - 1f, 4f\n"                          \
+    ".popsection\n"                                    \
+    "leaq 3b(%%rip), %%r11\n"                          \
+    "movq %%r11, %%fs:8(%[area])\n"                    \
+    "1: cmpq $0, %[guard]\n"                           \
+    "je 5f\n" last_instruction "\n2:\n" if_finished    \
+    "\njmp 5f\n"                                       \
+    ".byte 0x0f, 0xb9, 0x3d\n"                         \
+    ".long 0x53053053\n"                               \
+    "4:\n5:\n"
+
+// Gives how many bytes it copied.
+// NOLINTNEXTLINE(readability-non-const-parameter): the bytes are written.
+inline u64 copy(const std::atomic<u64>& guard, u8* to, const u8* from, u64 size) {
+    u64 left = size;
+    asm volatile(PVROCE_SEQUENCE("rep movsb", "")
+                 : "+D"(to), "+S"(from), "+c"(left)
+                 : [area] "r"(__rseq_offset), [guard] "m"(guard)
+                 : "r11", "memory", "cc");
+    return size - left;
+}
+
+// Stores an aligned word at once. Returns whether it did.
+template <class Word>
+bool store(const std::atomic<u64>& guard, u8* to, Word value) {  // NOLINT(readability-non-const-parameter): as above.
+    u32 is_stored = 0;
+    asm volatile(PVROCE_SEQUENCE("mov %[value], (%[to])", "incl %[is_stored]")
+                 : [is_stored] "+&r"(is_stored)
+                 : [area] "r"(__rseq_offset), [guard] "m"(guard), [to] "r"(to), [value] "q"(value)
+                 : "r11", "memory", "cc");
+    return is_stored != 0;
+}
+
+#undef PVROCE_SEQUENCE
+
+#else
+
+// Other CPUs copy by system call.
+inline bool is_available() { return false; }
+inline u64 copy(const std::atomic<u64>&, u8*, const u8*, u64) { return 0; }
+template <class Word>
+bool store(const std::atomic<u64>&, u8*, Word) {
+    return false;
+}
+
+#endif
+
+// As copy(), for an aligned word of 1, 2, 4 or 8 bytes.
+inline u64 copy_word(const std::atomic<u64>& guard, u8* to, const u8* from, u64 size) {
+    const bool is_stored = size == sizeof(u64)   ? store(guard, to, load<u64>(from))
+                           : size == sizeof(u32) ? store(guard, to, load<u32>(from))
+                           : size == sizeof(u16) ? store(guard, to, load<u16>(from))
+                                                 : store(guard, to, *from);
+    return is_stored ? size : 0;
+}
+
+}  // namespace pvroce::client::direct::restartable

@@ -1,0 +1,1 @@
+direct_path_sources = files('lending.cpp', 'pairing.cpp', 'peer.cpp', 'transfer.cpp')
