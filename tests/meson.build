@@ -33,6 +33,15 @@ executable('verbs-check', verbs_check_sources, dependencies: ibverbs, include_di
 
 executable('verbs-load', verbs_load_sources, dependencies: ibverbs, include_directories: root)
 
+executable('pair-load', pair_load_sources, dependencies: [ibverbs, threads], include_directories: root)
+
+executable('machine-limits', machine_limits_sources, dependencies: ibverbs, include_directories: root)
+
+executable('without-process-vm', without_process_vm_sources, override_options: unoptimised)
+
+# It is optimised so that most of the moments at which it is interrupted are in the library.
+executable('interruptions', 'host/interruptions.cpp', dependencies: ibverbs, include_directories: root, override_options: 'optimization=1')
+
 executable('mistakes', 'host/mistakes.cpp', dependencies: ibverbs, include_directories: root, override_options: unoptimised)
 
 executable('verbs-edges', verbs_edges_sources, dependencies: ibverbs, include_directories: root, override_options: unoptimised)

@@ -1,10 +1,11 @@
-// The TCP connection over which two test programs trade addresses.
+// The connection over which two test programs trade addresses.
 #pragma once
 
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <unistd.h>
 
+#include <array>
 #include <utility>
 
 #include "tests/programs/verbs.hpp"
@@ -21,6 +22,7 @@ struct Identity {
 
 class Channel {
 public:
+    explicit Channel(int connected_socket) : fd_{connected_socket} {}
     Channel(const char* server, const char* port) {
         const addrinfo hints{AI_PASSIVE, server != nullptr ? AF_UNSPEC : AF_INET6, SOCK_STREAM};
         addrinfo* found = nullptr;
@@ -51,6 +53,22 @@ public:
 
 private:
     int fd_;
+};
+
+// For two processes that one program forks.
+class ChannelPair {
+public:
+    ChannelPair() { require(socketpair(AF_UNIX, SOCK_STREAM, 0, fds_.data()) == 0, "socketpair failed"); }
+    ChannelPair(const ChannelPair&) = delete;
+    ChannelPair& operator=(const ChannelPair&) = delete;
+    ~ChannelPair() {
+        for (const int fd : fds_) close(fd);
+    }
+
+    [[nodiscard]] Channel end(uint32_t side) const { return Channel{fds_.at(side)}; }
+
+private:
+    std::array<int, 2> fds_{};
 };
 
 }  // namespace verbs

@@ -2,3 +2,6 @@
 verbs_check_sources = files('verbs_check.cpp')
 verbs_edges_sources = files('verbs_edges.cpp')
 verbs_load_sources = files('verbs_load.cpp')
+pair_load_sources = files('pair_load.cpp')
+machine_limits_sources = files('machine_limits.cpp')
+without_process_vm_sources = files('without_process_vm.cpp')
