@@ -16,6 +16,7 @@ constexpr std::string_view program = "pvroce-bench";
 struct Plan {
     std::vector<std::string> verbs{"write", "read", "send"};
     std::vector<u32> sizes{65'536, 64};
+    std::string path = "direct";
     harness::WorkloadOptions workload;
     double seconds = 0.2;
     u32 repeats = 5;
@@ -89,6 +90,7 @@ nlohmann::json measure(pmd::DataPlane& plane, const Plan& plan, const std::strin
     options.size = size;
     double best = 0;
     double best_floor = 0;
+    double best_memcpy = 0;
     double best_with_fault = 0;
     double best_copy_floor = 0;
     Duration shortest = Duration::max();
@@ -97,6 +99,8 @@ nlohmann::json measure(pmd::DataPlane& plane, const Plan& plan, const std::strin
         for (u32 i = 0; i < plan.repeats; ++i) {
             best_floor = std::max(
                 best_floor, measure_floor(workload.source(), workload.destination(), size, options.mtu, duration));
+            best_memcpy =
+                std::max(best_memcpy, measure_memcpy(workload.source(), workload.destination(), size, duration / 2));
             best = std::max(best, workload.run(duration));
             if (plan.latency) shortest = std::min(shortest, workload.latency(duration));
             if (plan.copy_floor)
@@ -116,6 +120,8 @@ nlohmann::json measure(pmd::DataPlane& plane, const Plan& plan, const std::strin
                        {"floor_messages_per_second", best_floor},
                        {"floor_gigabits_per_second", best_floor * gigabits_each},
                        {"share_of_floor", best / best_floor},
+                       {"memcpy_gigabits_per_second", best_memcpy * gigabits_each},
+                       {"share_of_memcpy", best / best_memcpy},
                        {"checked_messages_per_second", checked}};
     if (plan.fault) row["share_kept_with_fault"] = best_with_fault / best;
     if (plan.copy_floor) row["copy_floor_gigabits_per_second"] = best_copy_floor * gigabits_each;
@@ -125,10 +131,11 @@ nlohmann::json measure(pmd::DataPlane& plane, const Plan& plan, const std::strin
 
 void print_row(const nlohmann::json& row) {
     const auto number = [&row](const char* name) { return row[name].get<double>(); };
-    fmt::print("{:<6}{:>9}{:>10.2f}{:>10.3f}{:>12.2f}{:>12.3f}{:>9.0f}%{:>14.3f}", row["verb"].get<std::string>(),
-               row["size"].get<u32>(), number("gigabits_per_second"), number("messages_per_second") / 1e6,
-               number("floor_gigabits_per_second"), number("floor_messages_per_second") / 1e6,
-               100 * number("share_of_floor"), number("checked_messages_per_second") / 1e6);
+    fmt::print("{:<6}{:>9}{:>10.2f}{:>10.3f}{:>12.2f}{:>12.3f}{:>9.0f}%{:>10.0f}%{:>14.3f}",
+               row["verb"].get<std::string>(), row["size"].get<u32>(), number("gigabits_per_second"),
+               number("messages_per_second") / 1e6, number("floor_gigabits_per_second"),
+               number("floor_messages_per_second") / 1e6, 100 * number("share_of_floor"),
+               100 * number("share_of_memcpy"), number("checked_messages_per_second") / 1e6);
     if (row.contains("share_kept_with_fault")) fmt::print("{:>15.0f}%", 100 * number("share_kept_with_fault"));
     if (row.contains("copy_floor_gigabits_per_second"))
         fmt::print("  copy floor {:.2f} Gb/s", number("copy_floor_gigabits_per_second"));
@@ -158,13 +165,15 @@ Result<> run_plan(const Plan& plan, const std::vector<std::string>& eal_options)
     PVROCE_LET(cores, pmd::start_eal(eal_options));
     PVROCE_LET(plane, pmd::DataPlane::start(cores, pmd::Idle::automatic));
     plane->keeps_peers_together = !plan.apart;
+    plane->instruments().allows_direct = plan.path == "direct";
     if (!plan.workload.card.empty()) {
         print_offload(*plane, plan);
         return {};
     }
     if (!plan.as_json) {
-        fmt::print("{:<6}{:>9}{:>10}{:>10}{:>12}{:>12}{:>10}{:>14}{}\n", "verb", "bytes", "Gb/s", "M/s", "floor Gb/s",
-                   "floor M/s", "of floor", "checked M/s", plan.fault ? " kept with fault" : "");
+        fmt::print("{:<6}{:>9}{:>10}{:>10}{:>12}{:>12}{:>10}{:>11}{:>14}{}\n", "verb", "bytes", "Gb/s", "M/s",
+                   "floor Gb/s", "floor M/s", "of floor", "of memcpy", "checked M/s",
+                   plan.fault ? " kept with fault" : "");
     }
     nlohmann::json rows = nlohmann::json::array();
     for (const u32 size : plan.sizes) {
@@ -176,7 +185,9 @@ Result<> run_plan(const Plan& plan, const std::vector<std::string>& eal_options)
     if (plan.as_json)
         fmt::print(
             "{}\n",
-            nlohmann::json{{"poll_cores", cores.size()}, {"crc", wire::crc_path.name}, {"results", rows}}.dump(2));
+            nlohmann::json{
+                {"poll_cores", cores.size()}, {"crc", wire::crc_path.name}, {"path", plan.path}, {"results", rows}}
+                .dump(2));
     return {};
 }
 
@@ -184,12 +195,14 @@ int benchmark(std::vector<std::string> arguments) {
     const std::vector<std::string> eal_options = take_eal_options(arguments);
     Plan plan;
     harness::WorkloadOptions& workload = plan.workload;
-    CLI::App app{"Times the daemon's poll loop on RC traffic from real PVRDMA rings, against memcpy and ISA-L alone.",
+    CLI::App app{"Times the daemon's poll loop on RC traffic from real PVRDMA rings, against memcpy and the CRC alone.",
                  std::string{program}};
     app.footer("DPDK's EAL options go first, ended by --.");
     app.option_defaults()->always_capture_default();
     app.add_option("--verb", plan.verbs, "Operations")->check(CLI::IsMember(verbs_by_name()))->delimiter(',');
     app.add_option("--size", plan.sizes, "Message sizes in bytes")->check(CLI::Range(1U, 1U << 26))->delimiter(',');
+    app.add_option("--path", plan.path, "Whether messages are copied directly, or go as RoCEv2 frames")
+        ->check(CLI::IsMember({"direct", "wire"}));
     app.add_option("--mtu", workload.mtu, "Path MTU")->check(CLI::IsMember({256, 512, 1024, 2048, 4096}));
     app.add_option("--qps", workload.qps, "Busy QP pairs")->check(CLI::Range(1, 4096));
     app.add_option("--idle-qps", workload.idle_qps, "Connected QP pairs that send nothing")
