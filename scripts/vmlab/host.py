@@ -86,18 +86,21 @@ class Program:
 
 
 class Host:
-    def __init__(self, namespace: Namespace, daemon: Daemon, memory: str = "copy", options: Sequence[str] = ()) -> None:
-        """`options` are for `pvroce run`."""
+    def __init__(self, namespace: Namespace, daemon: Daemon, memory: str = "copy", options: Sequence[str] = (),
+                 path: str = "direct") -> None:
+        """`memory`, `options` and `path` are for `pvroce run`."""
         self.namespace = namespace
         self.daemon = daemon
         self.memory = memory
         self.options = options
+        self.path = path
 
     def start(self, script: str) -> Program:
         home = self.daemon.folder.parent
         environment = {"PATH": f"{home}:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": str(home),
                        "PVROCE_RUNTIME_DIR": str(self.daemon.folder)}
-        command = [*self.daemon.pvroce, "run", f"--memory={self.memory}", *self.options, "sh", "-c", script]
+        command = [*self.daemon.pvroce, "run", f"--memory={self.memory}", f"--path={self.path}", *self.options,
+                   "sh", "-c", script]
         return Program(command, environment, home)
 
     def run(self, script: str, seconds: float = 60) -> str:

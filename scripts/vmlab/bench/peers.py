@@ -1,4 +1,4 @@
-"""The poll loop and host programs, against the floors, kernel TCP and UCX."""
+"""The poll loop and host programs on the wire path, against the floors, kernel TCP and UCX."""
 
 from functools import partial
 from pathlib import Path
@@ -47,7 +47,7 @@ def at_size(hosts: list[Host], load: Path, size: int) -> Figures:
 
 def measure(results: Results, programs: Path, load: Path) -> None:
     with Namespace(privileged=True) as namespace, Daemon(programs, launcher=namespace.launcher) as daemon:
-        hosts = [Host(namespace, daemon, mode) for mode in MODES]
+        hosts = [Host(namespace, daemon, mode, path="wire") for mode in MODES]
         sweep: dict[int, Contender] = {size: partial(at_size, hosts, load, size) for size in SIZES}
         for number in range(ROUNDS):
             sizes = SIZES if number % 5 == 0 else TARGET_SIZES

@@ -1,4 +1,4 @@
-"""Many QPs, two poll cores, loss, and what objects and an idle daemon cost."""
+"""Many QPs, two poll cores, loss, and what objects and an idle daemon cost, on the wire path."""
 
 import os
 import re
@@ -78,7 +78,7 @@ def idle_memory(namespace: Namespace, programs: Path, load: Path) -> Figures:
     count = 30_000
     with Daemon(programs, launcher=namespace.launcher) as daemon:
         at_start = resident_kib(daemon)
-        with Host(namespace, daemon).start(f"exec {load} hold {count}") as holder:
+        with Host(namespace, daemon, path="wire").start(f"exec {load} hold {count}") as holder:
             wait_until(holder.output, "the QPs", 300)
             return {"the daemon at its start, MiB": at_start / 1024,
                     "an idle QP, KiB": (resident_kib(daemon) - at_start) / count}
@@ -103,7 +103,8 @@ def measure(results: Results, programs: Path, load: Path) -> None:
         results.interleave([partial(cold_start, namespace, programs)], 3)
         results.add(idle_memory(namespace, programs, load))
         with Daemon(programs, launcher=namespace.launcher) as daemon:
-            results.interleave((partial(set_up, Host(namespace, daemon, mode), load) for mode in ("copy", "map")), 3)
+            hosts = [Host(namespace, daemon, mode, path="wire") for mode in ("copy", "map")]
+            results.interleave((partial(set_up, host, load) for host in hosts), 3)
     for what, (mode, few, many) in SETUPS.items():
         for memory in ("copy", "map") if mode == "register" else ("copy",):
             results.compare(f"{many:,} {what}, {memory}, s", f"{few:,} {what}, {memory}, s", "<= 12")

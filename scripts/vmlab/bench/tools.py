@@ -13,8 +13,8 @@ from ..host import Host, Namespace, Program
 EMBEDDED_EAL = "--no-huge --no-shconf --no-telemetry"
 
 
-def pvroce_bench(programs: Path, options: str) -> Any:
-    command = [str(programs / "pvroce-bench"), *options.split(), "--json"]
+def pvroce_bench(programs: Path, options: str, path: str = "wire") -> Any:
+    command = [str(programs / "pvroce-bench"), *options.split(), f"--path={path}", "--json"]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout)
 
 
@@ -49,13 +49,15 @@ def checked_stream(server: Host, client: Host, program: Path, size: int, address
     return rate * size * 8e-9
 
 
-def _peer_pair(namespace: Namespace, serve: str, connect: str) -> str:
-    def start(command: str) -> Program:
-        return Program([*namespace.launcher, "sh", "-c", command], {"PATH": "/usr/bin:/bin"}, Path("/"))
+def start_peer(namespace: Namespace, command: str) -> Program:
+    """Starts a command that has no RDMA device."""
+    return Program([*namespace.launcher, "sh", "-c", command], {"PATH": "/usr/bin:/bin"}, Path("/"))
 
-    with start(serve):
+
+def _peer_pair(namespace: Namespace, serve: str, connect: str) -> str:
+    with start_peer(namespace, serve):
         wait_until(namespace.has_tcp_listener, "a peer's server")
-        with start(connect) as client:
+        with start_peer(namespace, connect) as client:
             return client.wait(120)
 
 
@@ -66,12 +68,16 @@ def tcp(namespace: Namespace, size: int) -> tuple[float, float]:
     return int(bytes_per_second) * 8e-9, int(nanoseconds) / 1000
 
 
+def ucx_row(namespace: Namespace, transports: str, test: str, size: int, count: int) -> list[str]:
+    tool = f"UCX_TLS={transports} UCX_NET_DEVICES=lo UCX_LOG_LEVEL=error ucx_perftest"
+    output = _peer_pair(namespace, tool, f"{tool} 127.0.0.1 -t {test} -s {size} -n {count} -w {count // 10}")
+    return next(line for line in output.splitlines() if line.startswith("Final:")).split()
+
+
 def ucx(namespace: Namespace, transports: str, size: int) -> tuple[float, float]:
     """Gb/s, and the median one way in microseconds."""
     def run(test: str, count: int) -> list[str]:
-        tool = f"UCX_TLS={transports} UCX_NET_DEVICES=lo UCX_LOG_LEVEL=error ucx_perftest"
-        output = _peer_pair(namespace, tool, f"{tool} 127.0.0.1 -t {test} -s {size} -n {count} -w {count // 10}")
-        return next(line for line in output.splitlines() if line.startswith("Final:")).split()
+        return ucx_row(namespace, transports, test, size, count)
 
     most = 100_000 if transports == "tcp" else 2_000_000
     rate = float(run("tag_bw", iterations(size, most, 1 << 30))[8])

@@ -53,7 +53,7 @@ def through_daemons(spaces: list[Namespace], sides: list[str], programs: Path, l
                       launcher=spaces[cpu].launcher, wait=False)
 
     with tempfile.TemporaryDirectory(prefix="pvroce-") as folder, start(0) as receiver, start(1) as sender:
-        server, client = Host(spaces[0], receiver, "map"), Host(spaces[1], sender, "map")
+        server, client = Host(spaces[0], receiver, "map", path="wire"), Host(spaces[1], sender, "map", path="wire")
         commands = []
         for number, host in enumerate((server, client), 1):
             host.daemon.await_start()
