@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from support.matrix import cells
 from vmlab.daemon import Daemon
 from vmlab.host import Host, Namespace, Program
 
@@ -25,8 +26,8 @@ def home(namespace, programs, test_programs):
     with tempfile.TemporaryDirectory(prefix="pvroce-home-", dir="/tmp") as name:
         folder = Path(name)
         shutil.copytree(programs.parent, folder / "prefix")
-        for program in ("verbs-check", "verbs-load", "mistakes", "host-tests", "plugins/libplugin.so",
-                        "plugins/libslow-pages.so"):
+        for program in ("verbs-check", "verbs-load", "mistakes", "host-tests", "interruptions", "machine-limits",
+                        "without-process-vm", "plugins/libplugin.so", "plugins/libslow-pages.so"):
             (folder / program).parent.mkdir(exist_ok=True)
             shutil.copy(test_programs / program, folder / program)
         if namespace.user:
@@ -49,9 +50,16 @@ def shared_daemon(new_daemon):
         yield daemon
 
 
-@pytest.fixture(params=["copy", "map"])
-def host(request, namespace, shared_daemon):
-    return Host(namespace, shared_daemon, request.param)
+def pytest_generate_tests(metafunc):
+    """A test that uses `cell` runs for each path and memory mode that its file has."""
+    if "cell" in metafunc.fixturenames:
+        metafunc.parametrize("cell", cells(metafunc.definition.path.name), ids="-".join)
+
+
+@pytest.fixture
+def host(cell, namespace, shared_daemon):
+    path, memory = cell
+    return Host(namespace, shared_daemon, memory, path=path)
 
 
 @pytest.fixture

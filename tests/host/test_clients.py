@@ -29,7 +29,7 @@ def test_our_verbs_tests(host, group):
 
 
 def test_flush_and_atomic_write_between_two_programs_through_faults(host):
-    faulty = Host(host.namespace, host.daemon, host.memory, ["--fault", "drop=1%,duplicate=2%,reorder=2%"])
+    faulty = Host(host.namespace, host.daemon, host.memory, ["--fault", "drop=1%,duplicate=2%,reorder=2%"], host.path)
     for each in host, faulty:
         for output in each.run_pair("verbs-check flush 0 18600", "verbs-check flush 0 18600 127.0.0.1", 120):
             assert "flush: 30 operations, every byte right" in output

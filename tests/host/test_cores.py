@@ -22,18 +22,20 @@ def passes(host, tests):
     return re.search(r"PASSED  \] [1-9]", host.run(f"host-tests --gtest_filter='{tests}'", 300))
 
 
-@pytest.mark.parametrize("memory", ["copy", "map"])
 @pytest.mark.parametrize("cores", [1, 2])
-def test_the_transport_keeps_its_promises(namespace, new_daemon, cores, memory):
-    with new_daemon(f"cores-{cores}-{memory}", *(TWO_CORES if cores == 2 else ())) as daemon:
-        assert passes(Host(namespace, daemon, memory), "Transport.*:Memory.*" if cores == 2 else "Transport.*")
+def test_the_transport_keeps_its_promises(namespace, new_daemon, cores, cell):
+    path, memory = cell
+    with new_daemon(f"cores-{cores}-{path}-{memory}", *(TWO_CORES if cores == 2 else ())) as daemon:
+        host = Host(namespace, daemon, memory, path=path)
+        assert passes(host, "Transport.*:Memory.*" if cores == 2 else "Transport.*")
 
 
 @pytest.mark.parametrize("cores", [1, 2])
 def test_a_page_that_blocks_delays_only_its_own_client(namespace, home, cores):
     launcher = [*namespace.launcher, "env", f"LD_PRELOAD={home}/plugins/libslow-pages.so"]
     with Daemon(home / "prefix/bin", TWO_CORES if cores == 2 else (), home / f"blocked-{cores}", launcher) as daemon:
-        assert passes(Host(namespace, daemon), "BlockedPage.*")
+        # On the direct path a post may wait for a page fault at either end.
+        assert passes(Host(namespace, daemon, path="wire"), "BlockedPage.*")
 
 
 @contextlib.contextmanager

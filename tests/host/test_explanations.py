@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from support.matrix import cells
+from support.mode import FULL
 from vmlab.daemon import wait_until
 from vmlab.host import Host
 
@@ -57,9 +59,17 @@ def explanations(output):
     return [line for line in output.splitlines() if line.startswith("pvroce: ")]
 
 
-@pytest.mark.parametrize("mistake", MISTAKES)
-def test_a_mistake_is_named(copy_host, mistake):
-    lines = list(dict.fromkeys(explanations(copy_host.run(f"exec mistakes {mistake}"))))
+def cases():
+    """Unless the run is full, the mistakes take turns at the cells."""
+    for number, mistake in enumerate(MISTAKES):
+        for path, memory in cells(mistake) if FULL else [cells(mistake)[number % 2]]:
+            yield mistake, path, memory
+
+
+@pytest.mark.parametrize("mistake, path, memory", cases())
+def test_a_mistake_is_named(namespace, shared_daemon, mistake, path, memory):
+    host = Host(namespace, shared_daemon, memory, path=path)
+    lines = list(dict.fromkeys(explanations(host.run(f"exec mistakes {mistake}"))))
     assert len(lines) == len(MISTAKES[mistake]), lines
     for line, pattern in zip(lines, MISTAKES[mistake]):
         assert re.match(r"pvroce: mistakes\[\d+\]: ", line) and re.search(pattern, line)

@@ -27,13 +27,13 @@ def test_ucx(host):
         assert "Final:" in host.run_pair(f"{UCX} ucx_perftest", client)[1]
 
 
-@pytest.mark.parametrize("memory", ["copy", "map"])
-def test_libfabric(home, memory):
+def test_libfabric(home, cell):
+    path, memory = cell
     # The verbs provider passes over loopback interfaces.
     veth = "ip link add v0 up type veth peer v1 && ip link set v1 up && ip address add 192.0.2.1/24 dev v0"
     with (Namespace(setup=veth) as namespace,
           Daemon(home / "prefix/bin", [], home / "fabric", namespace.launcher) as daemon):
-        host = Host(namespace, daemon, memory)
+        host = Host(namespace, daemon, memory, path=path)
         with moving_at_least(host, 2 * 100 * 65536):
             command = "fi_pingpong -p verbs -e msg -c -S 65536 -I 100"
             assert "64k     100     =100" in host.run_pair(command, f"{command} 192.0.2.1")[1]

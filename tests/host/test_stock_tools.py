@@ -1,4 +1,4 @@
-"""Debian's own RDMA tools, unmodified, in both memory modes."""
+"""Debian's own RDMA tools, unmodified, on both paths and in both memory modes."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""VMs and host programs stream checked data through faults and kills. A full run lasts half an hour."""
+"""VMs and host programs stream checked data on both paths, through faults and kills. A full run lasts half an hour."""
 
 import collections
 import contextlib
@@ -18,6 +18,8 @@ from vmlab.host import Host, Namespace
 SECONDS = 1800 if FULL else 0
 STREAM_SECONDS = 4 if FULL else 1
 STREAMS_IN_A_ROUND = 3
+# One round in this many has no lasting fault, and so is on the direct path.
+DIRECT_PERIOD = 3
 HOST = "192.0.2.100"
 # The rate leaves the CPUs to whatever else is being tested.
 FAULTS = [f"{fault},rate=50mbit" for fault in (
@@ -58,9 +60,15 @@ class Soak:
         shell.run(f"until ss -Hltn 'sport = {port}' | grep -q .; do sleep 0.1; done")
         return [*jobs, start(names[1], getattr(server, "ipv4", HOST))]
 
-    def round(self, doomed_guest=None):
-        """Some streams run to their end, beside another that is killed."""
-        self.daemon.tool("fault", f"{next(self.faults)},seed={self.random.randrange(1 << 30)}")
+    def inject(self, fault):
+        self.daemon.tool("fault", f"{fault},seed={self.random.randrange(1 << 30)}")
+
+    def round(self, is_direct, doomed_guest=None):
+        """Some streams run to their end, beside another that is killed. A fault keeps them all on the wire."""
+        if is_direct:
+            self.daemon.tool("fault", "off")
+        else:
+            self.inject(next(self.faults))
         spared = [name for name in self.machines if name != doomed_guest]
         # Each server and client takes its turn.
         pairs = heapq.nsmallest(STREAMS_IN_A_ROUND, itertools.product(spared, repeat=2),
@@ -75,6 +83,11 @@ class Soak:
                     self.machines[doomed_guest].process.kill()
                     self.machines[doomed_guest].process.wait()
             self.killed += 1
+            if is_direct:
+                # The streams leave the direct path, and come back to it.
+                self.inject(self.random.choice(FAULTS))
+                time.sleep(STREAM_SECONDS / 4 * self.random.random())
+                self.daemon.tool("fault", "off")
             for pair, jobs in lasting.items():
                 assert float([job.wait(300) for job in jobs][1].splitlines()[-1]) > 0
                 self.checked[pair] += 1
@@ -99,10 +112,10 @@ def test_no_wrong_byte_and_no_growth(programs, test_programs):
         start = time.monotonic()
         warm = None
         for number in itertools.count(1):
-            soak.round("ab"[number // 20 % 2] if number % 20 == 2 else None)
+            soak.round(number % DIRECT_PERIOD == 0, "ab"[number // 20 % 2] if number % 20 == 2 else None)
             if warm is None and time.monotonic() - start > SECONDS / 6:
                 warm = soak.holdings()
-            if time.monotonic() - start > SECONDS and number >= len(FAULTS):
+            if time.monotonic() - start > SECONDS and number - number // DIRECT_PERIOD >= len(FAULTS):
                 break
         end = soak.holdings()
         print(f"{soak.checked.total()} streams checked, {soak.killed} killed; fds, mappings, KiB: {warm}, then {end}")
