@@ -19,6 +19,8 @@ def unpack(shipped, folder, home):
 def run(host, python, folder, names):
     """Fails if any test does. Gives the names of those that passed, and so not of those that were skipped."""
     report = host.run(f"{python} -B {folder}/run_tests.py --dev pvroce0 --gid 0 -v {' '.join(names)}", 600)
+    # An explanation of a mistake that a test makes on purpose can arrive in the middle of any line.
+    report = re.sub(r"pvroce: .*\n", "", report)
     assert re.search(r"^OK\b", report, re.MULTILINE)
     parts = re.split(r"^test_\w+ \(tests\.([\w.]+)\)", report.rpartition("\n\n-----")[0], flags=re.MULTILINE)
     return {name for name, outcome in zip(parts[1::2], parts[2::2]) if re.search(r"(\.\.\. |\n)ok$", outcome)}
