@@ -53,8 +53,10 @@ struct Endpoint {
 
     [[nodiscard]] Flow& outbound() const { return (*reinterpret_cast<PairMemory*>(pair.data()))[grant.side]; }
     [[nodiscard]] Flow& inbound() const { return (*reinterpret_cast<PairMemory*>(pair.data()))[1 - grant.side]; }
-    [[nodiscard]] const ExportTable& own_table() const { return *reinterpret_cast<ExportTable*>(own_exports.data()); }
-    [[nodiscard]] const ExportTable& peer_table() const { return *reinterpret_cast<ExportTable*>(peer_exports.data()); }
+    [[nodiscard]] const ExportTable& own_table() const { return *reinterpret_cast<ExportTable*>(own_exports->data()); }
+    [[nodiscard]] const ExportTable& peer_table() const {
+        return *reinterpret_cast<ExportTable*>(peer_exports->data());
+    }
     [[nodiscard]] const std::atomic<u64>& outbound_gate() const { return peer_table().gates[grant.peer_gate]; }
     [[nodiscard]] const std::atomic<u64>& inbound_gate() const { return own_table().gates[grant.own_gate]; }
     // Whether the flow is open, and its receiver's qp_access_flags have `access`.
@@ -66,9 +68,9 @@ struct Endpoint {
     Host& host;
     const QpView qp;
     const Grant grant;
-    const Mapping pair;
-    const Mapping own_exports;
-    const Mapping peer_exports;
+    Mapping pair;
+    const std::shared_ptr<const Mapping> own_exports;
+    const std::shared_ptr<const Mapping> peer_exports;
 };
 
 }  // namespace pvroce::client::direct

@@ -25,6 +25,8 @@ public:
 
 // The peer may have given the descriptor's number to another file, which must not even be opened.
 std::shared_ptr<u8> Host::map_shared_part(pid_t peer, const abi::direct::Memory& memory) {
+    // Map mode finds its moved pages by their file, so this process must not map its own a second time.
+    if (peer == getpid()) return {};
     constexpr u64 most_populated = u64{64} << 20;
     const ProcFile path{"/proc/" + std::to_string(peer) + "/fd/" + std::to_string(memory.file), O_PATH};
     struct stat status{};
@@ -35,6 +37,7 @@ std::shared_ptr<u8> Host::map_shared_part(pid_t peer, const abi::direct::Memory&
     auto mapping = Mapping::shared(file.fd, memory.file_offset, memory.shared_length);
     if (!mapping) return {};
     madvise(mapping->data(), mapping->size(), MADV_DONTDUMP);
+    madvise(mapping->data(), mapping->size(), MADV_DONTFORK);
     madvise(mapping->data(), std::min(mapping->size(), most_populated), MADV_POPULATE_WRITE);
     const auto owner = std::make_shared<Mapping>(std::move(*mapping));
     return {owner, owner->data()};

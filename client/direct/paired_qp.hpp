@@ -1,27 +1,45 @@
 // A QP that is on the library path.
 #pragma once
 
+#include "client/descriptor.hpp"
 #include "client/direct/completion_queue.hpp"
 #include "client/direct/receiver.hpp"
 #include "client/direct/sender.hpp"
 
 namespace pvroce::client::direct {
 
+// The export tables that a context has mapped. Its pairs share them.
+class MappedTables {
+public:
+    // Gives null if it cannot be mapped.
+    std::shared_ptr<const Mapping> map(int file) {
+        std::erase_if(by_inode_, [](const auto& entry) { return entry.second.expired(); });
+        std::weak_ptr<const Mapping>& known = by_inode_[FileId::of(file).inode];
+        if (std::shared_ptr<const Mapping> mapped = known.lock()) return mapped;
+        auto mapping = Mapping::shared(file, 0, sizeof(ExportTable), PROT_READ);
+        if (!mapping) return nullptr;
+        const auto mapped = std::make_shared<const Mapping>(std::move(*mapping));
+        known = mapped;
+        return mapped;
+    }
+
+private:
+    std::map<ino_t, std::weak_ptr<const Mapping>> by_inode_;
+};
+
 class PairedQp {
 public:
     // `files` are the descriptors of an OpenPair's reply. It gives null if they cannot be mapped.
     static std::shared_ptr<PairedQp> create(Host& host, const QpView& qp, const Grant& grant,
-                                            std::span<const int> files) {
+                                            std::span<const int> files, MappedTables& tables) {
         auto pair = Mapping::shared(files[0], 0, sizeof(PairMemory));
-        auto own = Mapping::shared(files[1], 0, sizeof(ExportTable), PROT_READ);
-        auto peers = Mapping::shared(files[2], 0, sizeof(ExportTable), PROT_READ);
-        if (!pair || !own || !peers) return nullptr;
-        for (const Mapping* const each : {&*pair, &*own, &*peers}) madvise(each->data(), each->size(), MADV_DONTDUMP);
-        return std::make_shared<PairedQp>(host, qp, grant, std::move(*pair), std::move(*own), std::move(*peers));
+        const std::array both{tables.map(files[1]), tables.map(files[2])};
+        if (!pair || !both[0] || !both[1]) return nullptr;
+        madvise(pair->data(), pair->size(), MADV_DONTDUMP);
+        return std::make_shared<PairedQp>(Endpoint{host, qp, grant, std::move(*pair), both[0], both[1]});
     }
 
-    PairedQp(Host& host, const QpView& qp, const Grant& grant, Mapping pair, Mapping own, Mapping peers)
-        : endpoint_{host, qp, grant, std::move(pair), std::move(own), std::move(peers)} {}
+    explicit PairedQp(Endpoint endpoint) : endpoint_{std::move(endpoint)} {}
 
     // Afterwards no poll uses it. The daemon carries out whatever it has left unfinished.
     void leave_cqs() {

@@ -257,7 +257,12 @@ std::vector<Area> Ledger::shared_areas() const {
             std::ranges::copy(moved.likely_shared_parts(), std::back_inserter(areas));
         });
     }
-    std::erase_if(areas, [](const Area& area) { return area.backing != Backing::moved || !area.shared; });
+    // On the library path, this process may have mapped a peer's moved pages too.
+    std::set<ino_t> own_files{0};
+    for_each_moved([&own_files](const MovedPages& moved) { own_files.insert(moved.file()->id().inode); });
+    std::erase_if(areas, [&own_files](const Area& area) {
+        return area.backing != Backing::moved || !area.shared || !own_files.contains(area.inode);
+    });
     return areas;
 }
 

@@ -13,7 +13,8 @@ using Argument = unsigned long;
 // The kernel has no call that tells. A child does not inherit the choice, so this is the pid that made it.
 constinit std::atomic<pid_t> has_own_tracer{0};
 
-// The pid that has let its peers in, which includes the daemon.
+// Likewise the pid that has named the daemon, and the one that has let its peers in, which includes the daemon.
+constinit std::atomic<pid_t> has_named_daemon{0};
 constinit std::atomic<pid_t> admits_peers{0};
 
 auto next_prctl() { return PVROCE_NEXT_AS(int (*)(int, ...), "prctl"); }
@@ -24,13 +25,15 @@ auto next_prctl() { return PVROCE_NEXT_AS(int (*)(int, ...), "prctl"); }
 }  // namespace
 
 void offer_tracing(pid_t daemon) {
-    if (daemon > 0 && has_own_tracer != getpid() && admits_peers != getpid())
-        next_prctl()(PR_SET_PTRACER, static_cast<Argument>(daemon));
+    const pid_t own = getpid();
+    if (daemon <= 0 || has_own_tracer == own || admits_peers == own) return;
+    if (next_prctl()(PR_SET_PTRACER, static_cast<Argument>(daemon)) == 0) has_named_daemon = own;
 }
 
 void admit_peers() {
     const pid_t own = getpid();
-    if (has_own_tracer != own && admits_peers.exchange(own) != own) next_prctl()(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
+    if (has_named_daemon == own && has_own_tracer != own && admits_peers.exchange(own) != own)
+        next_prctl()(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
 }
 
 PVROCE_EXPORT int hook_prctl(int option, Argument a, Argument b, Argument c, Argument d) asm("prctl");

@@ -7,8 +7,8 @@ namespace pvroce::client {
 
 // Names the daemon, unless the program has made a choice of its own.
 void offer_tracing(pid_t daemon);
-// Lets in any process of the same user, on the same condition. The peers on the library path and the daemon have no
-// nearer ancestor in common than init, and Yama admits only the process that is named and its descendants.
+// If the daemon had to be named, this lets in any process of the same user instead. Yama admits only the process that
+// is named and its descendants, and the peers on the library path have no nearer ancestor in common than init.
 void admit_peers();
 
 }  // namespace pvroce::client

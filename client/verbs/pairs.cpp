@@ -77,7 +77,7 @@ void Pairs::adopt(Qp& qp, const direct::Grant& grant, const std::vector<Fd>& fil
                               .rq = base.srq != nullptr ? static_cast<Srq*>(base.srq)->ring : qp.rq,
                               .send_cq = Cq::of(base.send_cq),
                               .recv_cq = Cq::of(base.recv_cq)};
-    std::shared_ptr<direct::PairedQp> paired = direct::PairedQp::create(*this, view, grant, numbers_of(files));
+    std::shared_ptr<direct::PairedQp> paired = direct::PairedQp::create(*this, view, grant, numbers_of(files), tables_);
     if (!paired) return;
     admit_peers();
     qp.paired = paired.get();
@@ -112,6 +112,7 @@ void Pairs::await_passes() {
 void Pairs::disown() {
     is_offered_ = false;
     std::construct_at(&all_);
+    std::construct_at(&tables_);
 }
 
 void Pairs::ring_doorbell(u32 qp_handle) {

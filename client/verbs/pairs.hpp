@@ -39,6 +39,7 @@ private:
     // Whoever holds it waits for nothing else.
     QueueLock lock_;
     std::vector<std::shared_ptr<direct::PairedQp>> all_;
+    direct::MappedTables tables_;
     // The QP whose request the daemon is yet to answer, and a count of the requests.
     Qp* asking_ = nullptr;
     u32 requests_ = 0;

@@ -40,7 +40,7 @@ void Library::pair(harness::DriverQp& qp, Qpn peer, harness::DriverCq& send_cq, 
                                       .recv_cq = queue_of(recv_cq)};
     const std::array files{grant->pair->file.get(), program_.client.context().exports()->file.get(),
                            grant->peers_exports->file.get()};
-    queues.paired = client::direct::PairedQp::create(*this, view, grant->terms, files);
+    queues.paired = client::direct::PairedQp::create(*this, view, grant->terms, files, tables_);
     view.recv_cq.list(queues.paired->receiver);
 }
 

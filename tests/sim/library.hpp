@@ -53,6 +53,7 @@ private:
     test::Program& program_;
     std::mt19937_64 luck_;
     Time clock_;
+    client::direct::MappedTables tables_;
     // All by handle.
     std::map<u32, client::direct::CompletionQueue> cqs_;
     std::map<u32, client::WorkRing> srqs_;

@@ -23,7 +23,8 @@ Script::Script(Stream& stream, Stream& back, Random& random, Record& record, boo
       record_{record},
       remaining_{random() % most_requests + (has_error ? 1 : 0)},
       is_short_{chance(3)} {
-    if (has_error) error_at_ = random() % remaining_;
+    // A library is most likely to have the send queue at the first request.
+    if (has_error) error_at_ = chance(4) ? remaining_ - 1 : random() % remaining_;
     const Bytes room = receiver_.allocate(2 * sizeof(u64));
     word_ = test::sge_of(room.subspan((0 - reinterpret_cast<u64>(room.data())) % sizeof(u64), sizeof(u64)), {});
     word_value_ = load<u64>(bytes_at(word_).data());

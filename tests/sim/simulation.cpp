@@ -258,7 +258,13 @@ private:
 
 Record simulate(u64 seed, const Mode& mode) {
     static std::array<test::ProgramMemory, 2> memory;
-    return Simulation{seed, memory, mode}.run();
+    try {
+        return Simulation{seed, memory, mode}.run();
+    } catch (const std::runtime_error& error) {
+        constexpr std::array paths{"wire", "direct", "library", "changing"};
+        throw std::runtime_error{fmt::format("{} ({} path{})", error.what(), paths.at(raw(mode.path)),
+                                             mode.is_comparable ? ", comparable run" : "")};
+    }
 }
 
 }  // namespace pvroce::sim

@@ -37,7 +37,8 @@ void Stream::post(const RequestPointer& request) {
     if (request->takes_receive()) {
         messages_.push_back(request);
         lacking_receives_.push_back(request);
-        if (!is_reliable()) post_receives();
+        // Whether a refused WRITE fails a receive depends on whether one has been posted by then.
+        if (!is_reliable() || (to.node.mode.is_comparable && !request->allows(PVRDMA_WC_SUCCESS))) post_receives();
     }
     from.node.library.post(from.qp, request->wqe, request->local,
                            request->is_inline ? std::optional<ConstBytes>{request->payload} : std::nullopt);

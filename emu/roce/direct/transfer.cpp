@@ -302,8 +302,13 @@ bool transmit(QueuePair& qp, TxBatch& batch, u32 budget) {
     }
     if (kind == Kind::read && (granted_access(terms_of(qp), terms_of(*peer)) & abi::access::remote_read) == 0)
         return requester::transmit(qp, batch, budget);
-    // Frames that are on their way have to arrive first. Their ACK schedules the QP again.
-    if (state.snd_una != state.snd_nxt) return !state.ack_requested && requester::transmit(qp, batch, budget);
+    if (state.snd_una != state.snd_nxt) {
+        // Frames that are on their way have to arrive first. A message's last one draws an ACK, which schedules the QP.
+        if (state.sending == state.fetched) return false;
+        const requester::InFlightWqe& wqe = (*state.in_flight)[state.sending];
+        return wqe.first != state.snd_nxt && kind == Kind::push &&
+               requester::transmit(qp, batch, std::min(budget, static_cast<u32>(wqe.end() - state.snd_nxt)));
+    }
     catch_up(*peer);
     if (peer->responder.epsn != state.snd_nxt) return requester::transmit(qp, batch, budget);
 
