@@ -1,5 +1,6 @@
 // `pvroce doctor`. A problem stops something that is in use. A note is about something that may be wanted later.
 #include <sys/resource.h>
+#include <sys/uio.h>
 
 #include <filesystem>
 #include <fstream>
@@ -114,9 +115,19 @@ public:
     }
 
     static Finding ptrace() {
+        constexpr std::string_view slower = "so the daemon copies WRITEs, READs and SENDs over 16 KiB, which is slower";
+        // A seccomp filter, as in a container, refuses even a process that asks about itself.
+        u8 byte = 0;
+        const iovec own{&byte, 1};
+        if (process_vm_readv(getpid(), &own, 1, &own, 1, 0) != 1 ||
+            process_vm_writev(getpid(), &own, 1, &own, 1, 0) != 1) {
+            return {Verdict::note,
+                    fmt::format("a seccomp filter refuses process_vm_readv or process_vm_writev, {}", slower),
+                    "use --memory=map, or allow those two calls"};
+        }
         const long scope = number_after(contents_of("/proc/sys/kernel/yama/ptrace_scope"), "");
-        if (scope < 2) return {Verdict::ok, "the daemon may copy programs' memory the fast way", {}};
-        return {Verdict::note, fmt::format("kernel.yama.ptrace_scope is {}, which slows --memory=copy", scope),
+        if (scope < 2) return {Verdict::ok, "programs and the daemon may copy programs' memory the fast way", {}};
+        return {Verdict::note, fmt::format("kernel.yama.ptrace_scope is {}, {}", scope, slower),
                 "use --memory=map, or set it to 1"};
     }
 

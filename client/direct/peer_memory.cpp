@@ -64,7 +64,7 @@ PeerMemory::Outcome PeerMemory::run(const Copy& copy) {
     for (const abi::Sge& range : copy.remote) pieces.total += range.length;
     Outcome outcome = Outcome::declined;
     u8* mapped = nullptr;
-    for (u32 fruitless = 0; fruitless < most_fruitless_tries && prepare(copy, mapped);) {
+    for (u32 fruitless = 0; fruitless < most_fruitless_tries && prepare(copy.remote, copy.access, mapped);) {
         if (pieces.count == 1) {
             const iovec& last = copy.to_peer ? guard_.ranges[0] : copy.local.pieces().back();
             if (!pieces.split(copy, pieces.total, std::bit_cast<u64>(last.iov_base) + last.iov_len)) break;
@@ -85,21 +85,39 @@ PeerMemory::Outcome PeerMemory::run(const Copy& copy) {
     return outcome;
 }
 
-bool PeerMemory::prepare(const Copy& copy, u8*& mapped) {
+std::optional<u64> PeerMemory::atomic(const abi::Sge& word, u64 operand, std::optional<u64> compare) {
+    const int saved_errno = errno;
+    std::optional<u64> original;
+    u8* mapped = nullptr;
+    for (u32 tries = 0; !original && tries < most_fruitless_tries && endpoint_.grant.pid != 0; ++tries) {
+        if (!prepare({&word, 1}, abi::access::remote_atomic, mapped) || !allows_atomics() || mapped == nullptr ||
+            (word.addr | reinterpret_cast<u64>(mapped)) % sizeof(u64) != 0) {
+            break;
+        }
+        original = compare ? restartable::compare_swap(guard_.address, mapped, *compare, operand)
+                           : restartable::fetch_add(guard_.address, mapped, operand);
+    }
+    guard_.copier.store(0, std::memory_order_release);
+    errno = saved_errno;
+    return original;
+}
+
+bool PeerMemory::prepare(std::span<const abi::Sge> remote, u32 access, u8*& mapped) {
+    const u32 kind = access == abi::access::remote_atomic ? Guard::is_atomic : 0;
     guard_.length = 1;
     guard_.address.store(endpoint_.grant.guard + offsetof(GuardPage, scratch), std::memory_order_relaxed);
-    guard_.copier.store(u64{++copies_} << 32 | thread_id(), std::memory_order_relaxed);
+    guard_.copier.store(u64{++copies_} << 32 | kind | thread_id(), std::memory_order_relaxed);
     // The daemon changes what is checked below and then clears the guard. One of us sees the other.
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    if (!endpoint_.admits(gate_, copy.access)) return false;
+    if (!endpoint_.admits(gate_, access)) return false;
     mapped = nullptr;
-    for (u32 index = 0; const abi::Sge& range : copy.remote) {
+    for (u32 index = 0; const abi::Sge& range : remote) {
         Mr mr;
-        const u64 stamp = endpoint_.peer_table().find(endpoint_.grant.peer_pd, range, copy.access, mr);
+        const u64 stamp = endpoint_.peer_table().find(endpoint_.grant.peer_pd, range, access, mr);
         if (stamp == 0) return false;
         const iovec found{std::bit_cast<void*>(mr.memory.address + (range.addr - mr.start)), range.length};
         guard_.ranges[index++] = found;
-        if (copy.remote.size() == 1) mapped = find_mapped(stamp, mr.memory, found);
+        if (remote.size() == 1) mapped = find_mapped(stamp, mr.memory, found);
     }
     return true;
 }

@@ -79,6 +79,10 @@ public:
 
     // A copy that is declined may have moved some of its bytes, but never all of a WRITE's tail.
     Outcome run(const Copy& copy);
+    // A fetch-and-add, or with `compare` a compare-and-swap. It gives the word's former value, or nothing if it
+    // declines.
+    std::optional<u64> atomic(const abi::Sge& word, u64 operand, std::optional<u64> compare);
+    [[nodiscard]] bool allows_atomics() const { return endpoint_.peer_table().allows_atomics.load() != 0; }
     // Whether the kernel keeps this process out of the peer's memory.
     [[nodiscard]] bool is_refused() const { return access_ == Access::refused; }
 
@@ -93,7 +97,7 @@ private:
     };
 
     // Sets the guard, and then makes the checks. It fills in the guard's ranges, and `mapped` if it can.
-    bool prepare(const Copy& copy, u8*& mapped);
+    bool prepare(std::span<const abi::Sge> remote, u32 access, u8*& mapped);
     u8* find_mapped(u64 stamp, const Memory& memory, const iovec& range);
     // These return whether the copy is over. If not, it can go on after another prepare(), unless that fails.
     bool copy_by_cpu(const Copy& copy, Pieces& pieces, u8* mapped);

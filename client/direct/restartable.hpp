@@ -66,6 +66,27 @@ bool store(const std::atomic<u64>& guard, u8* to, Word value) {  // NOLINT(reada
     return is_stored != 0;
 }
 
+// These two give the word's former value, unless they did nothing.
+// NOLINTNEXTLINE(readability-non-const-parameter): the word is written.
+inline std::optional<u64> fetch_add(const std::atomic<u64>& guard, u8* word, u64 value) {
+    u32 is_done = 0;
+    asm volatile(PVROCE_SEQUENCE("lock xaddq %[value], (%[word])", "incl %[is_done]")
+                 : [is_done] "+&r"(is_done), [value] "+&r"(value)
+                 : [area] "r"(__rseq_offset), [guard] "m"(guard), [word] "r"(word)
+                 : "r11", "memory", "cc");
+    return is_done != 0 ? std::optional{value} : std::nullopt;
+}
+
+// NOLINTNEXTLINE(readability-non-const-parameter): the word is written.
+inline std::optional<u64> compare_swap(const std::atomic<u64>& guard, u8* word, u64 expected, u64 value) {
+    u32 is_done = 0;
+    asm volatile(PVROCE_SEQUENCE("lock cmpxchgq %[value], (%[word])", "incl %[is_done]")
+                 : [is_done] "+&r"(is_done), "+&a"(expected)
+                 : [area] "r"(__rseq_offset), [guard] "m"(guard), [word] "r"(word), [value] "r"(value)
+                 : "r11", "memory", "cc");
+    return is_done != 0 ? std::optional{expected} : std::nullopt;
+}
+
 #undef PVROCE_SEQUENCE
 
 #else
@@ -77,6 +98,8 @@ template <class Word>
 bool store(const std::atomic<u64>&, u8*, Word) {
     return false;
 }
+inline std::optional<u64> fetch_add(const std::atomic<u64>&, u8*, u64) { return {}; }
+inline std::optional<u64> compare_swap(const std::atomic<u64>&, u8*, u64, u64) { return {}; }
 
 #endif
 

@@ -79,6 +79,7 @@ bool Sender::has_waited_too_long() {
 bool Sender::looks_routine(u32 index) const {
     if (!endpoint_.admits(endpoint_.outbound_gate(), 0)) return false;
     const queue::Opcode& opcode = request_at(index).opcode;
+    if (opcode.is_atomic()) return peer_.allows_atomics();
     if (opcode.takes_receive())
         return (flow_.needs_daemon.load(std::memory_order_relaxed) & abi::cq_arm::any) == 0 && qp_.send_cq.takes(false);
     return (opcode.operation == queue::Operation::write || opcode.operation == queue::Operation::read) &&
@@ -146,6 +147,7 @@ void Sender::note_placed() {
 
 void Sender::count_done(const Request& request) {
     ++done_;
+    if (request.opcode.is_atomic()) return totals_.add_atomic();
     totals_.add(request.opcode, static_cast<u32>(request.length), mtu_shift_);
     totals_[receives] += request.opcode.takes_receive() ? 1 : 0;
 }
@@ -203,16 +205,16 @@ bool Sender::start_requests() {
 
 Sender::Step Sender::start(const Request& request) {
     const queue::Opcode& opcode = request.opcode;
-    const bool is_read = opcode.operation == queue::Operation::read;
-    if ((opcode.sges != queue::Sges::gather && !is_read) || opcode.word == queue::Word::invalidate ||
-        !opcode.works_on(qp_.type) || request.length > abi::limits::message_bytes ||
-        !endpoint_.admits(endpoint_.outbound_gate(), opcode.access)) {
+    const bool is_read = opcode.sges == queue::Sges::scatter;
+    if (opcode.sges == queue::Sges::unused || (opcode.is_atomic() && !peer_.allows_atomics()) ||
+        opcode.word == queue::Word::invalidate || !opcode.works_on(qp_.type) ||
+        request.length > abi::limits::message_bytes || !endpoint_.admits(endpoint_.outbound_gate(), opcode.access)) {
         return Step::for_daemon;
     }
     if (opcode.takes_receive()) return push(request);
     note_placed();
     // No request passes an earlier SEND.
-    if (started_ == done_) return copy(request);
+    if (started_ == done_) return opcode.is_atomic() ? atomic(request) : copy(request);
     return is_read ? Step::waits : push(request);
 }
 
@@ -232,6 +234,23 @@ Sender::Step Sender::copy(const Request& request) {
     last_call_ended_ = ended;
     streak_ = follows_closely ? streak_ + 1 : 1;
     if (streak_ >= shortest_streak) skipped_ = most_skipped;
+    return Step::done;
+}
+
+Sender::Step Sender::atomic(const Request& request) {
+    // An atomic cannot be tried again, so all that could fail is checked first.
+    LocalBytes result;
+    if (!result.add(endpoint_, qp_.pd, request.sges, sizeof(u64), abi::access::local_write) ||
+        !result.can_touch(endpoint_.host, true)) {
+        return Step::for_daemon;
+    }
+    const auto& posted = request.wqe.wr.atomic;
+    const abi::Sge word{posted.remote_addr, sizeof(u64), posted.rkey};
+    const std::optional<u64> original = request.opcode.operation == queue::Operation::compare_swap
+                                            ? peer_.atomic(word, posted.swap, u64{posted.compare_add})
+                                            : peer_.atomic(word, posted.compare_add, std::nullopt);
+    if (!original) return Step::for_daemon;
+    result.scatter(bytes_of(*original).data());
     return Step::done;
 }
 

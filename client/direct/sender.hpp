@@ -1,6 +1,6 @@
-// Carries out a QP's send queue while the daemon has lent it. It does WRITEs and READs itself. SENDs, and WRITEs that
-// must not pass one, go into the flow's ring, and are done when the receiver has placed them. At the first request that
-// is not routine, it hands the queue back.
+// Carries out a QP's send queue while the daemon has lent it. It does WRITEs, READs and atomics itself. SENDs, and
+// WRITEs that must not pass one, go into the flow's ring, and are done when the receiver has placed them. At the first
+// request that is not routine, it hands the queue back.
 #pragma once
 
 #include "client/direct/peer_memory.hpp"
@@ -61,6 +61,7 @@ private:
     bool find_bytes(const Request& request, u32 access, LocalBytes& bytes) const;
     Step start(const Request& request);
     Step copy(const Request& request);
+    Step atomic(const Request& request);
     Step push(const Request& request);
     [[nodiscard]] std::optional<u32> take_buffer(u32 size);
 

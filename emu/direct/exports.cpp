@@ -1,5 +1,6 @@
 #include "emu/direct/exports.hpp"
 
+#include "emu/direct/atomics_ban.hpp"
 #include "emu/direct/pair.hpp"
 
 namespace pvroce::direct {
@@ -10,7 +11,9 @@ Result<std::shared_ptr<Exports>> Exports::create(const Identity& identity, Waite
     PVROCE_LET(file, make_sealed_memfd("pvroce-exports", sizeof(ExportTable)));
     PVROCE_LET(mapping, Mapping::shared(file.get(), 0, sizeof(ExportTable)));
     if (fcntl(file.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE) != 0) return system_failure("sealing the export table");
-    return std::shared_ptr<Exports>{new Exports{identity, std::move(file), std::move(mapping), std::move(waiter)}};
+    std::shared_ptr<Exports> exports{new Exports{identity, std::move(file), std::move(mapping), std::move(waiter)}};
+    AtomicsBan::inform(exports);
+    return exports;
 }
 
 void Exports::publish(Key key, const abi::direct::Mr& mr) {
@@ -40,6 +43,11 @@ void Exports::settle(std::optional<Qpn> qpn) {
     for (const Member& member : ended) members_[member.pair->sides[member.side].gate] = {};
 }
 
+void Exports::allow_atomics(bool allows) {
+    table().allows_atomics = allows ? 1 : 0;
+    if (!allows) cancel_and_await(members(std::nullopt), true);
+}
+
 std::optional<u32> Exports::add(const std::shared_ptr<Pair>& pair, u32 side) {
     const std::lock_guard lock{mutex_};
     const auto index = static_cast<u32>(std::ranges::find(members_, nullptr, &Member::pair) - members_.begin());
@@ -61,13 +69,15 @@ std::vector<Exports::Member> Exports::members(std::optional<Qpn> qpn) {
 
 // A peer sets its guard and then makes its checks. We have changed what it checks, and now clear the guard. So a copy
 // that has not begun by now either fails its checks or meets the cleared guard.
-void Exports::cancel_and_await(const std::vector<Member>& members) const {
+void Exports::cancel_and_await(const std::vector<Member>& members, bool only_atomics) const {
     for (const auto& [pair, side] : members) pair->cancel_copies_at(side);
     for (const auto& [pair, side] : members) {
         // A peer whose thread ids mean nothing to the daemon was not allowed to copy.
         const Identity& peer = pair->sides[1 - side].identity;
         if (!peer.shares_pids) continue;
-        for (const abi::direct::Guard* const guard : pair->guards_at(side)) waiter_(peer.pid, *guard);
+        for (const abi::direct::Guard* const guard : pair->guards_at(side)) {
+            if (!only_atomics || (guard->copier.load() & abi::direct::Guard::is_atomic) != 0) waiter_(peer.pid, *guard);
+        }
     }
 }
 

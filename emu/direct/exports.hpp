@@ -36,6 +36,8 @@ public:
     void withdraw(Key key);
     // The same for the flows that have been closed to one QP, or to any. It also forgets the pairs that have ended.
     void settle(std::optional<Qpn> qpn);
+    // With false, it returns when no peer can be in an atomic. Any worker may call it.
+    void allow_atomics(bool allows);
 
     // Gives the index of its gate, or nothing if all are taken. `side` is this context's.
     std::optional<u32> add(const std::shared_ptr<Pair>& pair, u32 side);
@@ -59,7 +61,7 @@ private:
     }
     // The pairs of one QP, or of all, and every pair that has ended.
     [[nodiscard]] std::vector<Member> members(std::optional<Qpn> qpn);
-    void cancel_and_await(const std::vector<Member>& members) const;
+    void cancel_and_await(const std::vector<Member>& members, bool only_atomics = false) const;
 
     const Mapping mapping_;
     const Waiter waiter_;

@@ -54,7 +54,8 @@ void await_copy(pid_t process, const abi::direct::Guard& guard) {
     for (u32 looks = 0; looks < quick_looks; ++looks) {
         if (is_over()) return;
     }
-    const std::string folder = fmt::format("/proc/{}/task/{}", process, static_cast<u32>(copier));
+    const std::string folder =
+        fmt::format("/proc/{}/task/{}", process, static_cast<u32>(copier) & ~abi::direct::Guard::is_atomic);
     std::optional<long> first_ticks;
     for (Duration pause = 10us; !is_over(); pause = std::min<Duration>(2 * pause, 10ms)) {
         if (const std::optional<ThreadStatus> status = status_of(folder)) {

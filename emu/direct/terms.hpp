@@ -36,9 +36,11 @@ inline bool agree(const Terms& sender, const Terms& receiver) {
            receiver.peer_mac == sender.mac && sender.peer_gid == receiver.gid && receiver.peer_gid == sender.gid;
 }
 
-// The receiver's access flags. READs are left out if there can be more of them than it has resources for.
+// The receiver's access flags. READs and atomics are left out if there can be more than it has resources for.
 inline u32 granted_access(const Terms& sender, const Terms& receiver) {
-    return sender.reads_out <= receiver.reads_in ? receiver.access : receiver.access & ~abi::access::remote_read;
+    return sender.reads_out <= receiver.reads_in
+               ? receiver.access
+               : receiver.access & ~(abi::access::remote_read | abi::access::remote_atomic);
 }
 
 }  // namespace pvroce::direct

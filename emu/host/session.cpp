@@ -32,6 +32,15 @@ Result<std::shared_ptr<EventPipe>> make_event_pipe(const SessionSetup& setup, Ex
         [&counters = setup.device_context.device.counters] { counters.count(Cause::event_overflow); });
 }
 
+bool is_all_mapped(const mem::Layout& layout, u64 address, u64 length) {
+    for (u64 done = 0; done < length;) {
+        const mem::Extent extent = layout.locate(address + done, length - done);
+        if (extent.data == nullptr) return false;
+        done += extent.length;
+    }
+    return true;
+}
+
 u64 async_entry(abi::Event event, u32 handle) { return std::bit_cast<u64>(abi::AsyncEntry{raw(event), handle}); }
 
 // The code that makes queues is shared with guests, and takes their commands.
@@ -222,6 +231,11 @@ Result<abi::CreateMr::Reply> Session::run(const abi::host::RegisterMr& command) 
     region->mpt = {
         .valid = true, .access = access, .start = iova, .length = command.length, .position = command.address};
     region->layout = {*parts_.process, std::move(parts)};
+    // A window can allow atomics that its MR does not.
+    if ((access & (abi::access::remote_atomic | abi::access::bind_window)) != 0 &&
+        !is_all_mapped(region->layout, command.address, command.length)) {
+        region->atomics_ban = std::make_unique<direct::AtomicsBan>();
+    }
     // In version 1 this field was padding, which the library did not clear.
     const bool is_remapping = setup_.version != 1 && command.is_remapping != 0;
     // A peer's copy pins pages, which may be replaced before it writes to them.

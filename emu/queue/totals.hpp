@@ -29,6 +29,15 @@ struct Totals : std::array<u64, abi::direct::totals> {
         }
     }
 
+    void add_atomic() {
+        using enum abi::direct::Total;
+        constexpr u32 atomic_eth = 28;
+        constexpr u32 aeth_and_result = 12;
+        for (const auto total : {psns, messages, requests, responses}) ++(*this)[total];
+        (*this)[request_bytes] += atomic_eth;
+        (*this)[response_bytes] += aeth_and_result;
+    }
+
     // For the one thread that may write a flow's totals at present.
     void add_to(abi::direct::Flow& flow) const {
         for (u32 index = 0; index < size(); ++index) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "emu/abi/host/direct.hpp"
+#include "emu/direct/atomics_ban.hpp"
 #include "emu/queue/region.hpp"
 #include "emu/rm/backend_data.hpp"
 #include "emu/rm/budget.hpp"
@@ -22,6 +23,8 @@ struct Region : queue::Region {
     std::optional<Key> remote_key;
     // Set for an MR that the library path may use.
     std::optional<abi::direct::Memory> exported;
+    // Set for an MR on which an atomic may need a system call.
+    std::unique_ptr<direct::AtomicsBan> atomics_ban;
     std::unique_ptr<BackendData> priv;
 };
 

@@ -42,6 +42,7 @@ void Adapter::outlast_stall(std::unique_ptr<rm::Qp>& qp) {
 void Adapter::outlast_stall(std::unique_ptr<rm::Region>& region) {
     region->charge = {};
     region->layout = {};
+    region->atomics_ban.reset();
     cores_.free_later(std::move(region));
 }
 

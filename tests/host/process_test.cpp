@@ -218,6 +218,8 @@ TEST_F(Process, AChildMayOpenTheDeviceWhileItsParentsThreadDoes) {
 
 TEST_F(Process, AnEventfdInThePlaceOfOursIsNeitherWrittenNorClosed) {
     isolated([] {
+        // So that each WRITE needs the daemon.
+        setenv("PVROCE_PATH", "wire", 1);
         auto pair = std::make_unique<OwnLoopback>();
         const std::vector<int> ours = descriptors("eventfd");
         const int own_file = eventfd(0, EFD_NONBLOCK);

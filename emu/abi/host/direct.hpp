@@ -69,6 +69,8 @@ struct ExportTable {
 
     // One for each flow that ends at this context. While the flow is open, its gate is what gate_for() gives.
     std::array<std::atomic<u64>, most_pairs> gates;
+    // Not 0 while peers may do atomics on this context's shared pages.
+    SharedWord allows_atomics;
     std::array<KeyEntry, key_count> keys;
 };
 
@@ -77,6 +79,9 @@ inline constexpr u32 most_remote_sges = 6;
 
 // Lets the daemon cancel a copy that has passed its checks and has not begun, however long its thread is stopped.
 struct alignas(cache_line) Guard {
+    // Set in the thread's id if its copy is an atomic.
+    static constexpr u32 is_atomic = 1U << 31;
+
     // While a thread is between its checks and the end of its copy: its id, below a count of the copies. Otherwise 0.
     std::atomic<u64> copier;
     // These two are the first iovec of the list that the kernel reads. They name a byte of the peer's GuardPage. The
