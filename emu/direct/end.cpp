@@ -44,6 +44,7 @@ QpError End::take_send_queue(queue::CompletionWriter& completions, u32 mtu, bool
     Flow& flow = pair->flow(side);
     const auto give_up = [&](u32 bad_count) {
         hold_ = Hold::whole;
+        pair->set_lent(side, false);
         return QpError{Cause::bad_ring_index, {bad_count, sq.depth()}};
     };
     if (hold_ == Hold::lent) {
@@ -76,6 +77,7 @@ QpError End::take_send_queue(queue::CompletionWriter& completions, u32 mtu, bool
         look_at = now + std::exchange(retry_after_, std::min(2 * retry_after_, look_interval));
     } else {
         hold_ = Hold::whole;
+        pair->set_lent(side, is_placing);
     }
     return {};
 }
@@ -104,6 +106,7 @@ void End::lend_send_queue(Time now) {
     state_.head = state_.done = state_.started = head_seen_ = qp_.sq.head;
     state_.pushed = pushed_;
     hold_ = Hold::lent;
+    pair->set_lent(side, true);
     had_requests_ = false;
     quiet_looks_ = 0;
     look_at = next_look(now);

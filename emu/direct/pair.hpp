@@ -51,6 +51,9 @@ public:
     void wake(u32 side);
 
     [[nodiscard]] bool is_open(u32 from) const { return states_[from].is_open; }
+    // Whether the libraries may be carrying out the flow's requests. Only the sender's core sets it.
+    [[nodiscard]] bool is_lent(u32 from) const { return states_[from].is_lent; }
+    void set_lent(u32 from, bool lent) { states_[from].is_lent = lent; }
     [[nodiscard]] bool has_ended() const { return has_ended_; }
     // Its library is placing nothing, and never will again.
     [[nodiscard]] bool has_left(u32 side) const { return states_[side].has_left; }
@@ -70,6 +73,7 @@ private:
         bool psns_agree = false;
         u64 gate = 0;
         std::atomic<bool> is_open{false};
+        std::atomic<bool> is_lent{false};
         std::atomic<bool> has_left{false};
     };
 

@@ -35,8 +35,6 @@ public:
     [[nodiscard]] const Refusal* execute(Target& target, const Request& request);
     // The same, but a request that fails its checks has no effect, and its refusal fails no receive.
     [[nodiscard]] const Refusal* attempt(Target& target, const Request& request);
-    // Whether all of the oldest pending request's bytes have landed, once the copier has run.
-    [[nodiscard]] bool has_landed() const { return steps_[finished_].copies_end <= copier.copied(); }
     // For the oldest pending request, which is given again. After a refusal, the later ones have not been executed.
     [[nodiscard]] const Refusal* finish(Target& target, const Request& request);
     // Ends a batch, whether or not all of it was finished.

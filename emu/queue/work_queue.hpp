@@ -108,7 +108,9 @@ struct WorkQueue : SharedRing {
     // From now on the client's library takes receives too, each with one atomic step. So the daemon never has to wait
     // for it, and only keeps it out from hold() until publish().
     void share() {
-        if (!std::exchange(is_shared_, true)) publish();
+        if (std::exchange(is_shared_, true)) return;
+        is_held_ = true;
+        publish();
     }
     // Comes before any use of a receive queue's counts. Returns whether publish() has to follow.
     bool hold() {
@@ -118,6 +120,8 @@ struct WorkQueue : SharedRing {
     }
     void publish() {
         if (!is_shared_) return publish_head();
+        // The library may have moved on since `head` was last read.
+        if (!is_held_) return;
         is_held_ = is_awaited || is_begun;
         consumer().store((head & ~abi::held_by_daemon) | (is_held_ ? abi::held_by_daemon : 0),
                          std::memory_order_release);

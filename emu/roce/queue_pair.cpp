@@ -211,6 +211,9 @@ bool QueuePair::receive_as(const wire::Packet& packet, u8 opcode) {
     if (!admit(packet, opcode)) return true;
     if (wire::service_of(opcode) == wire::Service::ud) return responder::receive_datagram(*this, packet);
     if (opcode == wire::cnp_opcode) return congestion::on_cnp(*this), true;
+    // A UC frame that a fault has delayed could take the very receive that the library is filling.
+    if (wire::service_of(opcode) == wire::Service::uc && pairing && pairing->end.pair->is_lent(1 - pairing->end.side))
+        return observer.on_duplicate(), true;
     const wire::OpcodeInfo& info = wire::opcodes[opcode];
     if (packet.is_congested && info.carries_payload()) [[unlikely]]
         congestion::on_ecn_mark(*this, info.is_response());

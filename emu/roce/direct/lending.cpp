@@ -50,7 +50,8 @@ bool may_lend(QueuePair& qp) {
     if (qp.type != abi::QpType::rc) {
         // Nothing acknowledges UC, so only the peer's own state can show that all frames have arrived.
         QueuePair* const peer = reachable_peer(qp);
-        if (peer == nullptr || peer->target.has_receive) return false;
+        if (peer == nullptr || peer->target.has_receive || peer->target.message.operation != queue::Operation::none)
+            return false;
         catch_up(*peer);
         if (peer->responder.epsn != qp.requester.snd_nxt) return false;
     }

@@ -47,20 +47,25 @@ struct Progress {
         ++accepted;
     }
 
+    void refuse(const DirectBatch::Segment& segment, const queue::Refusal& reason) {
+        refusal = reason;
+        refusal->error.work = seen_by_responder(segment.opcode->work);
+    }
+
     // Segments that have landed, and after those, segments that the executor has taken.
     u32 accepted = 0;
     u32 executed = 0;
     queue::Totals totals{};
-    // An invalidation that has failed. Its receive has completed, so frames cannot try it again.
+    // A copy or an invalidation has failed at the peer. That may have completed a receive, so frames cannot try again.
     std::optional<queue::Refusal> refusal;
 };
 
 // Once the executor's copier has run.
 void finish_pushes(QueuePair& peer, queue::Executor& executor, const DirectBatch& batch, Progress& progress) {
-    while (progress.accepted != progress.executed && executor.has_landed() && peer.state() != abi::QpState::error) {
+    while (progress.accepted != progress.executed && peer.state() != abi::QpState::error) {
         const DirectBatch::Segment& segment = batch.segments[progress.accepted];
         if (const queue::Refusal* const refusal = executor.finish(peer.target, request_for(peer, segment))) {
-            progress.refusal = *refusal;
+            progress.refuse(segment, *refusal);
             break;
         }
         progress.accept(segment, peer.mtu());
@@ -71,9 +76,7 @@ void finish_pushes(QueuePair& peer, queue::Executor& executor, const DirectBatch
 void tell_responder(QueuePair& peer, Progress& progress) {
     count_as_responder(peer, std::exchange(progress.totals, {}));
     if (progress.accepted != 0) peer.responder.nak_sent = false;
-    if (!progress.refusal) return;
-    progress.refusal->error.work = Work::receive;
-    responder::reject(peer, *progress.refusal);
+    if (progress.refusal) responder::reject(peer, *progress.refusal);
 }
 
 class Transfer {
@@ -106,7 +109,9 @@ public:
         const bool has_refusal = progress_.refusal.has_value();
         count_as_requester(qp_, progress_.totals);
         tell_responder(peer_, progress_);
-        settle(progress_.accepted, progress_.accepted + (has_refusal ? 1 : 0));
+        // On RC, a NAK is on its way for the segment that was refused.
+        const u32 sent = progress_.accepted + (has_refusal ? 1 : 0);
+        settle(qp_.type == abi::QpType::rc ? progress_.accepted : sent, sent);
         if (progress_.accepted != 0 || has_refusal) return Outcome::progress;
         return needs_staging_ ? Outcome::needs_staging : Outcome::declined;
     }
@@ -198,7 +203,7 @@ private:
                (executor_.pending() == 0 || executor_.takes_request())) {
             const DirectBatch::Segment& segment = batch_.segments[progress_.executed];
             if (const queue::Refusal* const refusal = executor_.attempt(peer_.target, request_for(peer_, segment))) {
-                if (refusal->receive_status != PVRDMA_WC_SUCCESS) progress_.refusal = *refusal;
+                if (refusal->receive_status != PVRDMA_WC_SUCCESS) progress_.refuse(segment, *refusal);
                 break;
             }
             if (is_queued_unstaged()) break;
@@ -209,8 +214,7 @@ private:
         environment_.run_copies() ? finish_pushes(peer_, executor_, batch_, progress_) : leave_pushes_blocked();
     }
 
-    // The pending segments count as sent. The peer acknowledges them with a frame once they have landed, and asks for
-    // the rest again if any has not.
+    // The pending segments count as sent. The peer acknowledges them with a frame once they have landed.
     void leave_pushes_blocked() {
         queue::Totals sent{};
         for (u32 index = 0; index != progress_.executed; ++index) add_to(sent, batch_.segments[index], qp_.mtu());
@@ -218,9 +222,7 @@ private:
         tell_responder(peer_, progress_);
         leave_blocked(peer_, [&peer = peer_, &batch = batch_, progress = progress_](queue::Executor& executor) mutable {
             finish_pushes(peer, executor, batch, progress);
-            const bool is_whole = progress.accepted == progress.executed;
-            if (peer.type == abi::QpType::rc)
-                responder::schedule_ack(peer, is_whole ? wire::syndrome::ack : wire::syndrome::sequence_error);
+            if (peer.type == abi::QpType::rc) responder::schedule_ack(peer, wire::syndrome::ack);
             tell_responder(peer, progress);
         });
         settle(qp_.type == abi::QpType::rc ? progress_.accepted : progress_.executed, progress_.executed);

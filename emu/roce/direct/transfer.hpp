@@ -1,6 +1,6 @@
 // Carries out SENDs, WRITEs and READs between two QPs of one core, with no frames. Requests still take their PSNs, and
 // move a whole number of packets at a time, so frames can take over at any point. They do so for whatever is not
-// routine: this code never fails a request, so an error is the same on every path.
+// routine, and for a request that fails a check, so an error is the same on every path.
 #pragma once
 
 #include "emu/roce/tx_batch.hpp"
