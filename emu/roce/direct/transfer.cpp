@@ -192,10 +192,16 @@ private:
 
     // A copy by system call can block. If it read from the other client's memory, that client would have to wait too.
     // So such a copy takes only staged bytes.
-    bool is_queued_unstaged() {
+    // This stages the segment and ends the batch with it, for a second attempt at once. The first may have filled part
+    // of an SRQ's receive, which must not go to another message.
+    bool restage_if_queued() {
         if (stages_ || executor_.pending() == 0) return false;
+        ConstBytes& payload = batch_.segments[progress_.executed].payload;
+        std::memmove(batch_.staging.data(), payload.data(), payload.size());
+        payload = {batch_.staging.data(), payload.size()};
+        count_ = progress_.executed + 1;
         executor_.end_batch();
-        return needs_staging_ = true;
+        return stages_ = needs_staging_ = true;
     }
 
     void push() {
@@ -206,7 +212,7 @@ private:
                 if (refusal->receive_status != PVRDMA_WC_SUCCESS) progress_.refuse(segment, *refusal);
                 break;
             }
-            if (is_queued_unstaged()) break;
+            if (restage_if_queued()) continue;
             ++progress_.executed;
             if (executor_.pending() == 0) progress_.accept(segment, qp_.mtu());
         }
@@ -234,10 +240,10 @@ private:
             const DirectBatch::Segment& segment = batch_.segments[progress_.executed];
             if (requester::fetch_again(qp_, table->reading, segment.index) ||
                 executor_.store_response(qp_.target, table->reading.request.sges, segment.offset, segment.payload) !=
-                    nullptr ||
-                is_queued_unstaged()) {
+                    nullptr) {
                 break;
             }
+            if (restage_if_queued()) continue;
             ++progress_.executed;
             if (executor_.pending() == 0) progress_.accept(segment, qp_.mtu());
         }
@@ -276,7 +282,7 @@ private:
     const Psn first_;
     const Kind kind_;
     // Whether every payload is copied to the staging buffer first.
-    const bool stages_;
+    bool stages_;
     u32 count_ = 0;
     u32 staged_ = 0;
     bool needs_staging_ = false;
