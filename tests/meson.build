@@ -42,6 +42,8 @@ executable('without-process-vm', without_process_vm_sources, override_options: u
 # It is optimised so that most of the moments at which it is interrupted are in the library.
 executable('interruptions', 'host/interruptions.cpp', dependencies: ibverbs, include_directories: root, override_options: 'optimization=1')
 
+executable('counters', 'host/counters.cpp', dependencies: ibverbs, include_directories: root, override_options: unoptimised)
+
 executable('mistakes', 'host/mistakes.cpp', dependencies: ibverbs, include_directories: root, override_options: unoptimised)
 
 executable('verbs-edges', verbs_edges_sources, dependencies: ibverbs, include_directories: root, override_options: unoptimised)

@@ -143,7 +143,9 @@ bool PeerMemory::copy_by_cpu(const Copy& copy, Pieces& pieces, u8* mapped) {
         const iovec& piece = pieces.list[pieces.next];
         u8* const local = static_cast<u8*>(piece.iov_base) + pieces.done_of_next;
         u8* const remote = mapped + pieces.done;
-        const u64 size = std::min(piece.iov_len - pieces.done_of_next, longest_sequence);
+        u64 size = std::min(piece.iov_len - pieces.done_of_next, longest_sequence);
+        // A long `rep movsb` is faster when it copies whole cache lines.
+        if (size > page_size) size -= size % cache_line;
         const auto step = pieces.next >= pieces.first_word ? restartable::copy_word : restartable::copy;
         const u64 copied =
             copy.to_peer ? step(guard_.address, remote, local, size) : step(guard_.address, local, remote, size);

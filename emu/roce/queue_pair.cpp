@@ -309,9 +309,10 @@ bool QueuePair::serve_send_queue(TxBatch& batch, u32 budget) {
 }
 
 bool QueuePair::transmit(TxBatch& batch, u32 budget, bool starts_requests) {
-    if (starts_requests) return direct::transmit(*this, batch, budget);
+    const auto send = allows_direct && environment_->platform->allows_direct() ? direct::transmit : requester::transmit;
+    if (starts_requests) return send(*this, batch, budget);
     const u32 tail = std::exchange(sq.tail, requester.fetched);
-    const bool progress = direct::transmit(*this, batch, budget);
+    const bool progress = send(*this, batch, budget);
     sq.tail = tail;
     return progress;
 }

@@ -11,9 +11,10 @@ from vmlab.host import Namespace
 SUBJECTS = ["daemon", "QEMU", "KVM", "huge pages", "locked memory", "ptrace", "MTU", "Soft-RoCE", "self-test"]
 
 
-def examine(namespace, programs, folder, first="true"):
+def examine(namespace, programs, folder, first="true", launcher=""):
     """Gives each subject's verdict and text."""
-    result = subprocess.run([*namespace.launcher, "unshare", "--mount", "sh", "-ec", f'{first}; exec "$0" doctor',
+    script = f'{first}; exec {launcher} "$0" doctor'
+    result = subprocess.run([*namespace.launcher, "unshare", "--mount", "sh", "-ec", script,
                              programs / "pvroce"], stdout=subprocess.PIPE, text=True, timeout=120,
                             env={"PATH": "/usr/bin:/usr/sbin", "PVROCE_RUNTIME_DIR": str(folder)})
     findings = {subject: (verdict, text) for verdict, subject, text in
@@ -51,6 +52,15 @@ def test_it_finds_what_is_wrong_with_a_daemon(namespace, programs, tmp_path):
     assert [findings[name][0] for name in ("daemon", "QEMU", "self-test")] == ["PROBLEM"] * 3
     assert "the port of pvroce0 is down" in findings["daemon"][1] and "10.0 has no vfio-user" in findings["QEMU"][1]
     assert "1500, which gives a path MTU of 1024" in findings["MTU"][1]
+
+
+def test_it_says_what_a_seccomp_filter_makes_slower(namespace, programs, test_programs):
+    launcher = test_programs / "without-process-vm"
+    with Daemon(programs, launcher=[*namespace.launcher, launcher]) as daemon:
+        findings = examine(namespace, programs, daemon.folder, launcher=launcher)
+    verdict, text = findings["ptrace"]
+    assert verdict == "note" and "a seccomp filter refuses" in text and "SENDs over 16 KiB, which is slower" in text
+    assert findings["self-test"][0] == "ok"
 
 
 def test_it_reads_the_machines_limits(namespace, programs, tmp_path):

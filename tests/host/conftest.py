@@ -27,7 +27,8 @@ def home(namespace, programs, test_programs):
         folder = Path(name)
         shutil.copytree(programs.parent, folder / "prefix")
         for program in ("verbs-check", "verbs-load", "mistakes", "host-tests", "interruptions", "machine-limits",
-                        "without-process-vm", "plugins/libplugin.so", "plugins/libslow-pages.so"):
+                        "counters", "without-process-vm", "plugins/libplugin.so",
+                        "plugins/libslow-pages.so"):
             (folder / program).parent.mkdir(exist_ok=True)
             shutil.copy(test_programs / program, folder / program)
         if namespace.user:

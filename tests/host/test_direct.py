@@ -76,6 +76,18 @@ def test_a_send_completes_though_its_receiver_does_not_poll(direct, receiver):
     assert "every byte right" in direct.run(f"exec interruptions absent {receiver}", SECONDS)
 
 
+def test_atomics_on_mapped_memory_need_no_daemon(namespace, new_daemon):
+    with new_daemon("atomics") as daemon:
+        output = Host(namespace, daemon, "copy").run(f"exec counters alone {daemon.process.pid}", 300)
+        assert "every value once" in output
+
+
+def test_no_atomic_is_lost_as_a_copied_mr_of_the_same_word_comes_and_goes(namespace, new_daemon):
+    with new_daemon("aliased-atomics") as daemon:
+        output = Host(namespace, daemon, "copy").run(f"exec counters aliased {2000 if FULL else 100}", 300)
+        assert "every value once" in output
+
+
 def test_a_stream_changes_its_path_as_faults_and_captures_come_and_go(namespace, new_daemon, home, direct):
     def rows():
         assert stream.process.poll() is None, stream.output()
