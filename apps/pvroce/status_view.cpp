@@ -40,9 +40,9 @@ public:
                   {"client", "client"},
                   {"type", "type"},
                   {"state", "state"},
-                  {"path", "path"},
                   {"peer", "peer"},
-                  {"its QP", "peer_qp"}});
+                  {"its QP", "peer_qp"},
+                  {"path", "path"}});
         return lines_;
     }
 

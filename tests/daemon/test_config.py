@@ -39,6 +39,7 @@ def test_flags_override_it(programs, tmp_path):
     ('\nidel = "poll"', ":2: the key 'idel' is unknown here: the nearest is 'idle'"),
     ('log_level = "info"', ":1: the key 'log_level' is unknown here: the nearest is 'log-level'"),
     ('idle = "pol"', ":1: 'idle' cannot be 'pol': the nearest of auto, poll, sleep is 'poll'"),
+    ('path = "Wire"', ":1: 'path' cannot be 'Wire': the nearest of direct, wire is 'wire'"),
     ("tap = 5", ":1: 'tap' must be text in quotes"),
     (r'eal = ["-l\u00001"]', ":1: 'eal' must be text"),
     ('eal = "-l 1"', ":1: 'eal' must be a list"),

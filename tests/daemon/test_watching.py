@@ -27,11 +27,11 @@ def namespace():
 
 
 @contextlib.contextmanager
-def busy(namespace, daemon, test_programs):
+def busy(namespace, daemon, test_programs, path="direct"):
     """A stream between a server and a client with an awkward name."""
     awkward = os.path.join(bytes(daemon.folder.parent), NAME)
     shutil.copy(test_programs / "verbs-load", awkward)
-    host = Host(namespace, daemon)
+    host = Host(namespace, daemon, path=path)
     arguments = "stream 65536 600 0 18600"
     with host.serve(f"{test_programs}/verbs-load {arguments}"), host.start(f"exec ./a\\ * {arguments} 127.0.0.1"):
         wait_until(lambda: daemon.counters()["completions"] > 10, "traffic")
@@ -40,7 +40,9 @@ def busy(namespace, daemon, test_programs):
 
 @pytest.fixture
 def loaded(namespace, programs, test_programs):
-    with Daemon(programs, ["--vm", "a"], launcher=namespace.launcher) as daemon, busy(namespace, daemon, test_programs):
+    """The stream is on the wire path, because on the library path it would put no load on the poll core."""
+    with (Daemon(programs, ["--vm", "a"], launcher=namespace.launcher) as daemon,
+          busy(namespace, daemon, test_programs, "wire")):
         yield daemon
 
 
@@ -96,6 +98,7 @@ def test_top_follows_a_resize_and_a_restart(namespace, programs, test_programs, 
             await_screen("^Waiting: no daemon serves")
             with Daemon(programs, [], folder, namespace.launcher) as daemon, busy(namespace, daemon, test_programs):
                 whole = rf"^pvroced .* pid {daemon.process.pid},.*failed.*{re.escape(SHOWN)}.*RC +RTS +127.0.0.1"
+                whole += r" +\d+ +library"
                 await_screen(whole)
                 tmux("resize-window", "-x", "30", "-y", "6")
                 await_screen(r"^pvroced [^\n]*\n\ndevice [^\n]*\npvroce0 [^\n]*\n\nand \d+ more lines\n$")
