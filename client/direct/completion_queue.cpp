@@ -29,7 +29,7 @@ void CompletionQueue::progress(u32 most) {
 }
 
 void CompletionQueue::unlist_idle() {
-    const Time now = Clock::now();
+    const Time now = (senders_.empty() ? receivers_[0]->host() : senders_[0]->host()).now();
     if (now < next_sweep_) return;
     next_sweep_ = now + sweep_interval;
     std::erase_if(senders_, [](Sender* sender) { return sender->unlist_if_idle(); });

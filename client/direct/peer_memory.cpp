@@ -138,7 +138,7 @@ u8* PeerMemory::find_mapped(u64 stamp, const Memory& memory, const iovec& range)
     return view->bytes ? view->bytes.get() + (address - memory.shared_address) : nullptr;
 }
 
-bool PeerMemory::copy_by_cpu(const Copy& copy, Pieces& pieces, u8* mapped) {
+bool PeerMemory::copy_by_cpu(const Copy& copy, Pieces& pieces, u8* mapped) const {
     while (pieces.next != pieces.count) {
         const iovec& piece = pieces.list[pieces.next];
         u8* const local = static_cast<u8*>(piece.iov_base) + pieces.done_of_next;

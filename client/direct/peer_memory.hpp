@@ -100,7 +100,7 @@ private:
     bool prepare(std::span<const abi::Sge> remote, u32 access, u8*& mapped);
     u8* find_mapped(u64 stamp, const Memory& memory, const iovec& range);
     // These return whether the copy is over. If not, it can go on after another prepare(), unless that fails.
-    bool copy_by_cpu(const Copy& copy, Pieces& pieces, u8* mapped);
+    bool copy_by_cpu(const Copy& copy, Pieces& pieces, u8* mapped) const;
     bool copy_by_system_call(const Copy& copy, const Pieces& pieces);
     bool may_call();
 

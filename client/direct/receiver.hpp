@@ -25,6 +25,7 @@ public:
     void stop_polling(u32 arm);
     // Returns true, and stops polling, if nothing has come since the last call.
     bool unlist_if_idle();
+    [[nodiscard]] Host& host() const { return endpoint_.host; }
 
     bool is_listed = false;
     Passes passes;

@@ -24,6 +24,7 @@ public:
     void stop_polling();
     // Returns true if nothing has been posted since the last call.
     bool unlist_if_idle();
+    [[nodiscard]] Host& host() const { return endpoint_.host; }
 
     // The send CQ's lock guards a change, and the send queue's lock a change to false as well.
     bool is_listed = false;

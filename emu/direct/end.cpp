@@ -16,6 +16,7 @@ Time next_look(Time now) { return now - now.time_since_epoch() % look_interval +
 
 }  // namespace
 
+// NOLINTNEXTLINE(readability-non-const-parameter): the header is written through `state_`.
 End::End(std::shared_ptr<Pair> of_pair, u32 own_side, const queue::QpQueues& qp, u8* header, bool signal_all)
     : pair{std::move(of_pair)},
       side{own_side},

@@ -23,7 +23,7 @@ public:
     void use(u32 core);
     // Visits the cores that have had any of the context's QPs. No other core touches its memory.
     template <class Visit>
-    void each_used(Visit visit) const {
+    void each_used(const Visit& visit) const {
         for (CoreSet rest = used_; rest != 0; rest &= rest - 1) visit(static_cast<u32>(std::countr_zero(rest)));
     }
     // The first step of a teardown: no core answers the context's doorbells any more.

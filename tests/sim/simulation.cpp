@@ -239,7 +239,8 @@ private:
     }
 
     test::SteppedCores& cores_ = test::SteppedCores::get();
-    const Time start_ = cores_.now;
+    // Some timers fire at multiples of their interval, so a seed replays only if it always starts on a whole second.
+    const Time start_ = cores_.now = std::chrono::ceil<std::chrono::seconds>(cores_.now);
     const Mode mode_;
     // The first chooses the work, and the second what differs between paths.
     Random random_;

@@ -209,20 +209,20 @@ void Program::arm_for_solicited(const harness::DriverCq& cq) const {
     abi::word_at(at(cq.pages), abi::host_arm_offset) = abi::cq_arm::solicited;
 }
 
-void Program::post(harness::DriverQp& qp, const abi::SendWqe& wqe, std::span<const abi::Sge> sges) {
+void Program::post(harness::DriverQp& qp, const abi::SendWqe& wqe, std::span<const abi::Sge> sges) const {
     harness::enqueue(qp.sq, wqe, sges);
     qp.sq.publish_tail();
     ring(qp, abi::qp_status::send_needs_doorbell);
 }
 
-void Program::post_inline(harness::DriverQp& qp, abi::SendWqe wqe, ConstBytes data) {
+void Program::post_inline(harness::DriverQp& qp, abi::SendWqe wqe, ConstBytes data) const {
     wqe.send_flags |= abi::send_flag::inline_data;
     wqe.total_len = static_cast<u32>(data.size());
     std::ranges::copy(data, qp.sq.slot(qp.sq.tail) + sizeof wqe);
     post(qp, wqe, {});
 }
 
-void Program::post_receive(harness::DriverQp& qp, u64 id, std::span<const abi::Sge> sges) {
+void Program::post_receive(harness::DriverQp& qp, u64 id, std::span<const abi::Sge> sges) const {
     harness::enqueue(qp.rq, abi::RecvWqe{id}, sges);
     qp.rq.publish_tail();
     ring(qp, abi::qp_status::recv_needs_doorbell);

@@ -71,9 +71,9 @@ public:
 
     void ring(const harness::DriverQp& qp, bool (*is_needed)(u32 status)) const;
     void arm_for_solicited(const harness::DriverCq& cq) const;
-    void post(harness::DriverQp& qp, const abi::SendWqe& wqe, std::span<const abi::Sge> sges);
-    void post_inline(harness::DriverQp& qp, abi::SendWqe wqe, ConstBytes data);
-    void post_receive(harness::DriverQp& qp, u64 id, std::span<const abi::Sge> sges);
+    void post(harness::DriverQp& qp, const abi::SendWqe& wqe, std::span<const abi::Sge> sges) const;
+    void post_inline(harness::DriverQp& qp, abi::SendWqe wqe, ConstBytes data) const;
+    void post_receive(harness::DriverQp& qp, u64 id, std::span<const abi::Sge> sges) const;
 
     ProgramMemory& memory;
     rm::Device device;
