@@ -37,6 +37,12 @@ Mac host_mac(const DaemonOptions& options, const pmd::Uplink* uplink) {
     return derived_mac(fmt::format("{}/{}/{}", abi::host::device_name, options.tap, network.st_ino));
 }
 
+std::string udp_conflict(const DaemonOptions& options, const pmd::Uplink* uplink) {
+    if (uplink == nullptr || (options.tap.empty() && options.netdev.empty())) return {};
+    return fmt::format("this daemon's host programs already reach the network through {}: leave out --udp",
+                       uplink->name);
+}
+
 class Daemon {
 public:
     Daemon(Services& services, const DaemonOptions& options, net::Network network)
@@ -48,6 +54,7 @@ public:
           monitor_{*services.loop, services.bridge, services.plane->uplink(), [this] { follow_link(); }},
           instruments_{*services.loop, *services.plane, [this] { follow_link(); }},
           vms_{services, monitor_, host_.device().mac},
+          udp_{services, network_, host_, options.udp, udp_conflict(options, services.plane->uplink())},
           incident_watch_{*services.loop, services.plane->incident_fd(), [this] { explain_incidents(); }},
           incident_pause_{*services.loop, [this] { incident_watch_.want(true); }},
           idle_check_{*services.loop, [this] { leave_if_unused(); }} {
@@ -61,7 +68,7 @@ public:
         // This socket comes last, because it tells `pvroce` that the daemon is ready.
         PVROCE_LET(listener, UnixListener::open(services_.folder.admin_socket(), SOCK_STREAM));
         {
-            AdminCommands commands{services_, host_.device(), *host_server_, vms_, instruments_};
+            AdminCommands commands{services_, host_.device(), *host_server_, vms_, instruments_, udp_};
             const AdminServer admin{loop, std::move(listener), std::bind_front(&AdminCommands::answer, &commands)};
             const Telemetry telemetry{loop, [&commands] { return commands.statistics(false); }};
             const EventLoop::Watch signal_watch{loop, stop_signals.get(), [this] { stopping_ = true; }};
@@ -80,6 +87,7 @@ public:
 private:
     Result<> open_devices() {
         pmd::Uplink* const uplink = services_.plane->uplink();
+        if (uplink != nullptr) uplink->uses_segmentation = options_.udp.uses_segmentation;
         if (uplink != nullptr && !options_.tap.empty()) uplink->tap_mac = host_.device().mac;
         monitor_.check();
         for (const VmSpec& spec : options_.vms) PVROCE_TRY(vms_.add(spec));
@@ -90,12 +98,13 @@ private:
             tap_ = std::move(tap);
         }
         const host::PairedNetdev netdev{tap_ ? options_.tap : options_.netdev, options_.tap_vlan, uplink != nullptr};
-        PVROCE_LET(host_server,
-                   host::Server::open({services_.folder, host_.device_context(), *services_.loop, *services_.workers,
-                                       services_.incidents, services_.claims, netdev, [this] { monitor_.check(); }}));
+        PVROCE_LET(host_server, host::Server::open({services_.folder, host_.device_context(), *services_.loop,
+                                                    *services_.workers, services_.incidents, services_.claims, netdev,
+                                                    [this] { monitor_.check(), udp_.follow_interfaces(); },
+                                                    std::bind_front(&UdpService::find, &udp_), udp_.access_for_cm()}));
         host_server_ = std::move(host_server);
         monitor_.check();
-        return {};
+        return udp_.start(*host_server_, options_.has_udp);
     }
 
     void follow_link() {
@@ -129,6 +138,7 @@ private:
     LinkMonitor monitor_;
     InstrumentManager instruments_;
     VmSet vms_;
+    UdpService udp_;
     EventLoop::Watch incident_watch_;
     EventLoop::Timer incident_pause_;
     EventLoop::Timer idle_check_;

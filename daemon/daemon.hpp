@@ -1,6 +1,7 @@
 // The daemon as a whole.
 #pragma once
 
+#include "daemon/udp_spec.hpp"
 #include "daemon/vm_spec.hpp"
 #include "pmd/idle_policy.hpp"
 
@@ -12,6 +13,9 @@ struct DaemonOptions {
     std::string tap;
     u16 tap_vlan = wire::no_vlan;
     std::string netdev;
+    // Whether every host program may use the UDP port. The limits in `udp` also hold for the runs that ask for it.
+    bool has_udp = false;
+    UdpSpec udp;
     pmd::Idle idle = pmd::Idle::automatic;
     // Whether QPs of this daemon may reach each other without frames.
     bool allows_direct = true;

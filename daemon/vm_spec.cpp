@@ -55,11 +55,9 @@ Result<> set_memory(VmSpec& spec, std::string_view value) {
 }
 
 Result<> add_prefixes(std::vector<Prefix>& prefixes, std::string_view key, std::string_view value) {
-    for (const std::string_view part : split(value, '+')) {
-        const auto prefix = Prefix::parse(part);
-        if (!prefix) return bad_value(key, value, "addresses or prefixes joined by +, such as 192.0.2.1+2001:db8::/64");
-        prefixes.push_back(*prefix);
-    }
+    const auto more = Prefix::parse_list(value);
+    if (!more) return bad_value(key, value, "addresses or prefixes joined by +, such as 192.0.2.1+2001:db8::/64");
+    prefixes.insert(prefixes.end(), more->begin(), more->end());
     return {};
 }
 

@@ -3,6 +3,7 @@
 #include <sys/epoll.h>
 
 #include "pmd/poll_core.hpp"
+#include "pmd/port/udp_port.hpp"
 
 namespace pvroce::pmd {
 namespace {
@@ -119,6 +120,14 @@ public:
     [[nodiscard]] Duration busy_time(u32 core) const override { return cores_[core]->busy_time(); }
 
     Uplink* uplink() override { return fabric_.port.get(); }
+
+    Result<UdpUplink*> add_udp_port(const roce::Adapter& served) override {
+        PVROCE_LET(port, UdpPort::create(*this, served, [this](u32 core, int fd) { cores_[core]->wake_on(fd); }));
+        udp_port_ = std::move(port);
+        fabric_.udp_port = udp_port_.get();
+        return udp_port_.get();
+    }
+
     Instruments& instruments() override { return fabric_.instruments; }
 
     void review_pairs() override {
@@ -182,6 +191,7 @@ private:
     }
 
     Fabric fabric_;
+    std::unique_ptr<UdpPort> udp_port_;
     std::vector<std::unique_ptr<PollCore>> cores_;
     std::vector<roce::Engine*> engines_;
     Ring<diag::Incident> incidents_{incident_capacity};

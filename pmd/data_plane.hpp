@@ -9,7 +9,7 @@
 #include "pmd/eal.hpp"
 #include "pmd/idle_policy.hpp"
 #include "pmd/instruments.hpp"
-#include "pmd/port/uplink.hpp"
+#include "pmd/port/udp_uplink.hpp"
 #include "pmd/stats_snapshot.hpp"
 
 namespace pvroce::pmd {
@@ -29,6 +29,8 @@ public:
 
     // Null if there is none.
     virtual Uplink* uplink() = 0;
+    // Makes the UDP port, closed, for that device. Call it at most once.
+    virtual Result<UdpUplink*> add_udp_port(const roce::Adapter& served) = 0;
     virtual Instruments& instruments() = 0;
     // Has each core that is not stalled do what roce::Engine::review_pairs() says.
     virtual void review_pairs() = 0;

@@ -34,6 +34,8 @@ struct Fabric {
     Instruments instruments;
     std::deque<Mailbox> mailboxes;
     std::unique_ptr<Port> port;
+    // Null until --udp is first asked for. From then on it lasts, open or closed, as long as the cores do.
+    std::atomic<Port*> udp_port{nullptr};
 };
 
 }  // namespace pvroce::pmd

@@ -13,34 +13,42 @@ struct CopyWithBuffers final : roce::BlockedCopy {
     std::unique_ptr<roce::BlockedCopy> copy;
 };
 
+wire::KnownIcrc checked_icrc(rte_mbuf* buffer) {
+    const ConstBytes frame = bytes_in(buffer);
+    const ConstBytes covered =
+        frame.first(frame.size() - wire::icrc_size).subspan(wire::link_header_of(frame.data()).size);
+    return {covered, load<u32>(covered.data() + covered.size())};
+}
+
 }  // namespace
 
 Forwarder::Forwarder(Fabric& fabric, u32 id)
     : fabric_{fabric},
       id_{id},
-      port_{fabric.port.get()},
+      uplink_{id, roce::egress::uplink},
+      udp_{id, roce::egress::udp},
       links_{fabric},
       inspector_{fabric, id, [this](const FdbEntry& device, Qpn qpn) {
                      deliver({nullptr, {device.id, qpn}, Delivery::Kind::failure}, device);
                  }} {
-    for_uplink_.reserve(roce::TxBatch::capacity + Port::burst_size);
+    uplink_.port = fabric.port.get();
 }
 
 void Forwarder::begin_turn(Time now) {
     inspector_.begin_turn(now);
+    udp_.port = fabric_.udp_port.load(std::memory_order_acquire);
     has_unblocked_ = engine.begin_turn(now);
 }
 
 bool Forwarder::poll() {
     bool worked = links_.hand_over(now()) || has_unblocked_;
-    const bool is_uplink_full = port_ != nullptr && port_->is_full(id_);
-    engine.set_full_egresses(links_.full_egresses(now()) |
-                             (is_uplink_full ? roce::egress::bit(roce::egress::uplink) : 0));
+    engine.set_full_egresses(links_.full_egresses(now()) | uplink_.full_egress() | udp_.full_egress());
     const bool takes_more = !links_.pushes_back(now());
 
     worked |= receive_from_other_cores();
     if (takes_more && inspector_.deadline() <= now()) worked |= receive_delayed();
-    if (takes_more && port_ != nullptr) worked |= receive_from_uplink();
+    if (takes_more && uplink_.port != nullptr) worked |= receive_from(*uplink_.port);
+    if (takes_more && udp_.port != nullptr) worked |= receive_from(*udp_.port);
     if (replace_buffers() && engine.has_work()) {
         tx_batch_.reset(frames_);
         engine.transmit(tx_batch_);
@@ -49,7 +57,10 @@ bool Forwarder::poll() {
 
     // Others are given frames only now, when this core has finished reading them.
     links_.hand_over(now());
-    if (port_ != nullptr) worked |= drain_uplink();
+    // Sending an ACK through the kernel takes microseconds, which the program that has the message need not wait.
+    if (uplink_.port != nullptr || udp_.port != nullptr) publish_completions();
+    if (uplink_.port != nullptr) worked |= drain(uplink_);
+    if (udp_.port != nullptr) worked |= drain(udp_);
     engine.end_turn();
     // A timer may have left a question for another core.
     links_.hand_over(now());
@@ -63,15 +74,14 @@ rm::Poller::IdleState Forwarder::idle_state() const {
 }
 
 bool Forwarder::has_mail() const {
-    return !fabric_.mailboxes[id_].inbox.empty() || (port_ != nullptr && port_->has_fresh_backlog(id_)) ||
+    return !fabric_.mailboxes[id_].inbox.empty() || uplink_.has_fresh_backlog() || udp_.has_fresh_backlog() ||
            engine.has_unblocked();
 }
 
 bool Forwarder::must_poll() const {
-    if (links_.has_waiting() || engine.is_holding()) return true;
-    if (port_ == nullptr) return false;
-    const bool listens = id_ < port_->queues && port_->wakeup_fd() < 0 && port_->up;
-    return listens || port_->has_backlog(id_);
+    if (links_.has_waiting() || engine.is_holding() || uplink_.has_backlog() || udp_.has_backlog()) return true;
+    const Port* const port = uplink_.port;
+    return port != nullptr && id_ < port->queues && port->wakeup_fd() < 0 && port->up;
 }
 
 bool Forwarder::receive_from_other_cores() {
@@ -103,24 +113,27 @@ bool Forwarder::receive_delayed() {
     return buffers[0] != nullptr;
 }
 
-bool Forwarder::receive_from_uplink() {
-    if (!port_->up.load(std::memory_order_acquire)) return false;
+bool Forwarder::receive_from(Port& port) {
+    if (!port.up.load(std::memory_order_acquire)) return false;
     bool any = false;
-    for (u32 queue = id_; queue < port_->queues; queue += fabric_.mailboxes.size()) {
+    for (u32 queue = id_; queue < port.queues; queue += fabric_.mailboxes.size()) {
         std::array<rte_mbuf*, Port::burst_size> room;
-        rx_burst_ = port_->receive(queue, room);
+        rx_burst_ = port.receive(queue, room);
         for (rte_mbuf* const buffer : rx_burst_) {
             u8* const start = bytes_in(buffer).data();
-            if (port_->tap_mac && wire::destination_mac(start) == port_->mac) store(start, *port_->tap_mac);
+            if (port.tap_mac && wire::destination_mac(start) == port.mac) store(start, *port.tap_mac);
+            // A fault may damage the frame.
+            if (inspector_.is_active()) buffer->ol_flags &= ~icrc_is_checked;
             // Some ports, and some networks, show us our own frames.
-            if (fabric_.roce_switch.find(wire::source_mac(start)) != nullptr) {
-                port_->counters.count(Cause::foreign_frame);
+            const Mac source = wire::source_mac(start);
+            if (&port != udp_.port && (source == rm::udp_gateway || fabric_.roce_switch.find(source) != nullptr)) {
+                port.counters.count(Cause::foreign_frame);
             } else if (inspector_.admits(bytes_in(buffer), nullptr)) {
                 route(buffer, nullptr, nullptr);
             }
         }
-        note_uplink_burst(rx_burst_.size());
-        any = any || !rx_burst_.empty();
+        note_burst(port, rx_burst_.size());
+        any = any || !rx_burst_.empty() || port.may_have_more(queue);
         end_rx_burst();
     }
     return any;
@@ -169,7 +182,7 @@ void Forwarder::receive_run(roce::QueuePair& receiver, u32& index) {
     engine.receive(receiver, frames.subspan(start, index - start));
 }
 
-// Whoever keeps the buffer takes a reference. A frame from the uplink has no origin, and a delayed one no sender.
+// Whoever keeps the buffer takes a reference. A frame from a port has no origin, and a delayed one no sender.
 void Forwarder::route(rte_mbuf* buffer, const roce::Adapter* origin, roce::QueuePair* sender) {
     const ConstBytes frame = bytes_in(buffer);
     const auto to_qp = [&](const FdbEntry& entry, Qpn qpn, const wire::KnownIcrc& known) {
@@ -177,14 +190,18 @@ void Forwarder::route(rte_mbuf* buffer, const roce::Adapter* origin, roce::Queue
         if (sender != nullptr) sender->last_egress.number = egress;
     };
     if (fabric_.roce_switch.route(origin, frame, to_qp)) return;
-    if (origin != nullptr && port_ != nullptr && !origin->device.isolated) return send_out(buffer, *origin, sender);
+    if (origin != nullptr && send_out(buffer, *origin, sender)) return;
     if (wire::destination_mac(frame.data()).is_group()) return;
     if (sender != nullptr) {
         sender->report({Cause::no_route});
     } else if (origin != nullptr) {
         origin->device.counters.count(Cause::no_route);
+    } else if (wire::source_mac(frame.data()) != rm::udp_gateway) {
+        uplink_.port->counters.count(Cause::foreign_frame);
     } else {
-        port_->counters.count(Cause::foreign_frame);
+        const roce::Adapter* const host = find_adapter(wire::destination_mac(frame.data()));
+        const bool has_qp = host != nullptr && host->find(wire::peek_dest_qp(frame).value_or(Qpn{})) != nullptr;
+        udp_.port->counters.count(has_qp ? Cause::unheard_peer : Cause::unknown_qp);
     }
 }
 
@@ -199,7 +216,9 @@ u8 Forwarder::deliver(const Delivery& delivery, const FdbEntry& entry, const wir
     if (delivery.kind != Delivery::Kind::frame) {
         take_notice(delivery, qp);
     } else if (qp != nullptr) {
-        engine.receive(*(last_receiver_ = qp), bytes_in(delivery.buffer), known);
+        const bool is_checked = (delivery.buffer->ol_flags & icrc_is_checked) != 0;
+        engine.receive(*(last_receiver_ = qp), bytes_in(delivery.buffer),
+                       is_checked ? checked_icrc(delivery.buffer) : known);
     } else {
         // In a damaged frame, the QP number means nothing.
         wire::Packet packet;
@@ -226,28 +245,24 @@ void Forwarder::take_notice(const Delivery& delivery, roce::QueuePair* qp) {
     }
 }
 
-void Forwarder::send_out(rte_mbuf* buffer, const roce::Adapter& origin, roce::QueuePair* sender) {
-    if (sender != nullptr)
-        sender->last_egress = {roce::egress::uplink, port_->next_position(id_) + static_cast<u32>(for_uplink_.size())};
-    if (port_->fits(bytes_in(buffer))) {
-        rte_mbuf_refcnt_update(buffer, 1);
-        for_uplink_.push_back(buffer);
-    } else if (sender != nullptr) {
-        sender->report({Cause::frame_too_long, {buffer->data_len, port_->mtu}});
-    } else {
-        origin.device.counters.count(Cause::frame_too_long);
-    }
+bool Forwarder::send_out(rte_mbuf* buffer, const roce::Adapter& origin, roce::QueuePair* sender) {
+    const u8* const frame = bytes_in(buffer).data();
+    // Only QPs that may use the UDP port send from its number.
+    const bool is_for_udp = load_big<u16>(frame + wire::FrameLayout{frame}.udp) == wire::roce_port;
+    PortLink& link = is_for_udp ? udp_ : uplink_;
+    if (link.port == nullptr || (!is_for_udp && origin.device.isolated)) return false;
+    link.send(buffer, origin, sender);
+    return true;
 }
 
-bool Forwarder::drain_uplink() {
-    if (!for_uplink_.empty()) port_->enqueue(id_, for_uplink_);
-    note_uplink_burst(for_uplink_.size());
-    for_uplink_.clear();
-    return port_->drain(id_, now());
+bool Forwarder::drain(PortLink& link) {
+    const std::size_t frames = link.enqueue();
+    note_burst(*link.port, frames);
+    return link.port->drain(id_, now(), frames >= Port::burst_size && engine.has_work());
 }
 
-void Forwarder::note_uplink_burst(std::size_t frames) {
-    if (frames >= Port::burst_size && port_->wakeup_fd() < 0) last_stream_ = now();
+void Forwarder::note_burst(const Port& port, std::size_t frames) {
+    if (frames >= port.smallest_stream_burst) last_stream_ = now();
 }
 
 void Forwarder::let_go_of_shared_buffers() {
@@ -262,6 +277,8 @@ bool Forwarder::replace_buffers() {
     if (!buffers_missing_) return true;
     for (u32 index = 0; index < buffers_.size(); ++index) {
         if (buffers_[index] == nullptr) buffers_[index] = rte_pktmbuf_alloc(fabric_.pool.get());
+        // The fabric's pool was made without the UDP port's queues in mind.
+        if (buffers_[index] == nullptr && udp_.port != nullptr) buffers_[index] = udp_.port->make_buffer();
         if (buffers_[index] == nullptr) return false;
         frames_[index] = static_cast<u8*>(buffers_[index]->buf_addr) + RTE_PKTMBUF_HEADROOM;
     }
@@ -274,10 +291,16 @@ const roce::Adapter* Forwarder::find_adapter(const Mac& mac) const {
     return entry != nullptr ? entry->adapter : nullptr;
 }
 
+roce::requester::ReceiveBuffer* Forwarder::find_receive_buffer(const Mac& mac) const {
+    Port* const port = mac == rm::udp_gateway ? fabric_.udp_port.load() : uplink_.port;
+    const bool has_one = port != nullptr && port->receive_buffer.bytes != 0 && find_adapter(mac) == nullptr;
+    return has_one ? &port->receive_buffer : nullptr;
+}
+
 roce::Backlog Forwarder::find_backlog(roce::QueuePair& qp, bool may_ask) {
     using roce::Backlog;
     const auto verdict = [](bool waiting) { return waiting ? Backlog::waiting : Backlog::none; };
-    if (qp.last_egress.number == roce::egress::uplink) return verdict(port_->still_holds(id_, qp.last_egress.position));
+    if (uplink_.still_holds(qp.last_egress) || udp_.still_holds(qp.last_egress)) return Backlog::waiting;
     const FdbEntry* const far = fabric_.roce_switch.find(qp.attributes.address.dmac);
     const FdbEntry* const home = fabric_.roce_switch.find(qp.device.mac);
     const roce::QueuePair* const peer = far != nullptr ? far->adapter->find(Qpn{qp.attributes.dest_qpn}) : nullptr;
@@ -286,7 +309,7 @@ roce::Backlog Forwarder::find_backlog(roce::QueuePair& qp, bool may_ask) {
     if (core == id_) return verdict(engine.owes_answers(*peer, qp.number));
     // Questions must leave room for ACKs.
     const std::size_t waiting = links_.waiting_for(core);
-    if (!may_ask || waiting > roce::TxBatch::capacity) return verdict(waiting != 0);
+    if (!may_ask || waiting > roce::TxBatch::most_acks + roce::tunables::burst) return verdict(waiting != 0);
     links_.push(core, {nullptr, {far->id, peer->number}, Delivery::Kind::backlog_query, {home->id, qp.number}});
     return Backlog::asked;
 }

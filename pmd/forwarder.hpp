@@ -1,11 +1,12 @@
 // The software back end on one core. It runs the transport's engine, and carries RoCE frames between that, the other
-// cores and the uplink.
+// cores and the ports.
 #pragma once
 
 #include "emu/rm/poller.hpp"
 #include "emu/roce/engine.hpp"
 #include "pmd/core_links.hpp"
 #include "pmd/inspector.hpp"
+#include "pmd/port_link.hpp"
 
 namespace pvroce::pmd {
 
@@ -20,7 +21,9 @@ public:
     [[nodiscard]] bool has_mail() const override;
     [[nodiscard]] Time deadline() override { return std::min(engine.deadline(), inspector_.deadline()); }
     [[nodiscard]] bool must_poll() const override;
-    [[nodiscard]] int wakeup_fd() const override { return id_ == 0 && port_ != nullptr ? port_->wakeup_fd() : -1; }
+    [[nodiscard]] int wakeup_fd() const override {
+        return id_ == 0 && uplink_.port != nullptr ? uplink_.port->wakeup_fd() : -1;
+    }
 
     roce::Engine engine{*this};
     // Does what roce::Platform::run() says. If it is empty, a copy that blocks stalls the core.
@@ -37,13 +40,14 @@ private:
     [[nodiscard]] bool needs_frames(const roce::QueuePair& qp) const override {
         return !allows_direct() || fabric_.instruments.covers(qp.observer.endpoint());
     }
+    [[nodiscard]] roce::requester::ReceiveBuffer* find_receive_buffer(const Mac& mac) const override;
     roce::Backlog find_backlog(roce::QueuePair& qp, bool may_ask) override;
     std::unique_ptr<roce::BlockedCopy> run(mem::Copier& copier) override;
 
     [[nodiscard]] Time now() const { return engine.environment.now; }
     bool receive_from_other_cores();
     bool receive_delayed();
-    bool receive_from_uplink();
+    bool receive_from(Port& port);
     void end_rx_burst();
     bool switch_tx_batch();
     void receive_run(roce::QueuePair& receiver, u32& index);
@@ -51,15 +55,17 @@ private:
     // Gives the egress.
     u8 deliver(const Delivery& delivery, const FdbEntry& entry, const wire::KnownIcrc& known = {});
     void take_notice(const Delivery& delivery, roce::QueuePair* qp);
-    void send_out(rte_mbuf* buffer, const roce::Adapter& origin, roce::QueuePair* sender);
-    bool drain_uplink();
-    void note_uplink_burst(std::size_t frames);
+    // Returns false if no port takes the frame.
+    bool send_out(rte_mbuf* buffer, const roce::Adapter& origin, roce::QueuePair* sender);
+    bool drain(PortLink& link);
+    void note_burst(const Port& port, std::size_t frames);
     void let_go_of_shared_buffers();
     bool replace_buffers();
 
     Fabric& fabric_;
     const u32 id_;
-    Port* const port_;
+    PortLink uplink_;
+    PortLink udp_;
     CoreLinks links_;
     Inspector inspector_;
     // Whether the turn began by taking up a client whose copy was blocked.
@@ -75,7 +81,6 @@ private:
     // Others may have taken a reference to that many of the first buffers.
     u32 maybe_shared_ = 0;
     bool buffers_missing_ = true;
-    std::vector<rte_mbuf*> for_uplink_;
     Time last_stream_;
 };
 

@@ -15,7 +15,7 @@ public:
     // `load_file` has the format of /proc/loadavg.
     IdlePolicy(Idle mode, Fd load_file, long cpus);
 
-    // `last_stream` is when a full burst last passed through a port that cannot wake the core.
+    // `last_stream` is when a burst of a stream last passed through a port.
     bool should_sleep(Time now, Time last_work, Time last_stream);
 
 private:

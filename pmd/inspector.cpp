@@ -56,7 +56,7 @@ void Inspector::apply_faults(Bytes frame, const roce::Adapter* origin, const dia
 std::optional<const roce::Adapter*> Inspector::release(rte_mbuf* buffer) {
     const diag::DelayLine::Held held = delayed_.pop();
     const Switch::FdbEntry* const home = fabric_.roce_switch.find(held.device);
-    const bool has_lost_its_sender = home == nullptr && (held.device != 0 || !fabric_.port);
+    const bool has_lost_its_sender = home == nullptr && held.device != 0;
     // No RoCE frame is longer than a buffer.
     if (has_lost_its_sender || held.frame.size() > rte_pktmbuf_tailroom(buffer)) return std::nullopt;
     const roce::Adapter* const origin = home != nullptr ? home->adapter : nullptr;

@@ -20,13 +20,14 @@ public:
         now_ = now;
     }
 
-    // Returns whether the frame goes on now. One from the uplink has no sender.
+    // Returns whether the frame goes on now. One from a port has no sender.
     bool admits(Bytes frame, const roce::QueuePair* sender) { return set_ == nullptr || inspect(frame, sender); }
+    [[nodiscard]] bool is_active() const { return set_ != nullptr; }
     [[nodiscard]] bool may_fail_qps() const { return set_ != nullptr && set_->fails_qps; }
 
     // When the first of the frames that a fault has delayed is due.
     [[nodiscard]] Time deadline() const { return delayed_.deadline(); }
-    // Puts that frame in the buffer, and gives the device that sent it, or null for the uplink. It gives nothing if the
+    // Puts that frame in the buffer, and gives the device that sent it, or null for a port. It gives nothing if the
     // frame cannot go on.
     std::optional<const roce::Adapter*> release(rte_mbuf* buffer);
 

@@ -84,6 +84,8 @@ void PollCore::wake_for(const rm::Context& context) {
     mailbox_.wake();
 }
 
+void PollCore::wake_on(int fd) { add_wakeup(epoll_, fd); }
+
 bool PollCore::is_stalled() const { return turn_began_.load(std::memory_order_relaxed) < Clock::now() - stalls_after; }
 
 void PollCore::watch(rm::Context& context) {

@@ -24,6 +24,8 @@ public:
     // Returns false, and has not run `work`, if the core is stalled.
     bool try_call(const std::function<void()>& work) { return call(work, false); }
     void wake_for(const rm::Context& context);
+    // Has the core woken whenever that descriptor becomes readable, until it is closed.
+    void wake_on(int fd);
     [[nodiscard]] bool is_stalled() const;
     [[nodiscard]] Duration busy_time() const { return Duration{busy_nanoseconds_.value()}; }
 

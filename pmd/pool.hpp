@@ -32,6 +32,9 @@ inline Result<Pool> make_pool(u32 count, u32 size, u32 cores) {
     return pool;
 }
 
+// A flag of a buffer whose port has found its frame's ICRC right.
+inline constexpr u64 icrc_is_checked = RTE_MBUF_F_FIRST_FREE;
+
 // Of the first segment.
 inline Bytes bytes_in(rte_mbuf* buffer) { return {rte_pktmbuf_mtod(buffer, u8*), buffer->data_len}; }
 

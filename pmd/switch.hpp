@@ -1,8 +1,10 @@
 // Finds the QPs that a RoCE frame is for. Poll cores use it without a lock.
 #pragma once
 
+#include "emu/rm/udp_access.hpp"
 #include "emu/roce/adapter.hpp"
 #include "emu/wire/packet.hpp"
+#include "emu/wire/segments.hpp"
 
 namespace pvroce::pmd {
 
@@ -34,7 +36,7 @@ public:
     [[nodiscard]] const FdbEntry* find(const Mac& mac) const { return find_by(&FdbEntry::mac, mac); }
 
     // Calls `deliver` with each station and QP number that the frame is for, and its ICRC if that has been checked.
-    // Without a `sender`, it is from the uplink. Returns whether it is for one station, and so for nobody outside.
+    // Without a `sender`, it is from a port. Returns whether it is for one station, and so for nobody outside.
     template <class Deliver>
     bool route(const roce::Adapter* sender, ConstBytes frame, Deliver&& deliver) const {
         const Mac mac = wire::destination_mac(frame.data());
@@ -44,7 +46,7 @@ public:
             return false;
         }
         const FdbEntry* const entry = find(mac);
-        if (entry == nullptr || !reaches(sender, *entry)) return false;
+        if (entry == nullptr || !reaches(sender, frame, *entry, qpn)) return false;
         deliver(*entry, qpn, wire::KnownIcrc{});
         return true;
     }
@@ -57,7 +59,11 @@ private:
         return found != all.end() ? &*found : nullptr;
     }
 
-    static bool reaches(const roce::Adapter* sender, const FdbEntry& entry) {
+    static bool reaches(const roce::Adapter* sender, ConstBytes frame, const FdbEntry& entry, Qpn qpn) {
+        if (sender == nullptr && wire::source_mac(frame.data()) == rm::udp_gateway) {
+            const wire::FrameLayout layout{frame.data()};
+            return entry.adapter->hears(qpn, layout.source(frame.data()), layout.dest(frame.data()));
+        }
         return entry.adapter == sender ||
                (!entry.adapter->device.isolated && (sender == nullptr || !sender->device.isolated));
     }
@@ -69,8 +75,9 @@ private:
         const u8* const icrc = packet.icrc_position();
         const wire::KnownIcrc known{{packet.ip, icrc}, load<u32>(icrc)};
         for (const FdbEntry& entry : entries()) {
-            if (!reaches(sender, entry)) continue;
-            for (const Qpn member : entry.adapter->members(packet.dest())) deliver(entry, member, known);
+            for (const Qpn member : entry.adapter->members(packet.dest())) {
+                if (reaches(sender, frame, entry, member)) deliver(entry, member, known);
+            }
         }
     }
 

@@ -37,6 +37,8 @@ executable('pair-load', pair_load_sources, dependencies: [ibverbs, threads], inc
 
 executable('machine-limits', machine_limits_sources, dependencies: ibverbs, include_directories: root)
 
+executable('udp-floor', udp_floor_sources, dependencies: emu)
+
 executable('without-process-vm', without_process_vm_sources, override_options: unoptimised)
 
 # It is optimised so that most of the moments at which it is interrupted are in the library.

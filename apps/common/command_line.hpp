@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <optional>
 
+#include "apps/common/udp_flags.hpp"
 #include "emu/base/error.hpp"
 #include "emu/base/text.hpp"
 
@@ -20,6 +21,19 @@ inline int complain(std::string_view program, std::string_view message, int stat
 
 inline int complain(std::string_view program, const Error& error) {
     return complain(program, error.message, error.cause == Cause::bad_usage ? exit_usage : exit_failure);
+}
+
+inline void add_udp_options(CLI::App& app, UdpFlags& flags) {
+    app.add_option_function<std::string>(
+           "--udp", [&flags](const std::string& text) { flags.address = text; },
+           "Reach other machines by RoCEv2 on UDP port 4791, of this address or prefix, or of all")
+        ->type_name("[ADDRESS]")
+        ->expected(0, 1);
+    app.add_option("--udp-peers", flags.peers, "Hear only these addresses on that port")
+        ->type_name("PREFIX[+PREFIX...]");
+    app.add_option("--udp-segmentation", flags.segmentation,
+                   "Whether the kernel is handed several packets at once. It is on by default")
+        ->check(CLI::IsMember({"on", "off"}));
 }
 
 // Removes and gives what stands before `--`.

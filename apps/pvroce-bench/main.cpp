@@ -3,7 +3,7 @@
 #include "apps/common/command_line.hpp"
 #include "apps/pvroce-bench/direct_writes.hpp"
 #include "apps/pvroce-bench/floor.hpp"
-#include "apps/pvroce-bench/incast.hpp"
+#include "apps/pvroce-bench/simulated_link.hpp"
 #include "emu/base/log.hpp"
 #include "emu/wire/icrc.hpp"
 #include "harness/workload.hpp"
@@ -161,6 +161,37 @@ void print_incast(u32 senders, const std::vector<double>& speeds, bool as_json) 
     if (as_json) fmt::print("{}\n", nlohmann::json{{"incast", rows}}.dump(2));
 }
 
+void print_long_links(const Plan& plan, const std::vector<double>& speeds, const std::vector<double>& round_trips,
+                      const std::vector<double>& losses) {
+    nlohmann::json rows = nlohmann::json::array();
+    const auto simulate = [&](const std::string& verb, double gigabits, double milliseconds, double percent) {
+        const Duration round_trip{static_cast<Duration::rep>(milliseconds * 1e6)};
+        const auto [goodput, has_failed, resent] =
+            simulate_long_link({gigabits, round_trip, percent / 100, plan.workload.mtu, verbs_by_name().at(verb)});
+        rows.push_back({{"verb", verb},
+                        {"link_gigabits", gigabits},
+                        {"round_trip_milliseconds", milliseconds},
+                        {"loss_percent", percent},
+                        {"mtu", plan.workload.mtu},
+                        {"goodput", goodput},
+                        {"failed", has_failed},
+                        {"retransmissions", resent}});
+        if (plan.as_json) return;
+        fmt::print("{} at {} Gb/s, {} ms round trip, {}% loss: {:.1f}% of the link, {} resends{}\n", verb, gigabits,
+                   milliseconds, percent, 100 * goodput, resent, has_failed ? ", and the QP failed" : "");
+    };
+    for (const std::string& verb : plan.verbs) {
+        // A SEND recovers from loss just as a WRITE does.
+        if (verb == "send") continue;
+        for (const double gigabits : speeds) {
+            for (const double milliseconds : round_trips) {
+                for (const double percent : losses) simulate(verb, gigabits, milliseconds, percent);
+            }
+        }
+    }
+    if (plan.as_json) fmt::print("{}\n", nlohmann::json{{"long_link", rows}}.dump(2));
+}
+
 Result<> run_plan(const Plan& plan, const std::vector<std::string>& eal_options) {
     PVROCE_LET(cores, pmd::start_eal(eal_options));
     PVROCE_LET(plane, pmd::DataPlane::start(cores, pmd::Idle::automatic));
@@ -225,7 +256,14 @@ int benchmark(std::vector<std::string> arguments) {
     std::vector<double> speeds{1, 25, 100};
     app.add_option("--incast", senders, "Instead, simulate this many senders and one receiver")
         ->check(CLI::Range(1, 250));
-    app.add_option("--link", speeds, "The incast's link, in Gb/s")->check(CLI::Range(0.1, 100.0))->delimiter(',');
+    std::vector<double> round_trips;
+    std::vector<double> losses{0, 0.01, 0.1, 1};
+    app.add_option("--round-trip", round_trips, "Instead, simulate one QP on a link with these round trips, in ms")
+        ->check(CLI::Range(0.001, 50.0))
+        ->delimiter(',')
+        ->excludes("--incast");
+    app.add_option("--loss", losses, "That link's losses, in percent")->check(CLI::Range(0.0, 50.0))->delimiter(',');
+    app.add_option("--link", speeds, "The simulated link, in Gb/s")->check(CLI::Range(0.1, 100.0))->delimiter(',');
     app.add_option("--offload", workload.card,
                    "Instead, compare WRITEs of the first size through this card with direct ones")
         ->type_name("DEVICE")
@@ -237,6 +275,10 @@ int benchmark(std::vector<std::string> arguments) {
     log::set_level(log::Level::warning);
     if (senders != 0) {
         print_incast(senders, speeds, plan.as_json);
+        return 0;
+    }
+    if (!round_trips.empty()) {
+        print_long_links(plan, speeds, round_trips, losses);
         return 0;
     }
     if (!fault.empty()) {

@@ -1,6 +1,7 @@
 // The subcommands of `pvroce`. Each gives the exit status.
 #pragma once
 
+#include "apps/common/udp_flags.hpp"
 #include "emu/base/runtime_dir.hpp"
 #include "emu/base/types.hpp"
 
@@ -18,6 +19,7 @@ struct RunOptions {
     std::optional<std::string> path;
     std::optional<std::string> fault;
     std::optional<std::string> capture;
+    UdpFlags udp;
     bool quiet = false;
     std::vector<std::string> command;
 };

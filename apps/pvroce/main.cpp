@@ -1,19 +1,27 @@
 #include "apps/common/command_line.hpp"
 #include "apps/pvroce/admin_client.hpp"
 #include "apps/pvroce/commands.hpp"
+#include "emu/base/address.hpp"
 
 namespace pvroce::apps {
 namespace {
 
 constexpr std::string_view program = "pvroce";
 
+bool is_value_of(std::string_view option, const std::string& word) {
+    // This one's value is optional, and no command is named like an address.
+    if (option == "--udp") return Prefix::parse(word).has_value();
+    constexpr std::array with_values{"--memory", "--path", "--fault", "--capture", "--udp-peers", "--udp-segmentation"};
+    return std::ranges::count(with_values, option) != 0;
+}
+
 // The command starts after `--`, or at the first word that is not one of run's options. It is never parsed.
 std::vector<std::string> take_command(std::vector<std::string>& arguments) {
     if (arguments.empty() || arguments[0] != "run") return {};
     auto word = arguments.begin() + 1;
     while (word != arguments.end() && word->starts_with('-') && *word != "--") {
-        const bool takes_value = *word == "--memory" || *word == "--path" || *word == "--fault" || *word == "--capture";
-        word += takes_value && word + 1 != arguments.end() ? 2 : 1;
+        const std::string& option = *word++;
+        if (word != arguments.end() && is_value_of(option, *word)) ++word;
     }
     std::vector<std::string> command{word != arguments.end() && *word == "--" ? word + 1 : word, arguments.end()};
     arguments.erase(word, arguments.end());
@@ -36,6 +44,8 @@ int dispatch(std::vector<std::string> arguments) {
     run->add_option("--fault", running.fault, "A fault for this run's processes; see `pvroce fault --help`")
         ->type_name("SPEC");
     run->add_option("--capture", running.capture, "Write this run's packets to a pcapng file")->type_name("FILE");
+    add_udp_options(*run, running.udp);
+    for (const char* const name : {"--udp-peers", "--udp-segmentation"}) run->get_option(name)->needs("--udp");
     run->add_flag("-q,--quiet", running.quiet, "Do not explain errors on standard error");
     run->footer("The command follows the options: pvroce run --memory=map -- ib_write_bw");
 

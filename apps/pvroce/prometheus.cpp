@@ -44,9 +44,9 @@ public:
 
 private:
     void add(const std::string& subject, const std::string& field, const std::string& labels, const json& value) {
-        static const std::set<std::string> levels{"mtu",    "clients",        "qps",       "cqs",
-                                                  "mrs",    "connections",    "cm_ids",    "cm_listeners",
-                                                  "queues", "uptime_seconds", "poll_cores"};
+        static const std::set<std::string> levels{"mtu",    "clients",        "qps",        "cqs",
+                                                  "mrs",    "connections",    "cm_ids",     "cm_listeners",
+                                                  "queues", "uptime_seconds", "poll_cores", "receive_buffer"};
         // A client's counts are those of the QPs that it has now, so they can fall, and are gauges.
         const bool is_gauge = value.is_boolean() || levels.contains(field) || subject == "client";
         const std::string name = fmt::format("pvroce_{}_{}{}", subject, field, is_gauge ? "" : "_total");
@@ -68,8 +68,10 @@ std::string prometheus_text(const json& status) {
     metrics.add_all("daemon", {{"uptime_seconds", status["uptime_seconds"]}, {"poll_cores", status["poll_cores"]}}, "");
     for (const json& core : status["cores"]) metrics.add_all("core", core, label("core", core["id"]));
     for (const json& device : status["devices"]) metrics.add_all("device", device, label("device", device["name"]));
-    if (const json& uplink = status["uplink"]; !uplink.is_null())
-        metrics.add_all("uplink", uplink, label("port", uplink["name"]));
+    for (const char* const name : {"uplink", "udp"}) {
+        if (const json port = status.value(name, json{}); !port.is_null())
+            metrics.add_all(name, port, label("port", port["name"]));
+    }
     for (const json& client : status["client_list"]) {
         metrics.add_all("client", client,
                         fmt::format("{},{},{}", label("device", client["device"]), label("client", client["id"]),

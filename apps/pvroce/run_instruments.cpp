@@ -14,15 +14,26 @@ Result<> RunInstruments::begin(const RuntimeDir& folder, const RunOptions& optio
         return fail(Cause::bad_usage, "--capture needs a file: standard output is the command's");
     const abi::Runs outer = abi::Runs::from_environment();
     // Runs nest only so deep. Beyond that this one gets no id, and the run around it prints its explanations.
-    if (outer.ids.back() != 0 && !options.fault && !options.capture) return {};
+    if (outer.ids.back() != 0 && !options.fault && !options.capture && !options.udp.address) return {};
     if (outer.ids.back() != 0)
-        return fail(Cause::bad_usage, "--fault and --capture work only in runs that nest at most {} deep",
+        return fail(Cause::bad_usage, "--fault, --capture and --udp work only in runs that nest at most {} deep",
                     outer.ids.size());
 
     PVROCE_LET(daemon, AdminClient::connect(folder));
     nlohmann::json request{{"command", "begin"}, {"run", true}, {"capture", options.capture.has_value()}};
     if (options.fault && options.fault != "off") request["fault"] = *options.fault;
+    if (const UdpFlags& udp = options.udp; udp.address) {
+        request["udp"] = {{"address", *udp.address}, {"segmentation", udp.segmentation != "off"}};
+        if (udp.peers) request["udp"]["peers"] = *udp.peers;
+    }
     PVROCE_LET(lease, daemon.ask(request));
+    if (options.udp.address && !lease.contains("udp")) {
+        return fail(Cause::unsupported,
+                    "the daemon that serves {} is older than --udp: restart it, or set another PVROCE_RUNTIME_DIR",
+                    folder.path());
+    }
+    if (const std::string advice = lease.value("/udp/advice"_json_pointer, ""); !advice.empty() && !options.quiet)
+        fmt::print(stderr, "pvroce: {}\n", printable(advice));
     if (options.capture) {
         PVROCE_LET(writer, CaptureWriter::open(*options.capture, daemon.attachments.at(0), lease["lanes"]));
         writer_ = std::move(writer);

@@ -1,4 +1,4 @@
-// The fault, the capture and the explanations of one `pvroce run`.
+// The fault, the capture, the use of the UDP port and the explanations of one `pvroce run`.
 #pragma once
 
 #include <thread>

@@ -88,8 +88,10 @@ private:
         };
         for (const json& device : status_["devices"])
             add(cell_of(device, "name"), device, earlier("devices", device, {"name"}), device["port_up"]);
-        if (const json& uplink = status_["uplink"]; !uplink.is_null())
-            add("(uplink)", uplink, before_.is_null() ? json{} : before_["uplink"], uplink["up"]);
+        for (const std::string name : {"uplink", "udp"}) {
+            if (const json port = status_.value(name, json{}); !port.is_null())
+                add("(" + name + ")", port, before_.is_null() ? json{} : before_.value(name, json{}), port["up"]);
+        }
         add_table(table);
         lines_.insert(lines_.end(), notes.begin(), notes.end());
     }

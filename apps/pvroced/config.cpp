@@ -103,10 +103,34 @@ private:
             daemon.tap_vlan = static_cast<u16>(vlan);
             return {};
         }
-        if (key != "vm") return unknown(key, {"eal", "idle", "log-level", "netdev", "path", "tap", "tap-vlan", "vm"});
+        if (key == "udp" || key == "udp-peers" || key == "udp-segmentation") return take_udp(key, value);
+        if (key != "vm") {
+            return unknown(key, {"eal", "idle", "log-level", "netdev", "path", "tap", "tap-vlan", "udp", "udp-peers",
+                                 "udp-segmentation", "vm"});
+        }
         if (!value.is_array_of_tables()) return wrong_type(key, "tables, each headed [[vm]]");
         for (const toml::node& vm : *value.as_array()) PVROCE_TRY(take_vm(*vm.as_table()));
         return {};
+    }
+
+    Result<> take_udp(const toml::key& key, const toml::node& value) {
+        daemon::DaemonOptions& daemon = settings_.daemon;
+        const auto here = [&](const Error& error) { return at(key.source(), error.message).value(); };
+        if (key == "udp-peers") {
+            PVROCE_LET(prefixes, texts(key, value));
+            if (prefixes.empty()) return wrong_type(key, "a list of at least one address or prefix");
+            return daemon.udp.set_peers(fmt::format("{}", fmt::join(prefixes, "+"))).map_error(here);
+        }
+        if (value.is_boolean()) {
+            (key == "udp" ? daemon.has_udp : daemon.udp.uses_segmentation) = value.as_boolean()->get();
+            return {};
+        }
+        if (!value.is_string())
+            return wrong_type(key, key == "udp" ? "true, false, or an address in quotes" : "true or false");
+        if (key != "udp") return choose(key, value, switches, daemon.udp.uses_segmentation);
+        PVROCE_LET(address, text(key, value));
+        daemon.has_udp = true;
+        return daemon.udp.set_address(address).map_error(here);
     }
 
     // As it would stand after `key=` in --vm.

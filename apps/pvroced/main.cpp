@@ -7,6 +7,14 @@ namespace {
 
 constexpr std::string_view program = "pvroced";
 
+Result<> take_udp_flags(const UdpFlags& flags, daemon::DaemonOptions& options) {
+    options.has_udp = options.has_udp || flags.address;
+    if (flags.address) PVROCE_TRY(options.udp.set_address(*flags.address));
+    if (flags.peers) PVROCE_TRY(options.udp.set_peers(*flags.peers));
+    if (flags.segmentation) options.udp.uses_segmentation = switches.at(*flags.segmentation);
+    return {};
+}
+
 int serve(std::vector<std::string> arguments) {
     daemon::DaemonOptions options;
     options.eal = take_eal_options(arguments);
@@ -33,6 +41,8 @@ int serve(std::vector<std::string> arguments) {
         ->type_name("ID")
         ->check(CLI::Range(1, 4094));
     app.add_option("--netdev", options.netdev, "Reach the wire through this kernel interface")->type_name("IFACE");
+    UdpFlags udp;
+    add_udp_options(app, udp);
     // Between `pvroce run` and the daemon only.
     app.add_option("--on-demand", options.inherited_lock)->group("");
     app.add_option("--idle", idle, "What an idle poll core does")
@@ -56,6 +66,8 @@ int serve(std::vector<std::string> arguments) {
     if (app.count("--netdev") != 0) chosen.netdev = options.netdev;
     if (app.count("--idle") != 0) chosen.idle = idle_modes.at(idle);
     if (app.count("--path") != 0) chosen.allows_direct = paths.at(path);
+    if (const Result<> taken = take_udp_flags(udp, chosen); !taken)
+        return complain(program, taken.error().message, exit_usage);
     log::set_level(app.count("--log-level") != 0 ? log_levels.at(level) : settings->log_level);
     if (chosen.tap_vlan != wire::no_vlan && chosen.tap.empty())
         return complain(program, "--tap-vlan requires --tap", exit_usage);

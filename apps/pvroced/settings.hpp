@@ -11,6 +11,7 @@ namespace pvroce::apps {
 inline const std::map<std::string, pmd::Idle> idle_modes{
     {"auto", pmd::Idle::automatic}, {"poll", pmd::Idle::poll}, {"sleep", pmd::Idle::sleep}};
 inline const std::map<std::string, bool> paths{{"direct", true}, {"wire", false}};
+inline const std::map<std::string, bool> switches{{"on", true}, {"off", false}};
 inline const std::map<std::string, log::Level> log_levels{{"debug", log::Level::debug},
                                                           {"info", log::Level::info},
                                                           {"warning", log::Level::warning},

@@ -16,7 +16,26 @@ struct Lease {
     std::shared_ptr<InstrumentManager::ActiveFault> fault;
     std::shared_ptr<InstrumentManager::ActiveCapture> capture;
     std::optional<RunExplanations> explanations;
+    std::shared_ptr<const void> udp;
 };
+
+Result<UdpSpec> parse_udp(const json& request) {
+    UdpSpec spec;
+    PVROCE_TRY(spec.set_address(request.value("address", "")));
+    if (request.contains("peers")) PVROCE_TRY(spec.set_peers(request["peers"].get<std::string>()));
+    spec.uses_segmentation = request.value("segmentation", true);
+    return spec;
+}
+
+json describe_udp_port(pmd::Uplink* port) {
+    if (port == nullptr) return nullptr;
+    json described = describe(*port);
+    // Each route has an MTU of its own.
+    described.erase("mtu");
+    described.update(
+        {{"receive_buffer", port->receive_buffer.bytes.load()}, {"segmentation", port->uses_segmentation.load()}});
+    return described;
+}
 
 }  // namespace
 
@@ -69,6 +88,7 @@ json AdminCommands::statistics(bool with_clients) const {
                 {"poll_cores", services_.plane->count()},
                 {"devices", devices},
                 {"uplink", uplink != nullptr ? describe(*uplink) : json{}},
+                {"udp", describe_udp_port(udp_.uplink())},
                 {"faults", instruments_.describe_faults()}};
     if (!with_clients) return status;
     std::map<u64, host::Program> names;
@@ -121,8 +141,18 @@ Result<json> AdminCommands::begin_lease(const json& request, AdminServer::Caller
         PVROCE_LET(capture, instruments_.start_capture(lease->run, caller.attachment));
         lease->capture = std::move(capture);
     }
+    json reply{{"run", lease->run}, {"lanes", instruments_.capture_lanes()}};
+    if (request.contains("udp") && lease->run != 0) {
+        PVROCE_LET(spec, parse_udp(request["udp"]));
+        PVROCE_LET(grant, udp_.grant(lease->run, spec));
+        lease->udp = std::move(grant.hold);
+        reply["udp"] = {{"advice", grant.advice}};
+    } else {
+        // The kernel does not announce a change of routes to us.
+        udp_.follow_interfaces();
+    }
     caller.lease = lease;
-    return json{{"run", lease->run}, {"lanes", instruments_.capture_lanes()}};
+    return reply;
 }
 
 // Connections that a run's processes left open are still being closed, and its capture should have those packets. So a

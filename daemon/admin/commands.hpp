@@ -3,6 +3,7 @@
 
 #include "daemon/admin/server.hpp"
 #include "daemon/instrument_manager.hpp"
+#include "daemon/udp_service.hpp"
 #include "daemon/vm_set.hpp"
 #include "emu/host/server.hpp"
 
@@ -11,8 +12,13 @@ namespace pvroce::daemon {
 class AdminCommands {
 public:
     AdminCommands(Services& services, rm::Device& host, host::Server& host_server, VmSet& vms,
-                  InstrumentManager& instruments)
-        : services_{services}, host_{host}, host_server_{host_server}, vms_{vms}, instruments_{instruments} {}
+                  InstrumentManager& instruments, UdpService& udp)
+        : services_{services},
+          host_{host},
+          host_server_{host_server},
+          vms_{vms},
+          instruments_{instruments},
+          udp_{udp} {}
 
     Result<nlohmann::json> answer(const nlohmann::json& request, AdminServer::Caller& caller);
     [[nodiscard]] nlohmann::json statistics(bool with_clients) const;
@@ -29,6 +35,7 @@ private:
     host::Server& host_server_;
     VmSet& vms_;
     InstrumentManager& instruments_;
+    UdpService& udp_;
     std::shared_ptr<InstrumentManager::ActiveFault> fault_;
     Time started_ = Clock::now();
 };

@@ -55,6 +55,16 @@ std::optional<Prefix> Prefix::parse(std::string_view text) {
     return Prefix{*address, 128 - width + *length};
 }
 
+std::optional<std::vector<Prefix>> Prefix::parse_list(std::string_view text) {
+    std::vector<Prefix> all;
+    for (const std::string_view part : split(text, '+')) {
+        const auto prefix = parse(part);
+        if (!prefix) return std::nullopt;
+        all.push_back(*prefix);
+    }
+    return all;
+}
+
 bool Prefix::holds(const Gid& gid) const {
     const unsigned whole = bits / 8;
     if (std::memcmp(gid.bytes.data(), address.bytes.data(), whole) != 0) return false;

@@ -4,6 +4,7 @@
 #include <array>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "emu/base/bytes.hpp"
 
@@ -41,6 +42,9 @@ struct Gid {
     [[nodiscard]] bool is_empty() const { return *this == Gid{}; }
     [[nodiscard]] bool is_multicast() const { return is_ipv4() ? bytes[12] >> 4 == 0xe : bytes[0] == 0xff; }
     [[nodiscard]] bool is_link_local() const { return bytes[0] == 0xfe && (bytes[1] & 0xc0) == 0x80; }
+    [[nodiscard]] bool is_loopback() const {
+        return is_ipv4() ? bytes[12] == 127 : *this == Gid{{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}};
+    }
     [[nodiscard]] const u8* ipv4() const { return &bytes[12]; }
     bool operator==(const Gid& other) const { return std::memcmp(bytes.data(), other.bytes.data(), 16) == 0; }
     bool operator<(const Gid& other) const { return bytes < other.bytes; }
@@ -52,7 +56,10 @@ struct Prefix {
 
     // Takes an address with an optional "/length".
     static std::optional<Prefix> parse(std::string_view text);
+    // Takes one or more, joined by "+".
+    static std::optional<std::vector<Prefix>> parse_list(std::string_view text);
     [[nodiscard]] bool holds(const Gid& gid) const;
+    bool operator==(const Prefix&) const = default;
 };
 
 }  // namespace pvroce

@@ -88,7 +88,9 @@ namespace pvroce {
     X(bad_usage, EINVAL, "") \
     X(injected, ENOMEM, "it failed on purpose, as --fault or `pvroce fault` asked") \
     X(core_overflow, ENOBUFS, "") \
-    X(bad_flush, EINVAL, "there is no FLUSH with placement type {0} and selectivity level {1}")
+    X(bad_flush, EINVAL, "there is no FLUSH with placement type {0} and selectivity level {1}") \
+    X(unheard_peer, EPERM, "") \
+    X(peer_unreachable, EHOSTUNREACH, "")
 // clang-format on
 
 enum class Cause : std::uint8_t {

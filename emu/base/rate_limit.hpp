@@ -1,4 +1,4 @@
-// Keeps a client from flooding a log.
+// Keeps a client or a peer from flooding a log or a queue.
 #pragma once
 
 #include <algorithm>
@@ -7,20 +7,23 @@
 
 namespace pvroce {
 
-// Allows a burst of 20 lines, and then two a second.
+// Allows a burst, and then one in each interval.
 class RateLimit {
 public:
+    // For the lines of a log: 20 at once, and then two a second.
+    RateLimit() = default;
+    RateLimit(int burst, Duration interval) : burst_{burst}, interval_{interval} {}
+
     bool allow(Time now = Clock::now()) {
-        const Time due = std::max(due_, now - burst * interval) + interval;
+        const Time due = std::max(due_, now - burst_ * interval_) + interval_;
         if (due > now) return false;
         due_ = due;
         return true;
     }
 
 private:
-    static constexpr int burst = 20;
-    static constexpr std::chrono::milliseconds interval{500};
-
+    int burst_ = 20;
+    Duration interval_ = std::chrono::milliseconds{500};
     Time due_ = Time::min();
 };
 

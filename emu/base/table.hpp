@@ -5,9 +5,11 @@
 #include <deque>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "emu/base/mapping.hpp"
+#include "emu/base/random.hpp"
 
 namespace pvroce {
 
@@ -23,7 +25,8 @@ public:
           index_bits_{static_cast<u32>(std::bit_width(capacity - 1))},
           generation_mask_{(1U << generation_bits) - 1},
           first_{first},
-          unused_{first} {}
+          unused_{first},
+          end_of_used_{first} {}
 
     [[nodiscard]] T* find(u32 id) const {
         const u32 index = index_of(id);
@@ -33,11 +36,11 @@ public:
         return reinterpret_cast<T*>(slot & ~generation_field);  // NOLINT(performance-no-int-to-ptr): a tagged pointer.
     }
 
-    [[nodiscard]] u32 end_of_used() const { return unused_; }
+    [[nodiscard]] u32 end_of_used() const { return end_of_used_; }
 
     template <class Visit>
     void each(Visit visit) const {
-        for (u32 index = 0; index < unused_; ++index) {
+        for (u32 index = 0; index < end_of_used_; ++index) {
             const auto generation = generation_in(slots_[index].load(std::memory_order_relaxed));
             if (T* const object = find(generation << index_bits_ | index)) visit(*object);
         }
@@ -45,10 +48,24 @@ public:
 
     [[nodiscard]] std::optional<u32> reserve() {
         const std::lock_guard lock{mutex_};
-        if (free_.empty()) return unused_ < capacity_ ? std::optional{unused_++} : std::nullopt;
-        const u32 id = free_.front();
-        free_.pop_front();
-        return id;
+        return take_next();
+    }
+
+    // The same, with an id that cannot be guessed from earlier ones. In a table that is nearly full, only its
+    // generation is random.
+    [[nodiscard]] std::optional<u32> reserve_at_random() {
+        constexpr u32 most_tries = 64;
+        const std::lock_guard lock{mutex_};
+        const u32 generation = (unguessable_number() & generation_mask_) << index_bits_;
+        for (u32 tries = 0; tries < most_tries && unused_ < capacity_; ++tries) {
+            const u32 index = unused_ + unguessable_number() % (capacity_ - unused_);
+            if (!scattered_.insert(index).second) continue;
+            end_of_used_ = std::max<u32>(end_of_used_, index + 1);
+            return generation | index;
+        }
+        if (!free_.empty()) std::swap(free_.front(), free_[unguessable_number() % free_.size()]);
+        const std::optional<u32> id = take_next();
+        return id ? std::optional{generation | index_of(*id)} : std::nullopt;
     }
 
     void publish(u32 id, T* object) {
@@ -63,7 +80,8 @@ public:
         const u32 index = index_of(id);
         slots_[index].store(0);
         const std::lock_guard lock{mutex_};
-        if (index >= first_) free_.push_back((((id >> index_bits_) + 1) & generation_mask_) << index_bits_ | index);
+        if (scattered_.erase(index) == 0 && index >= first_)
+            free_.push_back((((id >> index_bits_) + 1) & generation_mask_) << index_bits_ | index);
     }
 
 private:
@@ -76,13 +94,28 @@ private:
 
     [[nodiscard]] u32 index_of(u32 id) const { return id & ((1U << index_bits_) - 1); }
 
+    std::optional<u32> take_next() {
+        if (!free_.empty()) {
+            const u32 id = free_.front();
+            free_.pop_front();
+            return id;
+        }
+        while (scattered_.erase(unused_) != 0) ++unused_;
+        if (unused_ == capacity_) return std::nullopt;
+        end_of_used_ = std::max<u32>(end_of_used_, unused_ + 1);
+        return unused_++;
+    }
+
     SparseArray<std::atomic<u64>> slots_;
     u32 capacity_;
     u32 index_bits_;
     u32 generation_mask_;
     u32 first_;
     std::mutex mutex_;
-    std::atomic<u32> unused_;
+    // Every index from this one on is free, but for the scattered ones, which were chosen at random.
+    u32 unused_;
+    std::set<u32> scattered_;
+    std::atomic<u32> end_of_used_;
     std::deque<u32> free_;
 };
 

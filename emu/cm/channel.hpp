@@ -10,6 +10,7 @@
 #include "emu/abi/host/runs.hpp"
 #include "emu/abi/limits.hpp"
 #include "emu/base/event_pipe.hpp"
+#include "emu/rm/udp_access.hpp"
 
 namespace pvroce::cm {
 
@@ -66,6 +67,10 @@ public:
     const abi::Runs runs;
     // The handles of its ids.
     std::set<u32> ids;
+    // Null unless the process may use the UDP port.
+    std::shared_ptr<rm::UdpAccess> udp;
+    // Tells the user what an event's status cannot.
+    std::function<void(const std::string&)> explain = [](const std::string&) {};
 
 private:
     std::vector<CmEvent> withdraw_numbers(std::vector<u64> numbers) {

@@ -34,7 +34,7 @@ public:
 
     virtual ~Consumer() = default;
 
-    [[nodiscard]] virtual std::optional<Listener> find_listener(u64 service, const Gid& address,
+    [[nodiscard]] virtual std::optional<Listener> find_listener(u64 service, const Path& back,
                                                                 bool is_datagram) const = 0;
     // The consumer now holds the new connection, and must release it in the end.
     virtual void on_request(const Listener& listener, CmConnection& connection, const wire::IpHeader& addresses,

@@ -39,6 +39,23 @@ rdma_ucm_event_resp with_header(rdma_ucm_event_resp body, u64 uid, u32 handle, C
     return body;
 }
 
+void explain_remote_failure(const CmId& id, CmEventType type, int status) {
+    using wire::cm::Reason;
+    const auto say = [&id](std::string_view problem) {
+        id.channel->explain(fmt::format("the connection to {} port {} failed: {}", id.connection->path.dest.text(),
+                                        id.remote.port, problem));
+    };
+    if (type == CmEventType::unreachable) {
+        say("it does not answer, so check that it runs with --udp, and that UDP port 4791 is open both ways with no "
+            "NAT between");
+    } else if (type == CmEventType::rejected && status == raw(Reason::invalid_service)) {
+        say("no program listens on that port there, or none that runs with --udp and hears this address");
+    } else if (type == CmEventType::rejected && status == raw(Reason::invalid_mtu)) {
+        say(fmt::format("its link is too narrow for path_mtu {}, so give both ends the same MTU",
+                        id.connection->path.mtu));
+    }
+}
+
 }  // namespace
 
 Result<CmChannel*> IdTable::open_channel(pid_t pid, const abi::Runs& runs, Fd& client_end) {
@@ -147,11 +164,13 @@ std::optional<rdma_ucm_event_resp> IdTable::fetch_event(CmChannel& channel, u64 
     return event->body;
 }
 
-std::optional<Consumer::Listener> IdTable::find_listener(u64 service, const Gid& address, bool is_datagram) const {
-    const auto handle = ports_.find_listener(service, address);
+std::optional<Consumer::Listener> IdTable::find_listener(u64 service, const Path& back, bool is_datagram) const {
+    const auto handle = ports_.find_listener(service, back.source);
     if (!handle) return std::nullopt;
     const CmId& id = ids_.at(*handle);
     if (id.connection->is_datagram != is_datagram) return std::nullopt;
+    if (back.uses_udp_port() && !(id.channel->udp && id.channel->udp->hears(back.dest, back.source)))
+        return std::nullopt;
     const bool has_room = id.unfetched_requests < id.backlog && id.channel->ids.size() < most_ids_in_a_channel;
     return Listener{id.handle, has_room, id.channel->runs};
 }
@@ -169,7 +188,9 @@ void IdTable::on_request(const Listener& listener, CmConnection& connection, con
 }
 
 void IdTable::on_event(const CmConnection& connection, CmEventType type, int status, const Offer& offer) {
-    post(ids_.at(connection.local_id), type, status, connected_event(offer));
+    const CmId& id = ids_.at(connection.local_id);
+    if (connection.path.uses_udp_port()) explain_remote_failure(id, type, status);
+    post(id, type, status, connected_event(offer));
 }
 
 void IdTable::on_sidr_rep(const CmConnection& connection, int status, const Offer& offer) {

@@ -36,8 +36,7 @@ public:
     // `number` is what the program read from the channel's descriptor. Gives nothing if that event has been withdrawn.
     std::optional<rdma_ucm_event_resp> fetch_event(CmChannel& channel, u64 number);
 
-    [[nodiscard]] std::optional<Listener> find_listener(u64 service, const Gid& address,
-                                                        bool is_datagram) const override;
+    [[nodiscard]] std::optional<Listener> find_listener(u64 service, const Path& back, bool is_datagram) const override;
     void on_request(const Listener& listener, CmConnection& connection, const wire::IpHeader& addresses,
                     const Offer& offer) override;
     void on_event(const CmConnection& connection, CmEventType type, int status, const Offer& offer) override;

@@ -1,5 +1,6 @@
 #include "emu/cm/protocol.hpp"
 
+#include "emu/base/random.hpp"
 #include "emu/cm/messages.hpp"
 
 namespace pvroce::cm {
@@ -25,12 +26,12 @@ CmConnection& Protocol::create(bool is_datagram, const abi::Runs& runs) {
     // A random id keeps a late message from matching a new connection, even across a restart. It has 31 bits because
     // it is also the rdma_cm id's handle, which librdmacm keeps in an int.
     u32 id = 0;
-    while (id == 0 || entries_.contains(id)) id = static_cast<u32>(random_() >> 33);
+    while (id == 0 || entries_.contains(id)) id = static_cast<u32>(unguessable_number() >> 33);
     const auto expire = [this, id] { on_timeout(entries_.at(id).connection); };
     CmConnection& connection = entries_.try_emplace(id, loop_, expire).first->second.connection;
     connection.local_id = id;
     connection.is_datagram = is_datagram;
-    connection.qp.rq_psn = random_() & mask_24_bits;
+    connection.qp.rq_psn = unguessable_number() & mask_24_bits;
     owners_.add(id, runs);
     return connection;
 }
@@ -74,14 +75,14 @@ bool Protocol::is_disconnecting(u32 run) const {
 Result<> Protocol::connect(CmConnection& connection, u64 service, const wire::IpHeader& addresses, const Offer& offer) {
     PVROCE_TRY(check_private_data(connection.is_datagram ? CmMessage::sidr_req : CmMessage::req, offer.private_data));
     connection.service = service;
-    connection.transaction = random_();
+    connection.transaction = unguessable_number();
     if (connection.is_datagram) {
         send_until_answered(connection, make_sidr_req(connection, addresses, offer.private_data), State::req_sent);
         return {};
     }
     connection.qp.local_qpn = offer.qpn;
     connection.qp.retry_count = offer.retry_count;
-    connection.qp.flow_label = random_() & 0xfffff;
+    connection.qp.flow_label = unguessable_number() & 0xfffff;
     send_until_answered(connection, make_req(connection, addresses, offer, device_.mac.guid()), State::req_sent);
     return {};
 }
@@ -158,7 +159,7 @@ void Protocol::send_rejection(CmConnection& connection, Reason reason, ConstByte
 }
 
 void Protocol::send_dreq(CmConnection& connection) {
-    connection.transaction = random_();
+    connection.transaction = unguessable_number();
     send_until_answered(connection, make_dreq(connection), State::dreq_sent);
 }
 
@@ -212,6 +213,7 @@ CmConnection* Protocol::find_addressee(const Path& back, const Mad& mad) {
     }
     CmConnection& connection = found->second.connection;
     const bool is_from_peer = connection.state != State::idle && connection.path.dest == back.dest &&
+                              connection.path.uses_udp_port() == back.uses_udp_port() &&
                               connection.is_datagram == is_sidr &&
                               (connection.state == State::req_sent || connection.remote_id == sender);
     return is_from_peer ? &connection : nullptr;
@@ -230,7 +232,7 @@ void Protocol::on_request(const Path& back, const Mad& mad, Time arrival) {
     const ConstBytes private_data = mad.get(is_sidr ? wire::cm::sidr_req::private_data : wire::cm::req::private_data);
     const u64 service = mad.get<u64>(is_sidr ? wire::cm::sidr_req::service : wire::cm::req::service);
     const auto addresses = wire::IpHeader::parse(private_data);
-    const auto listener = consumer_.find_listener(service, back.source, is_sidr);
+    const auto listener = consumer_.find_listener(service, back, is_sidr);
     if (!addresses || !listener) return await_listener(back, mad, arrival);
     if (const auto reason = is_sidr ? std::nullopt : check_req(mad, back))
         return send_(back, make_refusal(mad, *reason));

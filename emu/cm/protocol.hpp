@@ -3,7 +3,6 @@
 #pragma once
 
 #include <deque>
-#include <random>
 
 #include "emu/base/event_loop.hpp"
 #include "emu/cm/consumer.hpp"
@@ -105,7 +104,6 @@ private:
     MadOwners& owners_;
     Sender send_;
     CmTiming timing_;
-    std::mt19937_64 random_{std::random_device{}()};
     // By local communication id.
     std::map<u32, Entry> entries_;
     // Passive connections by their peer's address and communication id, which is how a repeated request is known.

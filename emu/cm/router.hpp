@@ -4,10 +4,13 @@
 #include "emu/base/error.hpp"
 #include "emu/base/socket_address.hpp"
 #include "emu/rm/device.hpp"
+#include "emu/rm/udp_access.hpp"
 
 namespace pvroce::cm {
 
 struct Path {
+    [[nodiscard]] bool uses_udp_port() const { return dest_mac == rm::udp_gateway; }
+
     // Of `source`, in the device's GID table.
     u32 source_index = 0;
     Gid source;
@@ -26,9 +29,10 @@ public:
     [[nodiscard]] virtual const rm::Device& device() const = 0;
     // Where an address is in the device's GID table.
     [[nodiscard]] virtual std::optional<u32> index_of(const Gid& gid) const = 0;
-    [[nodiscard]] virtual Result<Path> path(u32 source_index, const Gid& dest) const = 0;
+    // `udp` is null unless the program that asks may use the UDP port.
+    [[nodiscard]] virtual Result<Path> path(u32 source_index, const Gid& dest, rm::UdpAccess* udp) const = 0;
     // As path(), from the source address that the kernel would choose. `scope` is a link-local address's interface.
-    [[nodiscard]] virtual Result<Path> route(const Gid& dest, u32 scope) const = 0;
+    [[nodiscard]] virtual Result<Path> route(const Gid& dest, u32 scope, rm::UdpAccess* udp) const = 0;
 };
 
 }  // namespace pvroce::cm

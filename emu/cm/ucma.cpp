@@ -167,7 +167,8 @@ Result<> Ucma::execute_on(CmId& id, const rdma_ucm_resolve_ip& command) {
 void Ucma::resolve(CmId& id) {
     const SocketAddress& dest = id.remote;
     const auto source = router_.index_of(id.local.address.gid);
-    const Result<Path> path = source ? router_.path(*source, dest.gid) : router_.route(dest.gid, dest.scope);
+    rm::UdpAccess* const udp = id.channel->udp.get();
+    const Result<Path> path = source ? router_.path(*source, dest.gid, udp) : router_.route(dest.gid, dest.scope, udp);
     const bool is_pending = !path && path.error().cause == Cause::neighbour_pending;
     if (is_pending && Clock::now() < id.resolve_deadline) {
         resolving_.insert(id.handle);
@@ -175,6 +176,7 @@ void Ucma::resolve(CmId& id) {
         return;
     }
     id.state = path ? IdState::address_resolved : IdState::bound;
+    if (!path && udp != nullptr) id.channel->explain("rdma_resolve_addr: " + path.error().message);
     if (!path) return IdTable::post(id, CmEventType::address_error, is_pending ? -ETIMEDOUT : -path.error().code);
     id.connection->path = *path;
     id.local.address.gid = path->source;
@@ -249,7 +251,7 @@ Result<rdma_ucm_create_id_resp> Ucma::execute_on(CmId& id, const rdma_ucm_join_i
         return fail(Cause::bad_argument, "joining {} needs a multicast address, and a datagram id with an address",
                     group.gid.text());
     }
-    PVROCE_LET(path, router_.path(*source, group.gid));
+    PVROCE_LET(path, router_.path(*source, group.gid, id.channel->udp.get()));
     return rdma_ucm_create_id_resp{ids_.join_group(id, command.uid, path)};
 }
 

@@ -1,6 +1,7 @@
 // An error on a QP, on its way to be explained by the control thread.
 #pragma once
 
+#include "emu/base/address.hpp"
 #include "emu/base/qp_error.hpp"
 #include "emu/base/types.hpp"
 
@@ -10,6 +11,7 @@ struct Incident {
     QpError error;
     u64 client;
     Qpn qpn;
+    Gid remote_peer{};
 };
 
 class IncidentSink {

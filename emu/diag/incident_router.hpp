@@ -35,7 +35,10 @@ public:
     // Routes all that the poll cores have reported so far.
     void catch_up() {
         for (const Incident& incident : take()) {
-            const std::string line = fmt::format("QP {}: {}", raw(incident.qpn), explain(incident.error));
+            const Gid& peer = incident.remote_peer;
+            const std::string line =
+                fmt::format("QP {}{}: {}", raw(incident.qpn), peer.is_empty() ? "" : ", connected to " + peer.text(),
+                            explain(incident.error));
             if (is_routine(incident.error.cause)) {
                 log::debug("{}", line);
             } else if (const auto found = clients_.find(incident.client); found != clients_.end()) {

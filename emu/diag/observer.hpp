@@ -51,7 +51,7 @@ public:
         if (counting && !info(cause).explanation.empty() && (!is_routine(cause) || log::enabled(log::Level::debug)))
             explain(error);
     }
-    void explain(const QpError& error) { incidents_.report({error, client_, endpoint_.qpn}); }
+    void explain(const QpError& error) { incidents_.report({error, client_, endpoint_.qpn, remote_peer}); }
 
     // QP 1 is the device's own, so faults leave its requests alone.
     [[nodiscard]] bool may_inject_errors() const {
@@ -64,6 +64,9 @@ public:
 
     [[nodiscard]] const Endpoint& endpoint() const { return endpoint_; }
     [[nodiscard]] const QpTotals& totals() const { return totals_; }
+
+    // Explanations name the address of a peer that is behind the UDP port. It is empty for any other.
+    Gid remote_peer;
 
 private:
     void add(Counter Traffic::* counter, u64& total, u64 amount) {

@@ -85,6 +85,22 @@ void Addresses::refresh() {
         entries.resize(std::max(entries.size(), index + 1));
         entries[index] = entry;
     }
+    publish(std::move(entries));
+}
+
+void Addresses::reorder(const std::optional<Gid>& first) {
+    const rm::GidTable::Entries kernels = read_interfaces().value_or(rm::GidTable::Entries{});
+    const auto rank = [&](const rm::GidEntry& entry) {
+        const Gid& gid = entry.gid;
+        return std::tuple{gid.is_empty(), first && gid != *first, first && (gid.is_loopback() || gid.is_link_local()),
+                          std::ranges::find(kernels, entry) - kernels.begin()};
+    };
+    rm::GidTable::Entries entries = device().gids.entries();
+    std::ranges::stable_sort(entries, {}, rank);
+    publish(std::move(entries));
+}
+
+void Addresses::publish(rm::GidTable::Entries entries) {
     if (entries == device().gids.entries()) return;
     device_context_.cores.retire(device_context_.device.gids.replace(std::move(entries)));
     on_change();
@@ -97,7 +113,7 @@ std::optional<u32> Addresses::index_of(const Gid& gid) const {
     return static_cast<u32>(found - entries.begin());
 }
 
-Result<cm::Path> Addresses::path(u32 source_index, const Gid& dest) const {
+Result<cm::Path> Addresses::path(u32 source_index, const Gid& dest, rm::UdpAccess* udp) const {
     const rm::GidEntry* const source = device().gids.at(source_index);
     if (source == nullptr) return fail(Cause::bad_gid, "{}", explain({Cause::bad_gid, {source_index}}));
     if (source->gid.is_ipv4() != dest.is_ipv4()) {
@@ -109,6 +125,10 @@ Result<cm::Path> Addresses::path(u32 source_index, const Gid& dest) const {
         found.dest_mac = wire::multicast_mac(dest);
     } else if (!index_of(dest)) {
         const auto owner = interface().empty() ? std::nullopt : claims_.owner(dest);
+        if (!owner && udp != nullptr) {
+            PVROCE_LET(mtu, find_by_udp(source_index, dest, *udp));
+            return cm::Path{source_index, source->gid, dest, rm::udp_gateway, mtu};
+        }
         PVROCE_LET(mac, owner ? Result<Mac>{owner->mac} : find_on_wire(*source, dest));
         found.dest_mac = mac;
         if (owner) found.mtu = std::min(found.mtu, owner->mtu);
@@ -116,9 +136,35 @@ Result<cm::Path> Addresses::path(u32 source_index, const Gid& dest) const {
     return found;
 }
 
+Result<u32> Addresses::udp_path_mtu(const rm::GidEntry& source, const Gid& dest) {
+    PVROCE_LET(link_mtu, net::Network::route_mtu(source.gid, dest, wire::roce_port, source.interface));
+    if (const u32 mtu = wire::path_mtu_for_link(link_mtu)) return mtu;
+    return fail(Cause::no_route, "the path to {} has the MTU {}, which is too small for RoCE", dest.text(), link_mtu);
+}
+
+Result<u32> Addresses::find_by_udp(u32 source_index, const Gid& dest, rm::UdpAccess& udp) const {
+    const rm::GidEntry& source = *device().gids.at(source_index);
+    const rm::UdpScope& scope = udp.scopes.get().front();
+    if (!scope.allows_peer(dest))
+        return fail(Cause::no_route, "{} is outside --udp-peers, so its answers would not be heard", dest.text());
+    if (!scope.allows_own(source.gid) || source.gid.is_loopback()) {
+        const Gid better = scope.address.value_or(net::Network::source_for(dest, wire::roce_port, 0).value_or(Gid{}));
+        const auto index = index_of(better);
+        return fail(Cause::no_route, "{} at GID index {} cannot reach {} through --udp{}", source.gid.text(),
+                    source_index, dest.text(),
+                    index ? fmt::format(": use {} at GID index {}", better.text(), *index) : "");
+    }
+    PVROCE_LET(mtu, udp_path_mtu(source, dest));
+    constexpr std::size_t most_remembered = 65'536;
+    if (udp.addressed.size() < most_remembered) udp.addressed.insert(dest);
+    return std::min(mtu, udp.mtu.load());
+}
+
 Result<Mac> Addresses::find_on_wire(const rm::GidEntry& source, const Gid& dest) const {
     if (interface().empty() || !netdev_.has_uplink) {
-        return fail(Cause::no_route, "no device has the address {}: to reach {}", dest.text(),
+        return fail(Cause::no_route,
+                    "no device has the address {}: to reach {}. For other machines, `pvroce run --udp` is enough",
+                    dest.text(),
                     interface().empty() ? "a VM or the wire, start pvroced with --tap or --netdev"
                                         : "the wire, give pvroced an uplink");
     }
@@ -129,10 +175,12 @@ Result<Mac> Addresses::find_on_wire(const rm::GidEntry& source, const Gid& dest)
                 interface());
 }
 
-Result<cm::Path> Addresses::route(const Gid& dest, u32 scope) const {
-    if (const auto own = index_of(dest)) return path(*own, dest);
+Result<cm::Path> Addresses::route(const Gid& dest, u32 scope, rm::UdpAccess* udp) const {
+    if (const auto own = index_of(dest)) return path(*own, dest, udp);
+    if (const auto chosen = udp != nullptr ? index_of(udp->scopes.get().front().address.value_or(Gid{})) : std::nullopt)
+        return path(*chosen, dest, udp);
     if (const auto source = index_of(net::Network::source_for(dest, wire::roce_port, scope).value_or(Gid{})))
-        return path(*source, dest);
+        return path(*source, dest, udp);
     return fail(Cause::no_route, "none of the device's addresses has a route to {}", dest.text());
 }
 

@@ -21,10 +21,16 @@ public:
     // Takes in any change that the kernel has announced, so that an address works as soon as it has been added.
     void catch_up();
 
+    // Puts that address at GID index 0, and loopback and link-local ones last. Without an address, it brings back the
+    // kernel's order. No program may have the device open, because they keep GID indices.
+    void reorder(const std::optional<Gid>& first);
+
     [[nodiscard]] const rm::Device& device() const override { return device_context_.device; }
     [[nodiscard]] std::optional<u32> index_of(const Gid& gid) const override;
-    [[nodiscard]] Result<cm::Path> path(u32 source_index, const Gid& dest) const override;
-    [[nodiscard]] Result<cm::Path> route(const Gid& dest, u32 scope) const override;
+    [[nodiscard]] Result<cm::Path> path(u32 source_index, const Gid& dest, rm::UdpAccess* udp) const override;
+    [[nodiscard]] Result<cm::Path> route(const Gid& dest, u32 scope, rm::UdpAccess* udp) const override;
+    // The largest path MTU that fits the kernel's route to a peer behind the UDP port.
+    [[nodiscard]] static Result<u32> udp_path_mtu(const rm::GidEntry& source, const Gid& dest);
     [[nodiscard]] const std::string& interface() const { return netdev_.name; }
     [[nodiscard]] const net::Network& network() const { return network_; }
 
@@ -38,6 +44,8 @@ private:
               net::Network network, net::ChangeMonitor changes);
     [[nodiscard]] Result<rm::GidTable::Entries> read_interfaces() const;
     void refresh();
+    void publish(rm::GidTable::Entries entries);
+    [[nodiscard]] Result<u32> find_by_udp(u32 source_index, const Gid& dest, rm::UdpAccess& udp) const;
     [[nodiscard]] Result<Mac> find_on_wire(const rm::GidEntry& source, const Gid& dest) const;
 
     rm::DeviceContext device_context_;

@@ -69,6 +69,7 @@ void Connection::serve() {
     front_end_.addresses.catch_up();
     if (exchange_.request.command == OpenContext::command && !session_) {
         runs_ = load<OpenContext>(exchange_.request.body.data()).runs;
+        udp_ = front_end_.find_udp(runs_);
         port_was_up_ = front_end_.device_context.device.port_is_up(runs_);
     }
     // As long as the kernel tries to reach a neighbour.
@@ -108,7 +109,7 @@ Result<> Connection::run_on_worker() {
         return fail(Cause::device_not_ready, "a verb came before the device was opened");
     }
     PVROCE_LET(session, Session::open({front_end_.device_context, front_end_.loop, front_end_.status_page,
-                                       incidents_.id(), pid_, peer_user(socket_), runs_, version_},
+                                       incidents_.id(), pid_, peer_user(socket_), runs_, version_, udp_},
                                       exchange_));
     session_ = std::move(session);
     return {};
@@ -167,6 +168,8 @@ void Connection::follow_port() {
 
 bool Connection::is_leaving(u32 run) const { return runs_.within(run) && (closing_ || has_hung_up(socket_)); }
 
+bool Connection::uses_device() const { return (busy_ || session_ || channel_ != nullptr) && !is_leaving(0); }
+
 Result<abi::host::Describe::Reply> Connection::run(const abi::host::Describe& /*command*/) const {
     return abi::host::Describe::Reply{front_end_.device_context.device.mac.guid()};
 }
@@ -179,7 +182,7 @@ Result<> Connection::run(const abi::host::QueryGids& /*command*/) {
 }
 
 Result<Mac> Connection::run(const abi::host::Resolve& command) const {
-    PVROCE_LET(path, front_end_.addresses.path(command.source_index, command.dest));
+    PVROCE_LET(path, front_end_.addresses.path(command.source_index, command.dest, udp_.get()));
     return path.dest_mac;
 }
 
@@ -193,6 +196,8 @@ Result<abi::HandleReply> Connection::run(const abi::host::OpenCm& command) {
     if (!session_) runs_ = command.runs;
     PVROCE_LET(opened, front_end_.cm.open_channel(pid_, runs_, exchange_.reply_fds.emplace_back()));
     channel_ = opened;
+    channel_->udp = front_end_.find_udp(runs_);
+    channel_->explain = [this](const std::string& line) { note(line); };
     return abi::HandleReply{opened->handle};
 }
 

@@ -19,6 +19,7 @@ struct FrontEnd {
     Addresses& addresses;
     cm::ConnectionManager& cm;
     const Fd& status_page;
+    UdpLookup find_udp;
 };
 
 class Connection {
@@ -32,6 +33,8 @@ public:
     void follow_port();
     // Whether it is the run's, and its process has let go of it.
     [[nodiscard]] bool is_leaving(u32 run) const;
+    // Whether it has, or may be about to have, a context or a channel that is not being closed.
+    [[nodiscard]] bool uses_device() const;
 
     // The commands that the control thread answers itself.
     Result<abi::host::Describe::Reply> run(const abi::host::Describe& command) const;
@@ -65,6 +68,7 @@ private:
     // The host protocol's version, as the latest request settled it.
     u16 version_ = 0;
     abi::Runs runs_;
+    std::shared_ptr<rm::UdpAccess> udp_;
     bool port_was_up_ = true;
     // For a command that waits for a neighbour.
     EventLoop::Timer retry_;

@@ -15,14 +15,15 @@ public:
 
     static Result<std::unique_ptr<MadPort>> open(EventLoop& loop, rm::DeviceContext device_context,
                                                  const Addresses& addresses, const cm::MadOwners& owners,
-                                                 Receiver receiver);
+                                                 std::shared_ptr<const rm::UdpAccess> udp, Receiver receiver);
 
     // A MAD can be lost, as on any network.
     void send(const cm::Path& path, const wire::Mad& mad);
 
 private:
     MadPort(EventLoop& loop, rm::DeviceContext device_context, const Addresses& addresses, const cm::MadOwners& owners,
-            Receiver receiver, std::unique_ptr<QueueMemory> memory, Fd wakeup);
+            std::shared_ptr<const rm::UdpAccess> udp, Receiver receiver, std::unique_ptr<QueueMemory> memory,
+            Fd wakeup);
     void notify_cq(u32 /*handle*/, u32 /*channel*/) override { eventfd_write(wakeup_.get(), 1); }
     void raise(abi::Event /*event*/, u32 /*handle*/) override {}
 

@@ -54,15 +54,15 @@ public:
           sysfs_{setup.folder.sysfs(), *addresses_},
           cm_{setup.loop, *addresses_, owners_,
               [this](const cm::Path& path, const wire::Mad& mad) { port_->send(path, mad); }},
-          front_end_{setup.device_context, setup.loop, setup.workers,    setup.incidents,
-                     *addresses_,          cm_,        heartbeat_.file()},
+          front_end_{setup.device_context, setup.loop, setup.workers,     setup.incidents,
+                     *addresses_,          cm_,        heartbeat_.file(), setup.find_udp},
           listener_{std::move(listener)} {
         addresses_->on_announcement = setup.on_interface_change;
     }
 
-    Result<> start() {
+    Result<> start(std::shared_ptr<const rm::UdpAccess> udp) {
         PVROCE_TRY(heartbeat_.start());
-        PVROCE_LET(port, MadPort::open(front_end_.loop, front_end_.device_context, *addresses_, owners_,
+        PVROCE_LET(port, MadPort::open(front_end_.loop, front_end_.device_context, *addresses_, owners_, std::move(udp),
                                        [this](const cm::Path& back, const wire::Mad& mad) { cm_.receive(back, mad); }));
         port_ = std::move(port);
         addresses_->on_change = [this] {
@@ -84,6 +84,12 @@ public:
         sysfs_.update_port();
         for (auto& connection : connections_) connection->follow_port();
     }
+
+    void reorder_gids(const std::optional<Gid>& first) override {
+        if (std::ranges::none_of(connections_, &Connection::uses_device)) addresses_->reorder(first);
+    }
+
+    void catch_up() override { addresses_->catch_up(); }
 
     [[nodiscard]] bool is_clearing_up(u32 run) const override {
         return cm_.is_disconnecting(run) ||
@@ -134,7 +140,7 @@ Result<std::unique_ptr<Server>> Server::open(const ServerSetup& setup) {
     PVROCE_LET(addresses, Addresses::follow(setup.loop, setup.device_context, setup.claims, setup.netdev));
     PVROCE_LET(listener, UnixListener::open(setup.folder.host_socket(), SOCK_SEQPACKET));
     auto server = std::make_unique<OpenServer>(setup, std::move(addresses), std::move(listener));
-    PVROCE_TRY(server->start());
+    PVROCE_TRY(server->start(setup.udp_for_cm));
     return server;
 }
 

@@ -10,6 +10,9 @@
 
 namespace pvroce::host {
 
+// Gives null for a process that may not use the UDP port.
+using UdpLookup = std::function<std::shared_ptr<rm::UdpAccess>(const abi::Runs&)>;
+
 struct ServerSetup {
     const RuntimeDir& folder;
     rm::DeviceContext device_context;
@@ -20,6 +23,8 @@ struct ServerSetup {
     PairedNetdev netdev;
     // Called when the kernel announces a change to an interface.
     Task on_interface_change;
+    UdpLookup find_udp;
+    std::shared_ptr<const rm::UdpAccess> udp_for_cm;
 };
 
 struct Program {
@@ -38,6 +43,10 @@ public:
     virtual void close() = 0;
     // Tells each client if its port has gone down or come up.
     virtual void follow_port() = 0;
+    // Does what Addresses::reorder() says, unless a program has the device open.
+    virtual void reorder_gids(const std::optional<Gid>& first) = 0;
+    // Takes in the changes to interfaces that the kernel has announced.
+    virtual void catch_up() = 0;
     // Whether a process of the run has gone, and its peers are still being told.
     [[nodiscard]] virtual bool is_clearing_up(u32 run) const = 0;
     // One for each connection.

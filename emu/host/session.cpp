@@ -116,7 +116,8 @@ Session::Session(const SessionSetup& setup, Parts parts)
                setup.runs,
                {},
                parts_.allows_direct,
-               parts_.exports}},
+               parts_.exports,
+               setup.udp}},
       verbs_{client_, parts_.memory->conventions()} {}
 
 Result<> Session::execute(Exchange& exchange) {
@@ -208,6 +209,19 @@ Result<> Session::run(const abi::DestroyQp& command) {
 
 Result<> Session::run(const abi::DestroySrq& command) {
     return verbs_.run(command).map([&] { withdraw_events(abi::Subject::srq, command.handle); });
+}
+
+Result<> Session::run(const abi::host::Attach& command) {
+    const bool joins = setup_.udp && command.group.is_multicast();
+    PVROCE_LET(membership, joins ? setup_.udp->join(command.group) : std::shared_ptr<const void>{});
+    PVROCE_TRY(client_.qps.attach(command.qp, command.group));
+    if (joins) memberships_[{command.qp, command.group}] = std::move(membership);
+    return {};
+}
+
+Result<> Session::run(const abi::host::Detach& command) {
+    memberships_.erase({command.qp, command.group});
+    return client_.qps.detach(command.qp, command.group);
 }
 
 Result<abi::direct::Grant> Session::run(const abi::host::OpenPair& command) {

@@ -19,6 +19,8 @@ struct SessionSetup {
     abi::Runs runs;
     // Of the host protocol.
     u16 version;
+    // May be null.
+    std::shared_ptr<const rm::UdpAccess> udp;
 };
 
 class Session final : public queue::EventSink {
@@ -49,8 +51,8 @@ public:
     Result<abi::CreateMr::Reply> run(const abi::host::RegisterMr& command);
     Result<abi::CreateMr::Reply> run(const abi::host::CreateWindow& command);
     Result<> run(const abi::host::DestroyWindow& command) { return client_.regions.destroy_window(command.handle); }
-    Result<> run(const abi::host::Attach& command) { return client_.qps.attach(command.qp, command.group); }
-    Result<> run(const abi::host::Detach& command) { return client_.qps.detach(command.qp, command.group); }
+    Result<> run(const abi::host::Attach& command);
+    Result<> run(const abi::host::Detach& command);
 
     // Version 1's forms of some of those. The later forms end here too.
     Result<abi::CreateCq::Reply> run(const abi::host::version1::CreateCq& command);
@@ -89,6 +91,8 @@ private:
     rm::Handles<Channel> channels_{"completion channel", abi::host::most_channels + 1};
     rm::Resources client_;
     pvrdma::Verbs verbs_;
+    // What keeps the UDP port in each group, by QP and group.
+    std::map<std::pair<u32, Gid>, std::shared_ptr<const void>> memberships_;
     // The one being executed.
     Exchange* exchange_ = nullptr;
 };

@@ -157,6 +157,23 @@ std::optional<Gid> Network::source_for(const Gid& dest, u16 udp_port, u32 scope)
     return SocketAddress::from(generic).value_or(SocketAddress{}).gid;
 }
 
+Result<u32> Network::route_mtu(const Gid& source, const Gid& dest, u16 udp_port, u32 scope) {
+    const sockaddr_in6 from = SocketAddress{source, 0, scope}.to_sockaddr();
+    const sockaddr_in6 to = SocketAddress{dest, udp_port, scope}.to_sockaddr();
+    const Fd probe{socket(to.sin6_family, SOCK_DGRAM | SOCK_CLOEXEC, 0)};
+    u32 mtu = 0;
+    socklen_t size = sizeof mtu;
+    const auto [level, option] =
+        dest.is_ipv4() ? std::pair<int, int>{IPPROTO_IP, IP_MTU} : std::pair<int, int>{IPPROTO_IPV6, IPV6_MTU};
+    if (bind(probe.get(), reinterpret_cast<const sockaddr*>(&from), sizeof from) != 0 ||
+        connect(probe.get(), reinterpret_cast<const sockaddr*>(&to), sizeof to) != 0 ||
+        getsockopt(probe.get(), level, option, &mtu, &size) != 0) {
+        return fail(Cause::no_route, "there is no route from {} to {}: {}", source.text(), dest.text(),
+                    std::generic_category().message(errno));
+    }
+    return mtu;
+}
+
 std::optional<Gid> Network::next_hop(u32 interface, const Gid& source, const Gid& dest) const {
     const auto bits = static_cast<u8>(8 * ip_bytes(dest).size());
     const auto route = ask(socket_.get(), RTM_GETROUTE, rtmsg{family_of(dest), bits, bits},

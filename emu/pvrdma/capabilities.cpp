@@ -45,17 +45,18 @@ abi::Capabilities capabilities(const rm::Device& device, const rm::Quota& quota)
     return all;
 }
 
-abi::PortAttributes port_attributes(const rm::Device& device, const abi::Runs& viewer) {
+abi::PortAttributes port_attributes(const rm::Context& viewer) {
+    const rm::Device& device = viewer.device();
     constexpr u8 four_lanes = 2;
     constexpr u8 lanes_of_25_gbit = 32;
     constexpr u8 link_disabled = 3;
     constexpr u8 link_up = 5;
-    const bool up = device.port_is_up(viewer);
+    const bool up = device.port_is_up(viewer.runs());
     abi::PortAttributes port{};
     port.state = up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
     port.physical_state = up ? link_up : link_disabled;
     port.max_mtu = abi::mtu_code(wire::largest_path_mtu);
-    port.active_mtu = abi::mtu_code(device.mtu);
+    port.active_mtu = abi::mtu_code(viewer.active_mtu());
     port.gid_table_length = limits::gids;
     port.capabilities = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS;
     port.max_message_size = limits::message_bytes;

@@ -72,7 +72,7 @@ Result<Awaited> Verbs::execute(const abi::Request& request, abi::Response& respo
 
 Result<abi::PortAttributes> Verbs::run(const abi::QueryPort& command) const {
     PVROCE_TRY(check_port(command.port));
-    return port_attributes(resources_.context().device(), resources_.context().runs());
+    return port_attributes(resources_.context());
 }
 
 Result<u16> Verbs::run(const abi::QueryPkey& command) {

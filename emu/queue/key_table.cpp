@@ -12,12 +12,14 @@ static_assert(abi::limits::mrs + abi::limits::windows <= 1U << index_bits);
 
 KeyTable::KeyTable() : table_{1, 1U << index_bits, 32 - tag_bits - index_bits} {}
 
-bool KeyTable::add(Region& region) {
-    const auto id = table_.reserve();
+bool KeyTable::add(Region& region, bool is_unguessable) {
+    const auto id = is_unguessable ? table_.reserve_at_random() : table_.reserve();
     if (!id) return false;
     // The tag counts on each time that the slot's few generation bits wrap, so a key returns only after 8,192 others.
     u8& tag = tags_[*id % (1U << index_bits)];
     if (*id >> index_bits == 0) ++tag;
+    // The new tag is never the slot's last, so a key that has just been withdrawn still fails.
+    if (is_unguessable) tag += 1 + unguessable_number() % 254;
     region.mpt.key = Key{*id << tag_bits | tag};
     table_.publish(*id, &region);
     return true;

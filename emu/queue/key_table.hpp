@@ -40,7 +40,7 @@ public:
     KeyTable();
 
     // Sets the region's key. Returns false if none is left.
-    [[nodiscard]] bool add(Region& region);
+    [[nodiscard]] bool add(Region& region, bool is_unguessable = false);
     void replace(const Region& old, Region& fresh);
     void withdraw(Region& region);
 

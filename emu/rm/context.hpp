@@ -11,6 +11,7 @@
 #include "emu/rm/region.hpp"
 #include "emu/rm/ring_scan.hpp"
 #include "emu/rm/this_core.hpp"
+#include "emu/rm/udp_access.hpp"
 
 namespace pvroce::rm {
 
@@ -31,6 +32,8 @@ struct ContextSetup {
     // Whether its QPs may do without frames. For the library path it needs exports too, which only host programs have.
     bool allows_direct = true;
     std::shared_ptr<direct::Exports> exports;
+    // Null unless it may use the UDP port.
+    std::shared_ptr<const UdpAccess> udp;
 };
 
 // No method waits. Any thread may call those that do not assert a core.
@@ -81,6 +84,10 @@ public:
     [[nodiscard]] bool allows_direct() const { return setup_.allows_direct; }
     // May be null.
     [[nodiscard]] const std::shared_ptr<direct::Exports>& exports() const { return setup_.exports; }
+    // May be null.
+    [[nodiscard]] const std::shared_ptr<const UdpAccess>& udp() const { return setup_.udp; }
+    // The port's active_mtu, in bytes. Only a context that uses the UDP port is held to its interface's.
+    [[nodiscard]] u32 active_mtu() const { return std::min<u32>(device_.mtu, udp() ? udp()->mtu.load() : ~0U); }
     [[nodiscard]] const abi::Runs& runs() const { return setup_.runs; }
     // Whether each frame has runs of its own: see ContextSetup::runs_of_frame.
     [[nodiscard]] bool speaks_for_runs() const { return static_cast<bool>(setup_.runs_of_frame); }

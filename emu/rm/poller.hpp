@@ -14,7 +14,7 @@ public:
         bool has_work = false;
         // It waits for another core, which is likely to catch up at any moment.
         bool is_held_up = false;
-        // When a full burst last passed through a port that cannot wake the core.
+        // When a burst of a stream last passed through a port.
         Time last_stream;
     };
 

@@ -53,6 +53,11 @@ Result<PairGrant> QpVerbs::pair(u32 handle) const {
 Result<> QpVerbs::modify(u32 handle, u32 mask, const abi::QpAttributes& wanted) {
     PVROCE_LET(qp, qps_.get(handle));
     PVROCE_TRY(control_.permit(diag::Call::modify_qp, qp->number));
+    if ((mask & abi::qp_mask::path_mtu) != 0 && wanted.address.dmac == udp_gateway &&
+        wanted.path_mtu > abi::mtu_code(control_.context.active_mtu())) {
+        return fail(Cause::bad_qp_attribute, "path_mtu is too large for the link to {}: the port's active_mtu is {}",
+                    wanted.address.dgid.text(), control_.context.active_mtu());
+    }
     Refusal refusal;
     QpChange change;
     abi::QpState before{};

@@ -19,6 +19,8 @@ struct Region : queue::Region {
 
     u32 handle = 0;
     Budget::Charge charge;
+    // Whether the network can reach its context through the UDP port, so that its key has to be a secret.
+    bool needs_unguessable_key = false;
     // Set by a back end whose remote key can differ from the local one.
     std::optional<Key> remote_key;
     // Set for an MR that the library path may use.

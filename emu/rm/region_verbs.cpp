@@ -33,6 +33,7 @@ Result<> RegionVerbs::prepare(u32 pd_handle, Region& region) {
     PVROCE_LET(pd, pds_.get(pd_handle));
     PVROCE_LET(charge, control_.budget.charge(sizeof(Region) + region.layout.footprint()));
     region.pd = pd;
+    region.needs_unguessable_key = control_.context.udp() != nullptr;
     region.charge = std::move(charge);
     return {};
 }

@@ -1,5 +1,6 @@
 #include "emu/roce/adapter.hpp"
 
+#include "emu/rm/context.hpp"
 #include "emu/roce/engine.hpp"
 
 namespace pvroce::roce {
@@ -18,7 +19,7 @@ Adapter::Adapter(rm::Device& served, rm::Cores& cores, std::span<Engine* const> 
 Result<std::unique_ptr<rm::Qp>> Adapter::create_qp(rm::QpSetup setup) {
     const bool is_gsi = setup.type == abi::QpType::gsi;
     if (is_gsi && find(Qpn::gsi) != nullptr) return fail(Cause::object_in_use, "QP 1 already exists");
-    const auto number = is_gsi ? raw(Qpn::gsi) : qps_.reserve();
+    const auto number = is_gsi ? raw(Qpn::gsi) : setup.client->udp() ? qps_.reserve_at_random() : qps_.reserve();
     if (!number) return fail(Cause::limit_reached, "all of the device's QP numbers are in use");
     auto qp = std::make_unique<QueuePair>(*this, std::move(setup), Qpn{*number});
     qps_.publish(*number, qp.get());
@@ -73,6 +74,11 @@ std::optional<rm::PairGrant> Adapter::pair(rm::Qp& qp, const rm::CoreAccess& cor
 }
 
 void Adapter::publish(Groups groups) { cores_.retire(groups_.replace(std::move(groups))); }
+
+bool Adapter::hears(Qpn qpn, const Gid& source, const Gid& dest) const {
+    const QueuePair* const qp = find(qpn);
+    return qp != nullptr && qp->udp && qp->udp->hears(source, dest);
+}
 
 std::span<const Qpn> Adapter::members(const Gid& group) const {
     const Groups& groups = groups_.get();

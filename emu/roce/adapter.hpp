@@ -23,7 +23,8 @@ public:
     Result<std::unique_ptr<rm::Qp>> create_qp(rm::QpSetup setup) override;
     void withdraw_qp(rm::Qp& qp) override;
     Result<> add_region(rm::Region& region) override {
-        if (!keys.add(region)) return fail(Cause::limit_reached, "all of the device's keys are in use");
+        if (!keys.add(region, region.needs_unguessable_key))
+            return fail(Cause::limit_reached, "all of the device's keys are in use");
         return {};
     }
     Result<> replace_region(const rm::Region& old, rm::Region& fresh) override {
@@ -42,6 +43,8 @@ public:
     [[nodiscard]] Environment& environment(u32 core) const;
     [[nodiscard]] QueuePair* find(Qpn qpn) const { return qps_.find(raw(qpn)); }
     [[nodiscard]] const Table<QueuePair>& qps() const { return qps_; }
+    // Whether that QP takes packets which came through the UDP port with these addresses.
+    [[nodiscard]] bool hears(Qpn qpn, const Gid& source, const Gid& dest) const;
     [[nodiscard]] std::span<const Qpn> members(const Gid& group) const;
 
     rm::Device& device;

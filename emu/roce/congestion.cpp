@@ -5,8 +5,8 @@
 namespace pvroce::roce::congestion {
 
 [[gnu::noinline]] void on_ecn_mark(QueuePair& qp, bool is_response) {
-    // Responses come only as fast as they are asked for.
-    if (is_response) qp.requester.window.on_ecn(qp.requester.unacknowledged());
+    // Responses come only as fast as they are asked for. Their sender is told only if its rate should fall too.
+    if (is_response && !qp.requester.window.on_ecn(qp.requester.unacknowledged(), qp.requester.round_trip)) return;
     Environment& environment = qp.environment();
     if (environment.now < qp.congestion.next_cnp_at) return;
     qp.congestion.next_cnp_at = environment.now + tunables::dcqcn::notification_interval;
@@ -16,8 +16,8 @@ namespace pvroce::roce::congestion {
 
 [[gnu::noinline]] void on_cnp(QueuePair& qp) {
     qp.observer.on_cnp_received();
-    qp.requester.window.on_ecn(qp.requester.unacknowledged());
-    qp.congestion.rate.cut(qp.environment().now, qp.mtu());
+    if (qp.requester.window.on_ecn(qp.requester.unacknowledged(), qp.requester.round_trip))
+        qp.congestion.rate.cut(qp.environment().now, qp.mtu());
 }
 
 void send_cnp(QueuePair& qp, TxBatch& batch) {

@@ -40,7 +40,8 @@ QpError with_peers_side(const QueuePair& qp, QpError error) {
     const bool timed_out = error.cause == Cause::retry_exceeded;
     const bool was_answered = qp.requester.was_answered;
     const Adapter* const far = qp.environment().platform->find_adapter(qp.attributes.address.dmac);
-    if (far == nullptr) return timed_out && !was_answered ? hinted(Hint::peer_elsewhere, 0) : error;
+    const Hint silence = qp.attributes.address.dmac == rm::udp_gateway ? Hint::peer_behind_udp : Hint::peer_elsewhere;
+    if (far == nullptr) return timed_out && !was_answered ? hinted(silence, 0) : error;
     const QueuePair* const peer = far->find(Qpn{qp.attributes.dest_qpn});
     if (peer == nullptr) return timed_out ? hinted(Hint::peer_missing, 0) : error;
     const LastErrorSnapshot& theirs = peer->last_error;

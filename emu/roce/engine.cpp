@@ -114,7 +114,7 @@ void Engine::finish_pending() {
 }
 
 void Engine::transmit(TxBatch& batch) {
-    while (!environment.acks_due.empty() && batch.room() > tunables::burst) {
+    while (!environment.acks_due.empty() && batch.size() < TxBatch::most_acks && batch.room() > tunables::burst) {
         QueuePair& qp = qp_of(environment.acks_due.pop());
         const u32 frames = batch.size();
         const u32 bytes = batch.finished_bytes();
@@ -133,17 +133,21 @@ void Engine::transmit(TxBatch& batch) {
 void Engine::serve(FairQueue& queue, TxBatch& batch, u32 budget) {
     // A QP that has filled its quantum goes round again while the burst has room. The count of visits bounds a
     // turn whose QPs send nothing.
-    const u32 limit = batch.size() + std::min(batch.room(), budget);
+    u32 left = budget;
     u32 owed = queue.size();
-    for (u32 visits = 0; owed != 0 && !queue.empty() && batch.size() < limit && visits < TxBatch::capacity; ++visits) {
+    for (u32 visits = 0; owed != 0 && !queue.empty() && left != 0 && batch.room() != 0 && visits < 3 * tunables::burst;
+         ++visits) {
         QueuePair& qp = qp_of(queue.pop());
         const u32 frames = batch.size();
         const u32 bytes = batch.finished_bytes();
         // A QP that is alone takes the whole burst, which halves the system calls for copied memory.
         const u32 share = queue.empty() ? tunables::burst : tunables::quantum;
         const bool waits = (!blocked_.empty() && hold_for_copy(qp)) || (full_ != 0 && hold_for_egress(qp));
-        if (!waits && qp.visit(batch, std::min(limit - frames, share))) qp.schedule();
-        if (batch.size() - frames < share) --owed;
+        const u32 as_one = qp.packets_as_one;
+        if (!waits && qp.visit(batch, std::min(std::min(left, share) * as_one, batch.room()))) qp.schedule();
+        const u32 used = as_one == 1 ? batch.size() - frames : divide_up(batch.size() - frames, as_one);
+        left -= std::min(left, used);
+        if (used < share) --owed;
         finish_visit(qp, batch, frames, bytes);
         if (environment.blocked_copy) [[unlikely]]
             return (void)set_aside(environment.blocked_transfer.qp != nullptr ? *environment.blocked_transfer.qp : qp);
@@ -156,7 +160,7 @@ bool Engine::hold_for_egress(QueuePair& qp) {
     // A connected QP's peer can move, and is known before the first frame.
     u32 number = qp.is_datagram() ? qp.last_egress.number : qp.peers_core().value_or(qp.last_egress.number);
     if ((full_ & egress::bit(number)) == 0) return false;
-    if (qp.is_datagram() && number != egress::uplink) number = egress::datagrams;
+    if (qp.is_datagram() && number < egress::uplink) number = egress::datagrams;
     if ((full_ & egress::bit(number)) == 0) return false;
     held_[number].push(qp);
     return true;

@@ -42,6 +42,9 @@ public:
     // Whether the daemon lets any QP do without frames, and whether this one needs them all the same.
     [[nodiscard]] virtual bool allows_direct() const { return false; }
     [[nodiscard]] virtual bool needs_frames(const QueuePair& /*qp*/) const { return true; }
+    // The buffer of the port behind which that MAC is. It is null for a device of this daemon, and for a port that has
+    // none.
+    [[nodiscard]] virtual requester::ReceiveBuffer* find_receive_buffer(const Mac& /*mac*/) const { return nullptr; }
     // Without `may_ask`, it gives `none` where it would have to ask another core.
     virtual Backlog find_backlog(QueuePair& /*qp*/, bool /*may_ask*/) { return Backlog::none; }
     // Gives null once the copier has run. Otherwise the copier must be left alone until the result is over.

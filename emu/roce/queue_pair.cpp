@@ -22,6 +22,7 @@ QueuePair::QueuePair(Adapter& owner, rm::QpSetup setup, Qpn qpn)
       allows_direct{client->allows_direct()},
       pd_handle{pd->handle},
       exports{client->exports()},
+      udp{client->udp()},
       target{queues, owner.keys},
       environment_{&owner.environment(group->core)},
       service_{type == abi::QpType::rc   ? wire::Service::rc
@@ -101,7 +102,14 @@ void QueuePair::modify(const rm::QpChange& change) {
         last_error.mtu = mtu();
         local_gid_ = change.source.gid;
         has_its_gid_ = true;
-        header_template = wire::HeaderTemplate{route(change.source, attributes.address, Qpn{attributes.dest_qpn})};
+        const abi::AddressAttributes& address = attributes.address;
+        // Nothing acknowledges the packets of UC and UD, so they have no window.
+        if (type == abi::QpType::rc) requester.buffer = environment_->platform->find_receive_buffer(address.dmac);
+        requester.window.limit = tunables::largest_window;
+        packets_as_one =
+            requester.buffer == nullptr ? 1 : std::min(wire::largest_path_mtu / mtu(), tunables::most_packets_as_one);
+        observer.remote_peer = address.dmac == rm::udp_gateway ? address.dgid : Gid{};
+        header_template = wire::HeaderTemplate{route(change.source, address, Qpn{attributes.dest_qpn})};
     }
     direct::review(*this);
     // Until a doorbell has rung, a new QP's ring is left alone.
@@ -135,6 +143,8 @@ void QueuePair::reset() {
 
 wire::Route QueuePair::route(const rm::GidEntry& source, const abi::AddressAttributes& address, Qpn peer) const {
     const bool takes_ecn = !is_datagram() && (address.traffic_class & wire::ecn::congested) == 0;
+    // The port number also tells the switch which frames may leave through the UDP port.
+    const bool leaves_by_udp = udp && (address.dmac == rm::udp_gateway || address.dgid.is_multicast());
     return {.source_mac = device.mac,
             .dest_mac = address.dgid.is_multicast() ? wire::multicast_mac(address.dgid) : address.dmac,
             .source = source.gid,
@@ -143,7 +153,7 @@ wire::Route QueuePair::route(const rm::GidEntry& source, const abi::AddressAttri
             .priority = static_cast<u8>(address.service_level & 7),
             .traffic_class = static_cast<u8>(address.traffic_class | (takes_ecn ? wire::ecn::capable : 0)),
             .hop_limit = address.hop_limit != 0 ? address.hop_limit : wire::Route{}.hop_limit,
-            .source_port = wire::source_port_for(address.flow_label, number, peer),
+            .source_port = leaves_by_udp ? wire::roce_port : wire::source_port_for(address.flow_label, number, peer),
             .flow_label = address.flow_label};
 }
 

@@ -5,6 +5,7 @@
 #include "emu/base/assert.hpp"
 #include "emu/rm/qp.hpp"
 #include "emu/rm/this_core.hpp"
+#include "emu/rm/udp_access.hpp"
 #include "emu/roce/adapter.hpp"
 #include "emu/roce/congestion.hpp"
 #include "emu/roce/diagnosis.hpp"
@@ -18,8 +19,9 @@ namespace pvroce::roce {
 // Where the switch queues a QP's frames. The numbers below these are those of other poll cores.
 namespace egress {
 inline constexpr u8 uplink = abi::limits::cores;
+inline constexpr u8 udp = uplink + 1;
 // Stands for every core, for QPs whose datagrams can each go to a different one.
-inline constexpr u8 datagrams = uplink + 1;
+inline constexpr u8 datagrams = udp + 1;
 // The frames are received at once.
 inline constexpr u8 none = datagrams + 1;
 constexpr u64 bit(u32 number) { return u64{1} << number; }
@@ -27,7 +29,7 @@ constexpr u64 bit(u32 number) { return u64{1} << number; }
 // Where a QP's last frame went.
 struct Last {
     u8 number = none;
-    // Its place in the uplink's queue.
+    // Its place in the port's queue.
     u32 position = 0;
 };
 }  // namespace egress
@@ -95,14 +97,17 @@ public:
     congestion::State congestion;
     egress::Last last_egress;
     LastErrorSnapshot last_error;
-    // These four are copied from the context and the PD, which may be gone by the time that another core asks.
+    // These five are copied from the context and the PD, which may be gone by the time that another core asks.
     const bool speaks_for_runs;
     const bool allows_direct;
     const u32 pd_handle;
     const std::shared_ptr<pvroce::direct::Exports> exports;
+    const std::shared_ptr<const rm::UdpAccess> udp;
     queue::Target target;
     // Null unless the QP is in a pair for the library path.
     std::unique_ptr<Pairing> pairing;
+    // See tunables::most_packets_as_one.
+    u8 packets_as_one = 1;
     // Whether its last transfer without frames needed system calls.
     bool stages_direct_copies = false;
 

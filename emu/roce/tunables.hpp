@@ -11,6 +11,10 @@ inline constexpr u32 burst = 32;
 // Packets that one QP sends before the next has its turn.
 inline constexpr u32 quantum = 16;
 
+// A system call costs as much as many small packets. So where a QP's packets go through a socket, this many of the
+// smallest count as one of the largest, towards the two numbers above and towards its window.
+inline constexpr u32 most_packets_as_one = 4;
+
 // A turn starts no further transfer without frames once it has moved this many packets' worth.
 inline constexpr u32 direct_burst = 4 * burst;
 
@@ -21,16 +25,22 @@ inline constexpr u32 prefetched_requests = 8;
 
 // Packets that an RC QP may have unacknowledged. All that follows a loss is sent again, so each loss halves the
 // window, as does congestion. It grows by one for every so many packets that arrive, or once a window if that is less.
-inline constexpr u32 largest_window = 256;
+inline constexpr u32 usual_window = 256;
 inline constexpr u32 smallest_window = 16;
 inline constexpr u32 smallest_congested_window = 2;
 inline constexpr u32 packets_to_grow_window = 32;
+// On a path whose shortest round trip is at least this, the window grows faster and further, until a queue builds up.
+inline constexpr Duration long_round_trip = std::chrono::microseconds{100};
+inline constexpr u32 packets_to_grow_on_long_path = 8;
+inline constexpr u32 largest_window = 8192;
+// After this many round trips in a row with ECN marks, such a path is treated as any other.
+inline constexpr u8 gentle_cuts = 4;
 
 // A long message asks for this many ACKs in each window, so that the window moves.
 inline constexpr u32 acks_per_window = 8;
 
-// A longer READ is asked for in pieces of this many packets, so that its responses keep to the window too.
-inline constexpr u32 read_piece = largest_window / 2;
+// A longer READ is asked for in pieces of at most this many packets, so that its responses keep to the window too.
+inline constexpr u32 read_piece = usual_window / 2;
 
 // Requests that a QP may have started and not retired. A power of two.
 inline constexpr u32 requests_in_flight = 256;

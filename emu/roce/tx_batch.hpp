@@ -12,8 +12,9 @@ class QueuePair;
 
 class TxBatch {
 public:
-    // A burst of data, and an ACK for each packet of a received burst.
-    static constexpr u32 capacity = 3 * tunables::burst;
+    // An ACK for each packet of two received bursts, and a burst of data.
+    static constexpr u32 most_acks = 2 * tunables::burst;
+    static constexpr u32 capacity = most_acks + tunables::most_packets_as_one * tunables::burst;
 
     struct Frame {
         wire::TxDescriptor descriptor;
@@ -64,6 +65,19 @@ public:
     void close_at(u32 size) {
         truncate(size);
         buffers_ = buffers_.first(size);
+    }
+
+    // Of one QP's requests from `first` on, only the newest that asks for an ACK still does. That ACK covers them all.
+    // They have no ICRCs yet.
+    void keep_last_ack_request(u32 first) {
+        constexpr u8 ack_request = 0x80;
+        u8* earlier = nullptr;
+        for (const Frame& frame : frames().subspan(first)) {
+            const ConstBytes bth = wire::peek_transport(frame.descriptor.bytes());
+            if ((bth[8] & ack_request) == 0 || !wire::opcodes[bth[0]].carries_payload()) continue;
+            if (earlier != nullptr) *earlier &= ~ack_request;
+            earlier = frame.descriptor.frame + (&bth[8] - frame.descriptor.frame);
+        }
     }
 
     // Finishes the frames that have been added since the last call. Their payloads are in place.

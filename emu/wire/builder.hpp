@@ -71,6 +71,9 @@ public:
     HeaderTemplate() = default;
     explicit HeaderTemplate(const Route& route);
 
+    // Its lengths and checksums are zero.
+    [[nodiscard]] ConstBytes bytes() const { return {bytes_.data(), size_}; }
+
     // `buffer` has room for buffer_size bytes. The frame starts where that puts its payload on a cache line.
     // The descriptor is filled in place: the CPU would stall if it copied fields that it has only just stored.
     void begin(TxDescriptor& descriptor, u8* buffer, const Headers& headers, u32 payload_size) const {
@@ -103,7 +106,7 @@ public:
     }
 
 private:
-    std::array<u8, ethernet_size + vlan_tag_size + ipv6_size + udp_size> bytes_{};
+    std::array<u8, longest_headers> bytes_{};
     u8 size_ = 0;
     u8 ip_offset_ = 0;
     bool ipv4_ = false;

@@ -11,6 +11,8 @@ inline constexpr u32 ipv4_size = 20;
 inline constexpr u32 ipv6_size = 40;
 inline constexpr u32 udp_size = 8;
 inline constexpr u32 icrc_size = 4;
+// From Ethernet to UDP.
+inline constexpr u32 longest_headers = ethernet_size + vlan_tag_size + ipv6_size + udp_size;
 
 inline constexpr u16 ether_type_ipv4 = 0x0800;
 inline constexpr u16 ether_type_arp = 0x0806;

@@ -10,6 +10,8 @@ namespace pvroce::wire {
 // A virtio-net header, which is how packet sockets describe that work.
 struct Offloads {
     static constexpr u8 needs_checksum = 1;
+    // A value of `segmentation`, since Linux 6.2.
+    static constexpr u8 udp_segments = 5;
 
     u8 flags;
     u8 segmentation;

@@ -153,7 +153,7 @@ public:
 private:
     static constexpr u32 diverted_size = 256;
 
-    u32 send(u32 queue, Burst frames) override {
+    u32 send(u32 queue, Burst frames, bool /*expects_more*/) override {
         return rte_eth_tx_burst(id_, static_cast<u16>(queue), frames.data(), static_cast<u16>(frames.size()));
     }
 

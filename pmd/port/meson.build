@@ -1,3 +1,4 @@
 port_sources = files(
   'dpdk_port.cpp', 'netdev_port.cpp', 'packet_socket.cpp', 'port.cpp', 'port_traits.cpp', 'quirks.cpp',
+  'socket_port.cpp', 'udp_port.cpp', 'udp_socket.cpp',
 )

@@ -1,12 +1,13 @@
 // The uplink that --netdev names. Unlike DPDK's af_packet, it lets a core sleep, and sees the kernel's offloads.
 #include <linux/if_packet.h>
+#include <netinet/udp.h>
 
 #include "emu/base/log.hpp"
 #include "emu/base/mapping.hpp"
 #include "emu/net/network.hpp"
 #include "emu/wire/offloads.hpp"
 #include "pmd/port/packet_socket.hpp"
-#include "pmd/port/port.hpp"
+#include "pmd/port/socket_port.hpp"
 
 namespace pvroce::pmd {
 namespace {
@@ -18,10 +19,39 @@ constexpr u32 slots_per_block = block_size / slot_size;
 constexpr u32 block_count = 128;
 constexpr u32 slot_count = block_count * slots_per_block;
 
-class NetdevPort final : public Port {
+// Room for the longest frame that the kernel has yet to cut into segments.
+constexpr u32 longest_frame = 65'536 + 256;
+
+// The headers of a datagram that the kernel is to cut into segments, with their description before them.
+struct JoinedHeaders {
+    JoinedHeaders() = default;
+    explicit JoinedHeaders(std::span<const Bytes> frames) {
+        const wire::FrameLayout layout{frames[0].data()};
+        std::ranges::copy(frames[0].first(layout.bth), bytes.begin());
+        u32 payload_size = 0;
+        for (const Bytes frame : frames) payload_size += frame.size() - layout.bth;
+        layout.set_lengths(bytes.data(), payload_size);
+        // The kernel segments UDP only if it may add the checksums, for which it needs the sum of the pseudo-header.
+        const ConstBytes addresses{&bytes[layout.ip + (layout.is_ipv4 ? 12 : 8)], &bytes[layout.udp]};
+        const u32 sum = wire::sum_words(addresses) + wire::protocol_udp + wire::udp_size + payload_size;
+        constexpr u16 checksum_offset = 6;
+        store_big<u16>(&bytes[layout.udp + checksum_offset], ~wire::finish_checksum(sum));
+        offloads = {.flags = wire::Offloads::needs_checksum,
+                    .segmentation = wire::Offloads::udp_segments,
+                    .header_length = static_cast<u16>(layout.bth),
+                    .segment_size = static_cast<u16>(frames[0].size() - layout.bth),
+                    .checksum_start = static_cast<u16>(layout.udp),
+                    .checksum_offset = checksum_offset};
+    }
+
+    wire::Offloads offloads;
+    std::array<u8, wire::longest_headers> bytes;
+};
+
+class NetdevPort final : public SocketPort {
 public:
     NetdevPort(rm::Cores& cores, u32 core_count, net::Network network)
-        : Port{cores, core_count}, network_{std::move(network)} {}
+        : SocketPort{cores, core_count}, network_{std::move(network)} {}
 
     Result<> start(const std::string& interface_name) {
         name = interface_name;
@@ -35,6 +65,8 @@ public:
         PVROCE_LET(roce, open_packet_socket(Frames::roce));
         PVROCE_LET(other, open_packet_socket(Frames::other));
         PVROCE_LET(sink, occupy_roce_port());
+        receive_buffer.bytes = enlarge_buffers(roce);
+        enlarge_buffers(other);
         const tpacket_req geometry{block_size, block_count, slot_size, slot_count};
         if (setsockopt(roce.get(), SOL_PACKET, PACKET_RX_RING, &geometry, sizeof geometry) != 0)
             return system_failure("the receive ring of --netdev");
@@ -49,29 +81,20 @@ public:
 
     Burst receive(u32 /*queue*/, Burst room) override {
         std::size_t count = 0;
-        for (std::size_t looked = 0; looked < room.size(); ++looked) {
-            u8* const slot =
-                ring_.data() + next_slot_ / slots_per_block * block_size + next_slot_ % slots_per_block * slot_size;
-            auto& header = *reinterpret_cast<tpacket2_hdr*>(slot);
-            const std::atomic_ref status{header.tp_status};
-            if ((status.load(std::memory_order_acquire) & TP_STATUS_USER) == 0) break;
-            if (header.tp_snaplen != header.tp_len) {
-                counters.count(Cause::frame_too_long);
-            } else if (rte_mbuf* const buffer = rte_pktmbuf_alloc(pool_.get())) {
-                Bytes frame{slot + header.tp_mac, header.tp_len};
-                if ((header.tp_status & TP_STATUS_VLAN_VALID) != 0)
-                    frame = wire::insert_vlan_tag(frame, header.tp_vlan_tci);
-                set_size(buffer, frame.size());
-                std::ranges::copy(frame, bytes_in(buffer).begin());
-                room[count++] = buffer;
-                count_frame(&Totals::rx_packets, &Totals::rx_bytes, frame.size());
-            } else {
-                break;
-            }
-            status.store(TP_STATUS_KERNEL, std::memory_order_release);
-            next_slot_ = (next_slot_ + 1) % slot_count;
+        for (std::size_t looked = 0; looked < room.size() && may_have_more(0); ++looked) {
+            rte_mbuf* const buffer = make_buffer();
+            if (buffer == nullptr) break;
+            const bool has_frame =
+                splitter_.is_done() ? take_slot(buffer) : take_segment(splitter_, buffer) == Cause::none;
+            has_frame ? (void)(room[count++] = buffer) : rte_pktmbuf_free(buffer);
         }
+        count_received(room.first(count));
         return room.first(count);
+    }
+
+    [[nodiscard]] bool may_have_more(u32 /*queue*/) const override {
+        return !splitter_.is_done() ||
+               (std::atomic_ref{next_slot().tp_status}.load(std::memory_order_acquire) & TP_STATUS_USER) != 0;
     }
 
     [[nodiscard]] int wakeup_fd() const override { return roce_.get(); }
@@ -92,10 +115,9 @@ public:
         tpacket_stats since_last{};
         socklen_t size = sizeof since_last;
         getsockopt(roce_.get(), SOL_PACKET, PACKET_STATISTICS, &since_last, &size);
-        totals_.rx_missed += since_last.tp_drops;
-        const auto read = [this](u64 Totals::* field) { return std::atomic_ref{totals_.*field}.load(); };
-        return {read(&Totals::rx_packets), read(&Totals::rx_bytes), read(&Totals::tx_packets), read(&Totals::tx_bytes),
-                totals_.rx_missed};
+        Totals all = SocketPort::totals();
+        all.rx_missed = missed_ += since_last.tp_drops;
+        return all;
     }
 
     Result<> listen_to_all() override {
@@ -115,7 +137,7 @@ public:
         const msghdr message{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
         if (!listens_to_all_ || !up) return true;
         if (sendmsg(other_.get(), &message, 0) >= 0) {
-            count_frame(&Totals::tx_packets, &Totals::tx_bytes, frame.size());
+            count_sent(1, frame.size());
             return true;
         }
         if (errno != EMSGSIZE) return false;
@@ -131,25 +153,80 @@ private:
         return {};
     }
 
-    u32 send(u32 /*queue*/, Burst frames) override {
-        std::array<iovec, burst_size> parts{};
-        std::array<mmsghdr, burst_size> messages{};
-        for (std::size_t at = 0; at < frames.size(); ++at) {
-            parts[at] = {bytes_in(frames[at]).data(), frames[at]->data_len};
-            messages[at].msg_hdr = {.msg_iov = &parts[at], .msg_iovlen = 1};
+    [[nodiscard]] tpacket2_hdr& next_slot() const {
+        return *reinterpret_cast<tpacket2_hdr*>(ring_.data() + next_slot_ / slots_per_block * block_size +
+                                                next_slot_ % slots_per_block * slot_size);
+    }
+
+    // Returns whether it has put a frame in the buffer. A frame of several segments goes to the splitter.
+    bool take_slot(rte_mbuf* buffer) {
+        tpacket2_hdr& header = next_slot();
+        Bytes frame{reinterpret_cast<u8*>(&header) + header.tp_mac, header.tp_snaplen};
+        const auto offloads = load<wire::Offloads>(frame.data() - sizeof(wire::Offloads));
+        const bool is_joined = offloads.segmentation == wire::Offloads::udp_segments;
+        if ((header.tp_status & TP_STATUS_COPY) != 0) {
+            frame = read_long_frame();
+        } else if (is_joined) {
+            // The splitter takes longer than the slot is ours.
+            frame = {&joined_[sizeof offloads], &*std::ranges::copy(frame, &joined_[sizeof offloads]).out};
         }
-        const int sent = sendmmsg(roce_.get(), messages.data(), frames.size(), 0);
-        if (sent < 0) {
-            // The socket reports ENETDOWN once for each time the link went down, even if it is up again now.
-            if (errno == EAGAIN || errno == ENETDOWN) return 0;
-            discard(frames.first(1), errno == EMSGSIZE ? Cause::frame_too_long : Cause::uplink_overflow);
-            return 1;
+        bool has_frame = false;
+        if (frame.size() != header.tp_len || (!is_joined && header.tp_snaplen != header.tp_len)) {
+            is_joined ? (void)++missed_ : counters.count(Cause::frame_too_long);
+        } else {
+            if ((header.tp_status & TP_STATUS_VLAN_VALID) != 0)
+                frame = wire::insert_vlan_tag(frame, header.tp_vlan_tci);
+            has_frame = !is_joined;
+            if (has_frame) {
+                set_size(buffer, frame.size());
+                std::ranges::copy(frame, bytes_in(buffer).begin());
+            } else {
+                split(frame, offloads.segment_size);
+            }
         }
-        for (rte_mbuf* const buffer : frames.first(sent)) {
-            count_frame(&Totals::tx_packets, &Totals::tx_bytes, buffer->data_len);
-            rte_pktmbuf_free(buffer);
+        std::atomic_ref{header.tp_status}.store(TP_STATUS_KERNEL, std::memory_order_release);
+        next_slot_ = (next_slot_ + 1) % slot_count;
+        return has_frame;
+    }
+
+    Bytes read_long_frame() {
+        ssize_t size = recv(roce_.get(), joined_.data(), joined_.size(), 0);
+        // The socket reports ENETDOWN once for each time the link went down, even if it is up again now.
+        if (size < 0) size = recv(roce_.get(), joined_.data(), joined_.size(), 0);
+        return Bytes{joined_}.first(std::max<ssize_t>(size, sizeof(wire::Offloads))).subspan(sizeof(wire::Offloads));
+    }
+
+    void split(ConstBytes frame, u32 segment_size) {
+        const wire::FrameLayout layout{frame.data()};
+        if (frame.size() <= layout.bth || (layout.is_ipv4 && frame[layout.ip] != 0x45))
+            return counters.count(Cause::malformed_frame);
+        splitter_.start(frame.first(layout.bth), frame.subspan(layout.bth), segment_size, false);
+        // The kernel would otherwise cut each such frame up, only for that socket to discard the segments. The option
+        // also makes it join arriving packets, so it waits for this proof that our packet socket can describe those.
+        if (!std::exchange(has_seen_segments_, true)) set_option(roce_port_, IPPROTO_UDP, UDP_GRO, 1);
+    }
+
+    u32 send(u32 /*queue*/, Burst frames, bool expects_more) override {
+        Datagrams datagrams{frames, uses_segmentation && can_segment_, expects_more};
+        std::array<JoinedHeaders, send_burst_size> headers;
+        std::array<iovec, 2 * send_burst_size> parts;
+        iovec* part = parts.data();
+        for (u32 index = 0; index < datagrams.count; ++index) {
+            const std::span<const Bytes> segments = datagrams.frames_of(index);
+            segments.size() > 1 ? (void)(headers[index] = JoinedHeaders{segments})
+                                : (void)(headers[index].offloads = {});
+            const u32 shared = headers[index].offloads.header_length;
+            datagrams.messages[index].msg_hdr = {.msg_iov = part, .msg_iovlen = 1 + segments.size()};
+            *part++ = {&headers[index], sizeof(wire::Offloads) + shared};
+            for (const Bytes frame : segments) *part++ = {&frame[shared], frame.size() - shared};
         }
-        return sent;
+        const int sent = sendmmsg(roce_.get(), datagrams.messages.data(), datagrams.count, 0);
+        if (sent >= 0) return finish_sending(frames.first(datagrams.starts[sent])), datagrams.starts[sent];
+        if (errno == EAGAIN || errno == ENETDOWN) return 0;
+        // Packet sockets take UDP segments only since Linux 6.2.
+        if (errno == EINVAL && datagrams.starts[1] > 1) return can_segment_ = false, send(0, frames, expects_more);
+        discard(frames.first(datagrams.starts[1]), errno == EMSGSIZE ? Cause::frame_too_long : Cause::uplink_overflow);
+        return datagrams.starts[1];
     }
 
     bool take_other_frame(const std::function<void(ConstBytes)>& take) {
@@ -161,7 +238,7 @@ private:
         const ssize_t size = recvmsg(other_.get(), &message, 0) - static_cast<ssize_t>(sizeof offloads);
         if (size < static_cast<ssize_t>(wire::ethernet_size)) return false;
         Bytes frame{&incoming_[wire::vlan_tag_size], static_cast<std::size_t>(size)};
-        count_frame(&Totals::rx_packets, &Totals::rx_bytes, frame.size());
+        count_received(1, frame.size());
         const auto details = load<tpacket_auxdata>(&control[CMSG_LEN(0)]);
         if ((details.tp_status & TP_STATUS_VLAN_VALID) != 0) {
             frame = wire::insert_vlan_tag(frame, details.tp_vlan_tci);
@@ -175,11 +252,6 @@ private:
         return true;
     }
 
-    void count_frame(u64 Totals::* packets, u64 Totals::* bytes, u64 size) {
-        std::atomic_ref{totals_.*packets}.fetch_add(1, std::memory_order_relaxed);
-        std::atomic_ref{totals_.*bytes}.fetch_add(size, std::memory_order_relaxed);
-    }
-
     net::Network network_;
     Fd roce_;
     Fd other_;
@@ -189,8 +261,13 @@ private:
     u32 index_ = 0;
     bool listens_to_all_ = false;
     bool warned_of_mac_ = false;
-    Totals totals_{};
-    std::vector<u8> incoming_ = std::vector<u8>(65'536 + 256);
+    std::atomic<u64> missed_{0};
+    std::vector<u8> incoming_ = std::vector<u8>(longest_frame);
+    // The rest is core 0's.
+    std::vector<u8> joined_ = std::vector<u8>(longest_frame);
+    wire::SegmentSplitter splitter_;
+    bool can_segment_ = true;
+    bool has_seen_segments_ = false;
 };
 
 }  // namespace

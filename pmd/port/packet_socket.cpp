@@ -7,15 +7,11 @@
 #include <netinet/udp.h>
 
 #include "emu/base/fail.hpp"
-#include "emu/wire/ethernet.hpp"
+#include "pmd/port/socket_port.hpp"
+#include "pmd/port/udp_socket.hpp"
 
 namespace pvroce::pmd {
 namespace {
-
-template <class Value>
-bool set_option(const Fd& socket, int level, int name, const Value& value) {
-    return setsockopt(socket.get(), level, name, &value, sizeof value) == 0;
-}
 
 bool attach_filter(const Fd& socket, std::span<sock_filter> program) {
     return set_option(socket, SOL_SOCKET, SO_ATTACH_FILTER,
@@ -54,14 +50,12 @@ Result<Fd> open_packet_socket(Frames frames) {
     if (!packets && errno == EPERM)
         return fail(Cause::system_error, "--netdev needs CAP_NET_RAW: run as root, or under `unshare -Urn`");
     constexpr int on = 1;
-    constexpr int buffer_size = 4 << 20;
     const bool ready = packets && keep_only(packets, frames) &&
                        set_option(packets, SOL_PACKET, PACKET_IGNORE_OUTGOING, on) &&
-                       set_option(packets, SOL_SOCKET, SO_SNDBUF, buffer_size) &&
-                       (frames == Frames::roce ? set_option(packets, SOL_PACKET, PACKET_VERSION, int{TPACKET_V2})
-                                               : set_option(packets, SOL_SOCKET, SO_RCVBUF, buffer_size) &&
-                                                     set_option(packets, SOL_PACKET, PACKET_VNET_HDR, on) &&
-                                                     set_option(packets, SOL_PACKET, PACKET_AUXDATA, on));
+                       set_option(packets, SOL_PACKET, PACKET_VNET_HDR, on) &&
+                       (frames == Frames::roce ? set_option(packets, SOL_PACKET, PACKET_VERSION, int{TPACKET_V2}) &&
+                                                     set_option(packets, SOL_PACKET, PACKET_COPY_THRESH, on)
+                                               : set_option(packets, SOL_PACKET, PACKET_AUXDATA, on));
     if (!ready) return system_failure("a packet socket for --netdev");
     return packets;
 }
@@ -89,10 +83,7 @@ Result<Fd> occupy_roce_port() {
     std::array nothing{sock_filter{BPF_RET, 0, 0, 0}};
     if (attach_filter(sink, nothing) && bind(sink.get(), reinterpret_cast<sockaddr*>(&address), sizeof address) == 0)
         return sink;
-    if (errno != EADDRINUSE) return system_failure("UDP port 4791");
-    return fail(Cause::object_in_use,
-                "UDP port 4791 is taken, so Soft-RoCE or another pvroced is active here: stop it, as with "
-                "`rdma link delete rxe0` and `modprobe -r rdma_rxe`");
+    return failure_to_bind_roce_port();
 }
 
 }  // namespace pvroce::pmd

@@ -8,7 +8,8 @@ namespace pvroce::pmd {
 // The kernel sorts the frames, so that a poll core never sees the host's other traffic.
 enum class Frames : bool { roce, other };
 
-// The socket receives nothing until it is bound, and never receives what the host itself sends.
+// The socket receives nothing until it is bound, and never receives what the host itself sends. Each frame comes and
+// goes with wire::Offloads before it. A RoCE frame that is too long for the socket's ring is also queued whole.
 Result<Fd> open_packet_socket(Frames frames);
 
 // `membership` is PACKET_MR_PROMISC or PACKET_MR_ALLMULTI. It lasts as long as the socket or the interface.

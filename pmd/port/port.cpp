@@ -39,15 +39,17 @@ void Port::enqueue(u32 core, Burst frames) {
     cores_.wake(owner);
 }
 
-bool Port::drain(u32 core, Time now) {
+bool Port::drain(u32 core, Time now, bool expects_more) {
     if (!has_backlog(core)) return false;
     Queue& queue = queues_[core];
     bool moved = false;
-    for (u32 bursts = 0; bursts < queue_size / burst_size; ++bursts) {
-        if (queue.unsent.empty()) queue.unsent = Burst{queue.taken}.first(queue.waiting.pop(queue.taken));
+    for (u32 bursts = 0; bursts < queue_size / send_burst_size; ++bursts) {
+        const std::size_t kept = queue.unsent.size();
+        if (kept != 0) std::memmove(queue.taken.data(), queue.unsent.data(), queue.unsent.size_bytes());
+        queue.unsent = Burst{queue.taken}.first(kept + queue.waiting.pop(Burst{queue.taken}.subspan(kept)));
         if (queue.unsent.empty()) break;
         const bool is_up = up.load(std::memory_order_acquire);
-        const u32 sent = is_up ? send(core, queue.unsent) : 0;
+        const u32 sent = is_up ? send(core, queue.unsent, expects_more) : 0;
         queue.unsent = queue.unsent.subspan(sent);
         queue.stuck_since = sent != 0 || !is_up ? never : std::min(queue.stuck_since, now);
         const bool gives_up = !is_up || now - longest_stall >= queue.stuck_since;

@@ -16,6 +16,8 @@ using Burst = std::span<rte_mbuf*>;
 class Port : public Uplink {
 public:
     static constexpr u32 burst_size = 32;
+    // The most frames that send() is offered at once.
+    static constexpr u32 send_burst_size = 256;
     static constexpr u32 queue_size = 1024;
     // The size of each of the driver's rings, which holds the congestion windows of two QPs.
     static constexpr u32 descriptors = 512;
@@ -28,6 +30,9 @@ public:
 
     // Core N receives from queue N, and from every core_count-th after it. Gives RoCE frames, each in one segment.
     virtual Burst receive(u32 queue, Burst room) = 0;
+    // Whether the queue's last receive() may have left something unread. A port that wakes its cores does so only for
+    // what arrives later.
+    [[nodiscard]] virtual bool may_have_more(u32 /*queue*/) const { return false; }
     // Readable when core 0 has frames to receive. If it is -1, the cores have to poll the port.
     [[nodiscard]] virtual int wakeup_fd() const { return -1; }
 
@@ -38,8 +43,9 @@ public:
     // Queues frames to be sent, and takes ownership of their buffers. A core without a TX queue of its own shares
     // another's.
     void enqueue(u32 core, Burst frames);
-    // Offers the core's waiting frames to the driver. Returns whether any was sent or dropped.
-    bool drain(u32 core, Time now);
+    // Offers the core's waiting frames to the driver. Returns whether any was sent or dropped. With
+    // `expects_more`, the core's next turn follows at once, and the driver may keep some back to send with that one's.
+    bool drain(u32 core, Time now, bool expects_more);
     [[nodiscard]] bool has_backlog(u32 core) const;
     // Whether frames wait that the driver has not been offered yet.
     [[nodiscard]] bool has_fresh_backlog(u32 core) const { return has_backlog(core) && queues_[core].unsent.empty(); }
@@ -50,6 +56,10 @@ public:
     // Whether QPs should hold back their requests. The rest of the queue is for ACKs, and for the bursts that other
     // cores have begun.
     [[nodiscard]] bool is_full(u32 core) const { return backlog(core) >= queue_size / 2; }
+    [[nodiscard]] rte_mbuf* make_buffer() const { return rte_pktmbuf_alloc(pool_.get()); }
+
+    // A burst of this many frames is taken for part of a stream, in whose gaps a core does not sleep.
+    u32 smallest_stream_burst = burst_size;
 
 protected:
     Port(rm::Cores& cores, u32 core_count) : cores_{cores}, core_count_{core_count} {}
@@ -57,7 +67,7 @@ protected:
     // Call it once `queues` is set.
     Result<> make_buffers(u32 size);
     // Gives how many of the buffers it took.
-    virtual u32 send(u32 queue, Burst frames) = 0;
+    virtual u32 send(u32 queue, Burst frames, bool expects_more) = 0;
     void discard(Burst frames, Cause cause);
     [[nodiscard]] u32 backlog(u32 core) const { return queues_[core % queues_.size()].waiting.size(); }
 
@@ -67,7 +77,7 @@ private:
     struct Queue {
         Ring<rte_mbuf*> waiting{queue_size};
         // Taken from the ring, and not yet by the driver.
-        std::array<rte_mbuf*, burst_size> taken{};
+        std::array<rte_mbuf*, send_burst_size> taken{};
         Burst unsent;
         // The position of the first frame that the driver has not taken.
         std::atomic<u32> first_unsent{0};

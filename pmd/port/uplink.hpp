@@ -6,6 +6,7 @@
 #include "emu/base/address.hpp"
 #include "emu/base/error.hpp"
 #include "emu/diag/counters.hpp"
+#include "emu/roce/requester/receive_buffer.hpp"
 
 namespace pvroce::pmd {
 
@@ -33,12 +34,12 @@ public:
     virtual void wake_cores() = 0;
     virtual Totals totals() = 0;
     // From now on the port also receives frames for MACs other than the interface's own, and frames that are not RoCE.
-    virtual Result<> listen_to_all() = 0;
+    virtual Result<> listen_to_all() { return {}; }
 
-    // Frames that are not RoCE pass through the control thread.
-    [[nodiscard]] virtual int other_frames_fd() const = 0;
-    virtual void take_other_frames(const std::function<void(ConstBytes)>& take) = 0;
-    virtual bool send_other_frame(ConstBytes frame) = 0;
+    // Frames that are not RoCE pass through the control thread. The UDP port has none.
+    [[nodiscard]] virtual int other_frames_fd() const { return -1; }
+    virtual void take_other_frames(const std::function<void(ConstBytes)>& /*take*/) {}
+    virtual bool send_other_frame(ConstBytes /*frame*/) { return false; }
 
     std::string name;
     std::string driver;
@@ -51,6 +52,10 @@ public:
     // The link's state as the poll cores see it. The control thread sets these from check_link().
     std::atomic<bool> up{false};
     std::atomic<u32> mtu{0};
+    // Whether it hands the kernel several packets as one datagram, if it goes through the kernel at all.
+    std::atomic<bool> uses_segmentation{true};
+    // Its size is 0 if the port has no socket.
+    roce::requester::ReceiveBuffer receive_buffer;
     diag::Counters counters;
     std::atomic<u64> ecn_marks{0};
 };

@@ -133,8 +133,9 @@ bool finish(QueuePair& qp, queue::Executor& executor, const wire::Packet& packet
 void acknowledge(QueuePair& qp, Psn psn) {
     State& state = qp.requester;
     if (psn == state.snd_una) return;
-    state.window.on_acknowledged(static_cast<u32>(psn - state.snd_una));
     state.round_trip.on_acknowledged(psn, qp.environment().now);
+    state.window.on_acknowledged(static_cast<u32>(psn - state.snd_una), state.unacknowledged(),
+                                 tunables::usual_window * qp.packets_as_one, state.round_trip);
     state.snd_una = psn;
     if (state.snd_nxt <= psn) seek(qp, psn);
     state.was_answered = true;

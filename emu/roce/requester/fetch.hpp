@@ -2,6 +2,7 @@
 // These functions are inline, so that the segmenter's instances for small messages can fold their constants in.
 #pragma once
 
+#include "emu/rm/context.hpp"
 #include "emu/roce/queue_pair.hpp"
 #include "emu/roce/requester/complete.hpp"
 
@@ -18,8 +19,10 @@ inline u32 fetchable(const QueuePair& qp) {
 // Copies the next WQE to the table's `sending`. Returns false if it is bad.
 inline bool read_next(QueuePair& qp) {
     State& state = qp.requester;
-    if (!state.in_flight) [[unlikely]]
+    if (!state.in_flight) [[unlikely]] {
         state.in_flight = qp.environment().in_flight_pool.take(state.fetched);
+        if (state.buffer != nullptr) state.in_flight->buffer = state.buffer->use();
+    }
     qp.sq.prefetch(state.fetched + tunables::prefetched_requests);
     InFlightTable::Copy& copy = state.in_flight->sending;
     copy.index.reset();
@@ -45,7 +48,8 @@ inline bool start(QueuePair& qp, const queue::Opcode& opcode, abi::QpType type, 
     InFlightTable& table = *state.in_flight;
     const queue::SendRequest& request = table.sending.request;
     const auto refused = [&](const QpError& error) { return refuse(qp, state.fetched, error, opcode), false; };
-    if (const QpError error = qp.sq.check(request, opcode, type, qp.device.mtu)) return refused(error);
+    if (const QpError error = qp.sq.check(request, opcode, type, type == abi::QpType::rc ? 0 : qp.client->active_mtu()))
+        return refused(error);
     if (must_wait(qp, request, opcode)) return false;
     if (qp.observer.may_inject_errors() && state.injected_status == PVRDMA_WC_SUCCESS) [[unlikely]] {
         const u8 first_packet = wire::opcode(wire::Service::rc, wire::Operation{opcode.bth.only});
@@ -72,6 +76,7 @@ inline bool start(QueuePair& qp, const queue::Opcode& opcode, abi::QpType type, 
     wqe.signaled = signaled;
     if (opcode.awaits_response) {
         ++state.awaiting_response;
+        wqe.read_piece = static_cast<u8>(std::clamp(state.window.limit / 2, 1U, tunables::read_piece));
         if (wqe.is_long_read()) ++state.long_reads;
     }
     table.sending.index = index;

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "emu/queue/work_queue.hpp"
-#include "emu/roce/tunables.hpp"
+#include "emu/roce/requester/receive_buffer.hpp"
 
 namespace pvroce::roce::requester {
 
@@ -17,10 +17,12 @@ struct InFlightWqe {
     u32 length;
     u8 wqe_opcode;
     bool signaled;
+    // A longer READ is asked for in pieces of this many packets.
+    u8 read_piece;
 
     [[nodiscard]] Psn end() const { return first + packets; }
     [[nodiscard]] const queue::Opcode& opcode() const { return queue::opcode_of(wqe_opcode); }
-    [[nodiscard]] bool is_long_read() const { return packets > tunables::read_piece && opcode().awaits_response; }
+    [[nodiscard]] bool is_long_read() const { return opcode().awaits_response && packets > read_piece; }
 };
 
 struct InFlightTable {
@@ -37,6 +39,7 @@ struct InFlightTable {
     // The WQE that is being sent, and the one whose responses are arriving.
     Copy sending;
     Copy reading;
+    ReceiveBuffer::Use buffer;
     std::array<InFlightWqe, tunables::requests_in_flight> entries;
 };
 
@@ -55,6 +58,7 @@ public:
     // The limit keeps a burst of busy QPs from holding its memory for ever.
     void give_back(std::unique_ptr<InFlightTable> table) {
         constexpr std::size_t most_spare = 256;
+        table->buffer.reset();
         if (spare_.size() < most_spare) spare_.push_back(std::move(table));
     }
 

@@ -84,7 +84,7 @@ void on_ack_timeout(QueuePair& qp) {
 void fast_retransmit(QueuePair& qp) {
     State& state = qp.requester;
     const Time now = qp.environment().now;
-    state.window.on_loss();
+    state.window.on_loss(state.round_trip);
     go_back_n(qp, false);
     // The peer lacks this packet, so an answer can only be to the copy that follows.
     state.round_trip.start_timing(state.snd_una, now);

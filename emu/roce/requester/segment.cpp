@@ -13,15 +13,15 @@ using queue::Opcode;
 u32 room_in_window(const State& state) {
     const u32 out = state.unacknowledged();
     if (state.recovery.one_packet_only) return out == 0 ? 1 : 0;
-    if (out < state.window.cwnd) return state.window.cwnd - out;
+    if (out < state.window.usable()) return state.window.usable() - out;
     return !state.ack_requested || state.recovery.probe_packets_due != 0 ? 1 : 0;
 }
 
 // For a packet in the middle of a message. A paced QP sends so seldom that silence would be taken for a loss.
 bool wants_ack(const QueuePair& qp) {
     const State& state = qp.requester;
-    const u32 interval = std::max(std::bit_floor(state.window.cwnd) / tunables::acks_per_window, 1U);
-    const bool fills_window = state.unacknowledged() + 1 >= state.window.cwnd;
+    const u32 interval = std::max(std::bit_floor(state.window.usable()) / tunables::acks_per_window, 1U);
+    const bool fills_window = state.unacknowledged() + 1 >= state.window.usable();
     return state.recovery.one_packet_only || fills_window || state.recovery.probe_packets_due != 0 ||
            ((state.snd_nxt.value() + 1) & (interval - 1)) == 0 || qp.congestion.rate.is_limited();
 }
@@ -35,8 +35,7 @@ bool has_most_reads_out(const QueuePair& qp) {
         const InFlightWqe& wqe = table[index];
         const auto from = static_cast<u32>(std::max(state.snd_una, wqe.first) - wqe.first);
         const auto to = static_cast<u32>(std::min(state.snd_nxt, wqe.end()) - wqe.first);
-        if (wqe.opcode().awaits_response && to > from)
-            count += divide_up(to, tunables::read_piece) - from / tunables::read_piece;
+        if (wqe.opcode().awaits_response && to > from) count += divide_up(to, wqe.read_piece) - from / wqe.read_piece;
     }
     return count >= std::max<u8>(qp.attributes.max_rd_atomic, 1);
 }
@@ -45,7 +44,7 @@ bool has_most_reads_out(const QueuePair& qp) {
 u32 add_request(QueuePair& qp, TxBatch& batch, const InFlightWqe& wqe, const abi::SendWqe& posted) {
     const Opcode& opcode = wqe.opcode();
     const auto done = static_cast<u32>(qp.requester.snd_nxt - wqe.first);
-    const u32 psns = std::min(tunables::read_piece - done % tunables::read_piece, wqe.packets - done);
+    const u32 psns = std::min(wqe.read_piece - done % wqe.read_piece, wqe.packets - done);
     wire::Headers headers = qp.new_headers(qp.requester.snd_nxt);
     headers.opcode = wire::opcode(wire::Service::rc, wire::Operation{opcode.bth.only});
     headers.ack_request = qp.requester.ack_requested = true;
@@ -223,6 +222,7 @@ bool send_burst(QueuePair& qp, TxBatch& batch, u32 budget) {
     const u32 oldest = qp.sq.head;
     const Psn first = state.snd_nxt;
     const bool ack_was_requested = state.ack_requested;
+    if (state.buffer != nullptr) state.window.limit = state.buffer->share(qp.mtu());
     bool progress = add_packets(qp, batch, budget);
 
     // No packet counts as sent until its payload is in place.
@@ -239,6 +239,8 @@ bool send_burst(QueuePair& qp, TxBatch& batch, u32 budget) {
         progress = batch.size() != frames;
     }
     qp.executor().end_batch();
+    // Through a socket, an ACK costs both ends about as much as a whole datagram of data does.
+    if (state.buffer != nullptr && state.recovery.probe_packets_due == 0) batch.keep_last_ack_request(frames);
     batch.append_icrcs();
     if (state.uses_soft_roce_icrc) [[unlikely]]
         give_flushes_soft_roce_icrcs(batch.frames().subspan(frames));

@@ -64,6 +64,8 @@ struct State {
     // The status that an injected fault has chosen for the next WQE to be fetched.
     abi::WcStatus injected_status = PVRDMA_WC_SUCCESS;
     Recovery recovery;
+    // That of the port by which the peer is reached, if it has one.
+    ReceiveBuffer* buffer = nullptr;
     CongestionWindow window;
     RoundTrip round_trip;
 };

@@ -4,7 +4,7 @@ import json
 import re
 import subprocess
 from pathlib import Path
-from typing import Any
+from typing import Any, Optional
 
 from ..daemon import wait_until
 from ..demo import results
@@ -16,6 +16,13 @@ EMBEDDED_EAL = "--no-huge --no-shconf --no-telemetry"
 def pvroce_bench(programs: Path, options: str, path: str = "wire") -> Any:
     command = [str(programs / "pvroce-bench"), *options.split(), f"--path={path}", "--json"]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout)
+
+
+def at_lowest_priority(command: str) -> str:
+    """For perftest, which spins, when both CPUs are the poll cores'. More arguments may follow the result."""
+    # Where sessions are scheduled as groups, its own must yield too, which the kernel allows only ten times a second.
+    return ("sh -c 'until [ ! -e /proc/self/autogroup ] || echo 19 >/proc/self/autogroup; do sleep 0.1; done "
+            f"2>/dev/null; exec nice -n 19 chrt --idle 0 {command} \"$@\"' -")
 
 
 def perftest_row(output: str) -> list[float]:
@@ -54,16 +61,17 @@ def start_peer(namespace: Namespace, command: str) -> Program:
     return Program([*namespace.launcher, "sh", "-c", command], {"PATH": "/usr/bin:/bin"}, Path("/"))
 
 
-def _peer_pair(namespace: Namespace, serve: str, connect: str) -> str:
+def _peer_pair(namespace: Namespace, serve: str, connect: str, clients: Optional[Namespace] = None) -> str:
     with start_peer(namespace, serve):
         wait_until(namespace.has_tcp_listener, "a peer's server")
-        with start_peer(namespace, connect) as client:
+        with start_peer(clients or namespace, connect) as client:
             return client.wait(120)
 
 
-def tcp(namespace: Namespace, size: int) -> tuple[float, float]:
+def tcp(namespace: Namespace, size: int, clients: Optional[Namespace] = None,
+        address: str = "127.0.0.1") -> tuple[float, float]:
     """Gb/s, and one way in microseconds."""
-    output = _peer_pair(namespace, "qperf", f"qperf 127.0.0.1 -uu -t 1 -m {size} tcp_bw tcp_lat")
+    output = _peer_pair(namespace, "qperf", f"qperf {address} -uu -t 1 -m {size} tcp_bw tcp_lat", clients)
     bytes_per_second, nanoseconds = re.findall(r"= +(\d+)", output)
     return int(bytes_per_second) * 8e-9, int(nanoseconds) / 1000
 

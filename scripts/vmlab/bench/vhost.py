@@ -14,10 +14,6 @@ from .results import Figures, Results
 
 # A middle packet at path MTU 4096, over IPv4.
 FRAME = 4154
-# perftest spins, and both CPUs are the poll cores'. Where sessions are scheduled as groups, its own must yield too,
-# which the kernel allows only ten times a second.
-STAND_BACK = ("until [ ! -e /proc/self/autogroup ] || echo 19 >/proc/self/autogroup; do sleep 0.1; done 2>/dev/null; "
-              "exec nice -n 19")
 SIDES = ("virtio_user", "vhost")
 
 
@@ -60,7 +56,7 @@ def through_daemons(spaces: list[Namespace], sides: list[str], programs: Path, l
             wait_until(lambda: host.daemon.status()["uplink"]["up"], "the link")
             host.namespace.run(f"ip address add 192.0.2.{number}/24 dev roce0")
             index = host.gid_index(f"192.0.2.{number}")
-            commands.append(f"sh -c '{STAND_BACK} ib_write_bw -F -N -n 50000 -t 8192 -x {index} \"$@\"' -")
+            commands.append(tools.at_lowest_priority(f"ib_write_bw -F -N -n 50000 -t 8192 -x {index}"))
         output = run_pair(server, commands[0], client, f"{commands[1]} 192.0.2.1")[1]
         return {f"from {sides[1]}, 64 KiB WRITE frames, M/s": tools.perftest_row(output)[4] * 16,
                 f"from {sides[1]}, checked, Gb/s": tools.checked_stream(server, client, load, 65536, "192.0.2.1")}

@@ -19,13 +19,9 @@ public:
     pmd::Burst receive(u32 /*queue*/, pmd::Burst /*room*/) override { return {}; }
     Link check_link() override { return {true, mtu}; }
     Totals totals() override { return {}; }
-    Result<> listen_to_all() override { return {}; }
-    [[nodiscard]] int other_frames_fd() const override { return -1; }
-    void take_other_frames(const std::function<void(ConstBytes)>& /*take*/) override {}
-    bool send_other_frame(ConstBytes /*frame*/) override { return false; }
 
 private:
-    u32 send(u32 /*queue*/, pmd::Burst frames) override {
+    u32 send(u32 /*queue*/, pmd::Burst frames, bool /*expects_more*/) override {
         if (!is_open_) return 0;
         rte_pktmbuf_free_bulk(frames.data(), frames.size());
         return frames.size();
