@@ -12,6 +12,7 @@ from .daemon import Daemon, wait_until
 from .pairs import run_pair
 
 NOBODY = 65534
+BECOME_NOBODY = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
 
 
 class Namespace:
@@ -23,7 +24,7 @@ class Namespace:
         One that is `beside` a privileged namespace has the same owner, so that a veth pair can join them.
         """
         self.user: Optional[int] = NOBODY if os.geteuid() == 0 and not privileged else None
-        become = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"] if self.user else []
+        become = BECOME_NOBODY if self.user else []
         mapping = ["--map-root-user"] if privileged else ["--map-current-user", "--keep-caps"]
         unshare = [*beside.launcher, "unshare"] if beside else [*become, "unshare", "--user", *mapping]
         self._holder = subprocess.Popen(
@@ -36,6 +37,12 @@ class Namespace:
         self.pid = self._holder.pid
         self.launcher: list[str] = [*become, "nsenter", f"--target={self.pid}", "--user", "--net",
                                     "--preserve-credentials"]
+
+    def unprivileged_launcher(self) -> list[str]:
+        """For a privileged namespace: runs a command in it as an ordinary user with no capabilities."""
+        if os.geteuid() != 0:
+            return [*self.launcher, "setpriv", "--bounding-set=-all", "--inh-caps=-all"]
+        return ["nsenter", f"--target={self.pid}", "--net", *BECOME_NOBODY]
 
     def __enter__(self) -> "Namespace":
         return self

@@ -35,11 +35,28 @@ def test_flags_override_it(programs, tmp_path):
         assert re.findall(r"roce\d", namespace.run("ip -o link")) == ["roce1"]
 
 
+@pytest.mark.parametrize("text, name, segments", [
+    ("udp = true", "*", True), ('udp = "127.0.0.1"\nudp-peers = ["::1"]\nudp-segmentation = false', "127.0.0.1", False),
+])
+def test_a_file_opens_the_udp_port(programs, tmp_path, text, name, segments):
+    (tmp_path / "config").write_text(text)
+    with (Namespace(privileged=True) as namespace,
+          Daemon(programs, ["--config", str(tmp_path / "config")], launcher=namespace.launcher) as daemon):
+        assert (daemon.status()["udp"]["name"], daemon.status()["udp"]["segmentation"]) == (name, segments)
+        assert f'pvroce_udp_receive_buffer{{port="{name}"}}' in daemon.tool("stat", "--prometheus")
+        assert re.search(r"^\(udp\) +up", daemon.tool("stat"), re.MULTILINE)
+
+
 @pytest.mark.parametrize("text, complaint", [
     ('\nidel = "poll"', ":2: the key 'idel' is unknown here: the nearest is 'idle'"),
     ('log_level = "info"', ":1: the key 'log_level' is unknown here: the nearest is 'log-level'"),
     ('idle = "pol"', ":1: 'idle' cannot be 'pol': the nearest of auto, poll, sleep is 'poll'"),
     ('path = "Wire"', ":1: 'path' cannot be 'Wire': the nearest of direct, wire is 'wire'"),
+    ("udp = 4791", ":1: 'udp' must be true, false, or an address in quotes"),
+    ('udp = "yes"', ":1: --udp=yes is wrong"),
+    ('udp-peers = "192.0.2.0/24"', ":1: 'udp-peers' must be a list"),
+    ("udp-peers = []", ":1: 'udp-peers' must be a list of at least one"),
+    ('udp-peers = ["192.0.2.0/33"]', ":1: --udp-peers 192.0.2.0/33 is wrong"),
     ("tap = 5", ":1: 'tap' must be text in quotes"),
     (r'eal = ["-l\u00001"]', ":1: 'eal' must be text"),
     ('eal = "-l 1"', ":1: 'eal' must be a list"),

@@ -1,14 +1,11 @@
 """An installed prefix, a daemon and a namespace that belong to an ordinary user."""
 
 import contextlib
-import os
 import re
-import shutil
-import tempfile
-from pathlib import Path
 
 import pytest
 
+from support.home import ordinary_home
 from support.matrix import cells
 from vmlab.daemon import Daemon
 from vmlab.host import Host, Namespace, Program
@@ -21,18 +18,8 @@ def namespace():
 
 
 @pytest.fixture(scope="package")
-def home(namespace, programs, test_programs):
-    """Holds a moved copy of the prefix, because that user may not be able to read the checkout or $TMPDIR."""
-    with tempfile.TemporaryDirectory(prefix="pvroce-home-", dir="/tmp") as name:
-        folder = Path(name)
-        shutil.copytree(programs.parent, folder / "prefix")
-        for program in ("verbs-check", "verbs-load", "mistakes", "host-tests", "interruptions", "machine-limits",
-                        "counters", "without-process-vm", "plugins/libplugin.so",
-                        "plugins/libslow-pages.so"):
-            (folder / program).parent.mkdir(exist_ok=True)
-            shutil.copy(test_programs / program, folder / program)
-        if namespace.user:
-            os.chown(folder, namespace.user, namespace.user)
+def home(programs, test_programs):
+    with ordinary_home(programs, test_programs) as folder:
         yield folder
 
 

@@ -109,6 +109,18 @@ def test_an_incast_keeps_the_link_busy_and_is_fair(programs):
         assert row["busy"] >= 0.9 and row["fairness"] >= 0.95 and row["failed_qps"] == 0 and row["cnps"] > 0
 
 
+@pytest.mark.parametrize("mtu", [1024, 4096] if FULL else [4096])
+def test_one_qp_fills_a_long_link_in_spite_of_some_loss(programs, mtu):
+    """The time is virtual, so the figures are the same on every machine."""
+    report = subprocess.run([programs / "pvroce-bench", "--round-trip=1", "--link=10", "--loss=0,0.01", f"--mtu={mtu}",
+                             "--json"], stdout=subprocess.PIPE, check=True, timeout=600).stdout
+    rows = json.loads(report)["long_link"]
+    assert len(rows) == 4
+    for row in rows:
+        is_lossy = row["loss_percent"] != 0
+        assert row["goodput"] >= (0.6 if is_lossy else 0.9) and (row["retransmissions"] > 0) == is_lossy
+
+
 if FULL:
     @pytest.fixture(scope="module")
     def copy(tmp_path_factory):

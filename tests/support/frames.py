@@ -1,8 +1,13 @@
 """Raw frames on an interface inside a namespace."""
 
 import socket
+import struct
 import subprocess
 import sys
+import zlib
+
+from scapy.layers.inet import IP
+from scapy.layers.inet6 import IPv6
 
 OPENER = """
 import socket, sys
@@ -23,3 +28,15 @@ def packet_socket(namespace, interface, ether_type=EVERY_TYPE):
         packets = socket.socket(fileno=socket.recv_fds(ours, 1, 1)[1][0])
     packets.settimeout(20)
     return packets
+
+
+def with_icrc(frame):
+    """scapy has the ICRC only for IPv4."""
+    data = bytes(frame)
+    if IP in frame:
+        return data
+    packet = bytearray(bytes(frame[IPv6])[:-4])
+    packet[0] |= 0x0f
+    for variant in (1, 2, 3, 7, 46, 47, 52):
+        packet[variant] = 0xff
+    return data[:-4] + struct.pack("<I", zlib.crc32(b"\xff" * 8 + packet))

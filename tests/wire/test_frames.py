@@ -3,7 +3,6 @@
 import re
 import shutil
 import struct
-import zlib
 
 import pytest
 from scapy.contrib.roce import AETH, BTH, cnp
@@ -11,7 +10,7 @@ from scapy.layers.inet import IP, UDP, fragment
 from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Dot1Q, Ether
 
-from support.frames import packet_socket
+from support.frames import packet_socket, with_icrc
 from vmlab.daemon import Daemon, wait_until
 from vmlab.host import Host, Namespace
 
@@ -23,18 +22,6 @@ UPLINKS = {
     "af_packet": ["--no-huge", "--no-shconf", "--no-telemetry", "--vdev", "net_af_packet,iface=near", "--",
                   "--tap", "roce0"],
 }
-
-
-def with_icrc(frame):
-    """scapy has the ICRC only for IPv4."""
-    data = bytes(frame)
-    if IP in frame:
-        return data
-    packet = bytearray(bytes(frame[IPv6])[:-4])
-    packet[0] |= 0x0f
-    for variant in (1, 2, 3, 7, 46, 47, 52):
-        packet[variant] = 0xff
-    return data[:-4] + struct.pack("<I", zlib.crc32(b"\xff" * 8 + packet))
 
 
 class Peer:

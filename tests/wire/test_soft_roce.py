@@ -72,9 +72,9 @@ class Wire:
             self.host.daemon.stop()
         self.host = self.state = None
 
-    def use(self, network, mtu, *more):
+    def use(self, network, mtu, *more, uplink="--netdev=wire"):
         """Gives a host whose daemon is on that network."""
-        state = (network == "vlan", mtu, more)
+        state = (network == "vlan", mtu, uplink, more)
         if self.state == state:
             return self.host
         self.stop()
@@ -82,7 +82,7 @@ class Wire:
         tap = ["--tap", "roce0", "--tap-vlan", "100"] if network == "vlan" else []
         self.namespace.run(f"ip address flush dev wire scope global; ip link set wire mtu {LINK_MTU[mtu]}")
         self.rxe.run(f"ip link set eth0 mtu {LINK_MTU[mtu]}; ip link set vlan mtu {LINK_MTU[mtu]}; ip neigh flush all")
-        daemon = Daemon(self.programs, ["--netdev", "wire", *tap, *more], launcher=self.namespace.launcher)
+        daemon = Daemon(self.programs, [uplink, *tap, *more], launcher=self.namespace.launcher)
         self.host, self.state = Host(self.namespace, daemon), state
         shutil.copy(self.checker, daemon.folder.parent)
         self.namespace.run(f"ip address add {NETWORKS['vlan'][0]}/24 dev roce0" if tap else f"""
@@ -128,8 +128,8 @@ def run_tool(ours, theirs, client, tool, mtu):
     assert re.search(rf"Mtu +: {mtu}\[B\]", output)
 
 
-def ends(wire, network, mtu):
-    host = wire.use(network, mtu)
+def ends(wire, network, mtu, uplink="--netdev=wire"):
+    host = wire.use(network, mtu, uplink=uplink)
     ours, theirs = NETWORKS[network]
     return (host, ours, host.gid_index(ours)), (wire.rxe, theirs, wire.rxe.gids[theirs])
 
@@ -187,6 +187,21 @@ def test_flush(wire, client):
     if client == "pvroce":
         with losing(wire.host.daemon):
             assert "flush: 30 operations, every byte right" in exchange(*both, client, command)
+
+
+@pytest.mark.parametrize("network, mtu, tool, client",
+                         cells([*RELIABLE, "ib_send_bw -c UD"], ["ipv4", "ipv6"], LINK_MTU))
+def test_through_a_udp_socket(wire, network, mtu, tool, client):
+    run_tool(*ends(wire, network, mtu, "--udp"), client, tool, mtu)
+    assert "bad_icrc" not in wire.host.daemon.status()["udp"]["errors"]
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_every_byte_through_a_udp_socket(wire, client):
+    both = ends(wire, "ipv4", 1024, "--udp")
+    assert exchange(*both, client, "verbs-check rc,flush {gid} 18600").count("every byte right") == 2
+    with losing(wire.host.daemon):
+        assert "every byte right" in exchange(*both, client, "verbs-check rc {gid} 18600")
 
 
 class TestAPvrdmaGuest:

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <map>
+
 namespace pvroce::test {
 
 TEST(Table, AStaleIdFindsNothingInAReusedSlot) {
@@ -18,6 +20,24 @@ TEST(Table, AStaleIdFindsNothingInAReusedSlot) {
     EXPECT_EQ(table.find(new_id), &second);
     EXPECT_EQ(table.find(old_id), nullptr);
     EXPECT_EQ(table.find(~0U), nullptr);
+}
+
+TEST(Table, RandomAndOrderlyIdsNeverShareASlot) {
+    constexpr u32 capacity = 64;
+    Table<int> table{1, capacity, 8};
+    int object = 0;
+    for (int round = 0; round < 3; ++round) {
+        std::map<u32, u32> by_slot;
+        while (const auto id = by_slot.size() % 3 == 0 ? table.reserve() : table.reserve_at_random()) {
+            ASSERT_TRUE(by_slot.emplace(*id % capacity, *id).second);
+            table.publish(*id, &object);
+        }
+        EXPECT_EQ(by_slot.size(), capacity - 1);
+        u32 visited = 0;
+        table.each([&visited](int&) { ++visited; });
+        EXPECT_EQ(visited, capacity - 1);
+        for (const auto& [slot, id] : by_slot) table.erase(id);
+    }
 }
 
 TEST(Table, APointerKeepsTheTagInItsTopByte) {

@@ -1,3 +1,3 @@
 unit_tests += files(
-  'captures_test.cpp', 'icrc_test.cpp',
+  'captures_test.cpp', 'icrc_test.cpp', 'segments_test.cpp',
 )
