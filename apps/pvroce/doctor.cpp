@@ -148,7 +148,7 @@ public:
             // Only Soft-RoCE names a parent interface.
             if (!std::filesystem::exists(device.path() / "parent", ignored)) continue;
             const std::string name = device.path().filename();
-            return {Verdict::note, fmt::format("{} has UDP port 4791, so --netdev cannot start", name),
+            return {Verdict::note, fmt::format("{} has UDP port 4791, so --udp and --netdev cannot start", name),
                     fmt::format("rdma link delete {}, and rmmod rdma_rxe", name)};
         }
         return {Verdict::ok, "not in the way", {}};
