@@ -7,8 +7,8 @@
 #include "emu/mem/ring_memory.hpp"
 #include "emu/queue/qp_queues.hpp"
 #include "emu/rm/backend_data.hpp"
-#include "emu/rm/budget.hpp"
 #include "emu/rm/cores.hpp"
+#include "emu/rm/quota.hpp"
 
 namespace pvroce::rm {
 

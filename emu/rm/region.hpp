@@ -5,7 +5,7 @@
 #include "emu/direct/atomics_ban.hpp"
 #include "emu/queue/region.hpp"
 #include "emu/rm/backend_data.hpp"
-#include "emu/rm/budget.hpp"
+#include "emu/rm/quota.hpp"
 
 namespace pvroce::rm {
 

@@ -32,11 +32,13 @@ std::vector<Script> datagram_seeds() {
     for (const u8 action : {0, 1, 3}) {
         Data buffer(wire::buffer_size);
         wire::TxDescriptor packet{};
-        headers_for(action != 0).begin(packet, buffer.data(), {.opcode = wire::opcode(wire::Service::rc, wire::Operation::send_only)}, 64);
+        headers_for(action != 0)
+            .begin(packet, buffer.data(), {.opcode = wire::opcode(wire::Service::rc, wire::Operation::send_only)}, 64);
         packet.append_icrc();
         const ConstBytes transport = wire::peek_transport(packet.bytes());
         Step& datagram = script.emplace_back(Step{action, static_cast<u8>(transport.size() / 4), {}});
-        for (int copies = 0; copies < 3; ++copies) datagram.bytes.insert(datagram.bytes.end(), transport.begin(), transport.end());
+        for (int copies = 0; copies < 3; ++copies)
+            datagram.bytes.insert(datagram.bytes.end(), transport.begin(), transport.end());
     }
     return {script};
 }

@@ -26,6 +26,14 @@ print("ready", flush=True)
 for _ in range(100):
     relay.sendto(relay.recv(9000), (sys.argv[1], 4791))
 """
+# Without it, the kernel would answer each ACK with an ICMP error.
+LISTENER = """
+import socket, time
+listener = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+listener.bind(("", 4791))
+print("ready", flush=True)
+time.sleep(120)
+"""
 FLOOD = """
 import random, socket, sys, time
 flood = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
@@ -191,7 +199,8 @@ class Exposed:
         self.own = host.site.ipv4
         self.mac = re.search(r"ether (\S+)", host.namespace.run("ip link show wire"))[1]
         self.link = packet_socket(router, "left")
-        self.program = host.start(f"PEER={peer} GID={host.gid_index(own)} exec host-tests --gtest_filter=OnWire.Exposed")
+        self.program = host.start(f"PEER={peer} GID={host.gid_index(own)} "
+                                  "exec host-tests --gtest_filter=OnWire.Exposed")
         wait_until(lambda: "region" in self.program.output() or self.program.process.poll(), "the client")
         self.ud, self.rc = map(int, re.findall(r"^qp (\d+)", self.program.output(), re.MULTILINE)[:2])
         self.address, self.rkey = map(int, re.search(r"region (\d+) (\d+)", self.program.output()).groups())
@@ -224,7 +233,9 @@ class Exposed:
 def test_any_ipv4_id_is_solved_for_and_damage_is_counted(machines, routed):
     server, _ = machines
     source = "192.0.2.254"
-    with Exposed(server, routed[2], f"::ffff:{source}", server.site.ipv4) as exposed:
+    with (python(routed[2], LISTENER) as listener,
+          Exposed(server, routed[2], f"::ffff:{source}", server.site.ipv4) as exposed):
+        wait_until(listener.output, "the listener")
         for psn, number in enumerate([0, 1, 0x1234, 0xffff], 0xffff00):
             good = exposed.write(source, psn, number=number)
             exposed.link.send(good[:-6] + b"X" + good[-5:])
@@ -236,7 +247,8 @@ def test_any_ipv4_id_is_solved_for_and_damage_is_counted(machines, routed):
             exposed.link.send(bytes(exposed.frame(source, stray)))
         exposed.link.send(bytes(exposed.frame(source, BTH(opcode=4, dqpn=5))))
         expected = {"bad_icrc": 5, "malformed_frame": 4, "unknown_qp": 1}
-        wait_until(lambda: server.daemon.status()["udp"]["errors"] == expected, f"{expected}")
+        wait_until(lambda: sum(server.daemon.status()["udp"]["errors"].values()) >= 10, "the drops")
+        assert server.daemon.status()["udp"]["errors"] == expected
         exposed.link.send(bytes(exposed.datagram(source)))
         assert "PASSED  ] 1 test" in exposed.program.wait() and "pvroce:" not in exposed.program.output()
 

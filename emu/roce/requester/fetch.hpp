@@ -21,7 +21,7 @@ inline bool read_next(QueuePair& qp) {
     State& state = qp.requester;
     if (!state.in_flight) [[unlikely]] {
         state.in_flight = qp.environment().in_flight_pool.take(state.fetched);
-        if (state.buffer != nullptr) state.in_flight->buffer = state.buffer->use();
+        if (state.buffer != nullptr) state.in_flight->buffer.begin(*state.buffer);
     }
     qp.sq.prefetch(state.fetched + tunables::prefetched_requests);
     InFlightTable::Copy& copy = state.in_flight->sending;

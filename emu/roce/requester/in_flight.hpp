@@ -58,7 +58,7 @@ public:
     // The limit keeps a burst of busy QPs from holding its memory for ever.
     void give_back(std::unique_ptr<InFlightTable> table) {
         constexpr std::size_t most_spare = 256;
-        table->buffer.reset();
+        table->buffer.end();
         if (spare_.size() < most_spare) spare_.push_back(std::move(table));
     }
 

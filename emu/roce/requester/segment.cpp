@@ -222,7 +222,8 @@ bool send_burst(QueuePair& qp, TxBatch& batch, u32 budget) {
     const u32 oldest = qp.sq.head;
     const Psn first = state.snd_nxt;
     const bool ack_was_requested = state.ack_requested;
-    if (state.buffer != nullptr) state.window.limit = state.buffer->share(qp.mtu());
+    if (state.buffer != nullptr)
+        state.window.limit = state.buffer->share(qp.mtu(), state.in_flight ? &state.in_flight->buffer : nullptr);
     bool progress = add_packets(qp, batch, budget);
 
     // No packet counts as sent until its payload is in place.
@@ -248,6 +249,8 @@ bool send_burst(QueuePair& qp, TxBatch& batch, u32 budget) {
     if (batch.size() != frames) on_sent(qp);
     // Nothing acknowledges the packets of UC and UD.
     if (qp.type != QpType::rc) acknowledge(qp, state.snd_nxt);
+    if (state.buffer != nullptr && state.in_flight)
+        state.in_flight->buffer.set_outstanding(state.unacknowledged(), qp.mtu());
     retire_finished(qp);
     // A bad WQE may have been waiting to be the oldest.
     return progress || qp.sq.head != oldest;

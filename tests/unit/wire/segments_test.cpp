@@ -11,7 +11,9 @@ struct Segments : Connected {
                      pattern(size, psn));
     }
     static Bytes packet_in(Data& frame) { return Bytes{frame}.subspan(wire::ethernet_size); }
-    static u32 joined(std::vector<Data>& frames) { return wire::join_segments(std::vector<Bytes>(frames.begin(), frames.end())); }
+    static u32 joined(std::vector<Data>& frames) {
+        return wire::join_segments(std::vector<Bytes>(frames.begin(), frames.end()));
+    }
 
     // As a UDP socket shows it: with no IPv4 id.
     Cause split(const Data& sent, bool has_any_id, Data* received = nullptr) {
@@ -84,7 +86,8 @@ TEST_F(Segments, ADatagramEndsAtAnotherSizeFlowOrLimit) {
     EXPECT_EQ(joined(many), 64U);
     many.assign(100, send_of(4096));
     EXPECT_EQ(joined(many), 15U);
-    many[5] = forge(server, client, {.opcode = wire::opcode(wire::Service::rc, Operation::send_only)}, pattern(4096, 0));
+    many[5] =
+        forge(server, client, {.opcode = wire::opcode(wire::Service::rc, Operation::send_only)}, pattern(4096, 0));
     EXPECT_EQ(joined(many), 5U);
     many[3] = forge(client, server, {.opcode = wire::opcode(wire::Service::rc, Operation::flush)});
     EXPECT_EQ(joined(many), 3U);
