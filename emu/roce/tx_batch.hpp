@@ -69,7 +69,7 @@ public:
 
     // Of one QP's requests from `first` on, only the newest that asks for an ACK still does. That ACK covers them all.
     // They have no ICRCs yet.
-    void keep_last_ack_request(u32 first) {
+    void keep_last_ack_request(u32 first) const {
         constexpr u8 ack_request = 0x80;
         u8* earlier = nullptr;
         for (const Frame& frame : frames().subspan(first)) {

@@ -75,7 +75,7 @@ Result<std::shared_ptr<const void>> UdpPort::join(const Gid& group, std::span<co
     epoll_event event{EPOLLIN, {.fd = socket.get()}};
     ++group_count_;
     epoll_ctl(group_set_.get(), EPOLL_CTL_ADD, socket.get(), &event);
-    const std::shared_ptr<const void> membership{new Fd{std::move(socket)}, [this](const Fd* leaving) {
+    std::shared_ptr<const void> membership{new Fd{std::move(socket)}, [this](const Fd* leaving) {
                                                      epoll_ctl(group_set_.get(), EPOLL_CTL_DEL, leaving->get(),
                                                                nullptr);
                                                      --group_count_;
