@@ -2,9 +2,11 @@
 
 #include <poll.h>
 #include <sys/socket.h>
+#include <unwind.h>
 
 #include <set>
 
+#include "client/notice.hpp"
 #include "emu/base/runtime_dir.hpp"
 
 namespace pvroce::client {
@@ -36,12 +38,34 @@ std::vector<u8> message_of(abi::Request request, ConstBytes tail) {
     return message;
 }
 
-// The daemon cannot be relied on to tell the user, and a program would only say that it found no device.
-void report_mismatch(abi::host::Versions daemon) {
-    static constinit std::atomic<bool> reported{false};
-    if (reported.exchange(true)) return;
-    const std::string line = "pvroce: " + abi::host::explain_mismatch(abi::host::library_versions, daemon) + "\n";
-    syscall(SYS_write, STDERR_FILENO, line.data(), line.size());
+// Each kind of problem is told once in a process.
+void tell_once(std::atomic<pid_t>& told, const std::string& problem) {
+    const pid_t own = getpid();
+    if (told.exchange(own) != own)
+        tell_user(printable(std::string{program_invocation_short_name} + "[" + std::to_string(own) + "]: " + problem));
+}
+
+// A program would only say that it found no device.
+void report_no_device(const std::string& reason) {
+    static constinit std::atomic<pid_t> told{0};
+    tell_once(told, "there is no " + std::string{abi::host::device_name} + ": " + reason);
+}
+
+Result<Fd> connect_to_daemon() {
+    PVROCE_LET(folder, RuntimeDir::find());
+    Result<Fd> socket = connect_unix(folder.host_socket(), SOCK_SEQPACKET);
+    if (socket || (socket.error().code != ENOENT && socket.error().code != ECONNREFUSED)) return socket;
+    socket.error().message =
+        RuntimeDir::is_named()
+            ? "the daemon of " + folder.path() + " has gone: start pvroced, or start the program under `pvroce run`"
+            : "PVROCE_RUNTIME_DIR was lost on the way to this program: pass on all that `pvroce env` prints";
+    return socket;
+}
+
+// glibc cancels a thread with the unwinder of libgcc_s, which hands our frames to the copy that this library holds.
+// That copy fills in its table of registers only when it first unwinds for itself, and aborts without it.
+void prepare_for_cancellation() {
+    _Unwind_Backtrace([](_Unwind_Context* /*frame*/, void* /*argument*/) { return _URC_END_OF_STACK; }, nullptr);
 }
 
 }  // namespace
@@ -50,11 +74,13 @@ Link::Link(LinkHandlers handlers) : handlers_{std::move(handlers)} {
     const NoCancellation guard;
     const ProcessLock lock;
     [[maybe_unused]] static const int registered =
-        pthread_atfork(ProcessLock::acquire, ProcessLock::release, forget_all);
+        (prepare_for_cancellation(), pthread_atfork(ProcessLock::acquire, ProcessLock::release, forget_all));
     all_links().insert(this);
-    auto socket = RuntimeDir::open().and_then(
-        [](const RuntimeDir& folder) { return connect_unix(folder.host_socket(), SOCK_SEQPACKET); });
-    if (!socket) return;
+    Result<Fd> socket = connect_to_daemon();
+    if (!socket) {
+        report_no_device(socket.error().message);
+        return;
+    }
     daemon_pid_ = peer_pid(*socket);
     socket_.adopt(std::move(*socket));
     connected_ = true;
@@ -81,6 +107,13 @@ void Link::forget_all() {
 // The pid tells a child even before our fork handler has run, and the generation tells one in a new pid namespace.
 bool Link::is_inherited() const { return generation_ != fork_generation || process_ != getpid(); }
 
+void Link::report_use_after_fork() {
+    static constinit std::atomic<pid_t> told{0};
+    tell_once(told,
+              "it uses RDMA objects that its parent made before fork(), which do nothing in a child: open the device "
+              "again after the fork");
+}
+
 int Link::usable_socket() const {
     if (!connected_ || is_inherited()) return -1;
     const int socket = socket_.get();
@@ -90,7 +123,7 @@ int Link::usable_socket() const {
 
 int Link::exchange(const abi::Request& request, abi::Response& response, Extras& extras) {
     // A child must not wait for the mutex.
-    if (is_inherited()) return disconnected;
+    if (is_inherited()) return report_use_after_fork(), disconnected;
     std::vector<u8> message = message_of(request, extras.tail);
 
     const NoCancellation guard;
@@ -112,7 +145,7 @@ int Link::exchange(const abi::Request& request, abi::Response& response, Extras&
     response = load<abi::Response>(message.data());
     if (const auto daemon = abi::host::Versions::of_response(response.tag);
         !abi::host::common_version(abi::host::library_versions, daemon)) {
-        report_mismatch(daemon);
+        report_no_device(abi::host::explain_mismatch(abi::host::library_versions, daemon));
         return EPROTONOSUPPORT;
     }
     extras.reply_tail.assign(message.begin() + sizeof response, message.begin() + size);

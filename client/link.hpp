@@ -60,7 +60,7 @@ public:
     // An object that went with the daemon counts as destroyed.
     template <class Body>
     int destroy(const Body& body) {
-        const int error = status_of(body);
+        const int error = is_inherited() ? disconnected : status_of(body);
         return error == disconnected ? 0 : error;
     }
 
@@ -77,6 +77,10 @@ public:
     [[nodiscard]] pid_t daemon_pid() const { return daemon_pid_; }
     // Whether this process is a child of the one that connected.
     [[nodiscard]] bool is_inherited() const;
+    // For posts and polls, which cannot afford the system call of is_inherited().
+    void check_not_forked() const {
+        if (generation_ != fork_generation) report_use_after_fork();
+    }
     [[nodiscard]] bool has_ended() const;
     // Has the daemon end the connection, while other threads may still be calling.
     void abandon();
@@ -92,6 +96,7 @@ private:
     // Gives `disconnected`.
     [[nodiscard]] int await_end() const;
     static void forget_all();
+    [[gnu::cold]] static void report_use_after_fork();
 
     LinkHandlers handlers_;
     pid_t process_ = getpid();

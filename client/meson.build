@@ -2,8 +2,6 @@ subdir('direct')
 subdir('memory')
 subdir('preload')
 subdir('verbs')
-preload_sources += files('preload/kernel.cpp', 'preload/sanitizer.cpp')
-verbs_sources += files('verbs/fallback.cpp')
 
 # The libc hooks are a translation unit of their own, because they redefine what the rest calls.
 hooks = static_library('hooks', hook_sources, dependencies: base, gnu_symbol_visibility: 'hidden',
@@ -14,15 +12,15 @@ has_flush = meson.get_compiler('cpp').has_header_symbol('infiniband/verbs.h', 'I
 
 shared_library(
   'pvroce-preload',
-  'link.cpp', direct_library_sources, memory_sources, preload_sources, verbs_sources,
+  'link.cpp', 'sanitizers.cpp', direct_library_sources, memory_sources, preload_sources, verbs_sources,
   objects: hooks,
   cpp_args: has_flush ? ['-DPVROCE_VERBS_HAS_FLUSH'] : [],
   dependencies: [base, threads],
   gnu_symbol_visibility: 'inlineshidden',
   link_args: [
-    '-static-libstdc++', '-Wl,--exclude-libs,ALL', '-Wl,--gc-sections', '-Wl,-Bsymbolic-functions', '-Wl,-z,nodelete',
+    # Every process of a run loads it, so it needs no library but libc.
+    '-static-libstdc++', '-static-libgcc', '-Wl,--exclude-libs,ALL', '-Wl,--gc-sections', '-Wl,-Bsymbolic-functions', '-Wl,-z,nodelete',
     '-Wl,--version-script=' + meson.current_source_dir() / 'versions.map',
-    '-Wl,--no-as-needed', '-libverbs', '-Wl,--as-needed',
   ],
   link_depends: 'versions.map',
   install: true,

@@ -20,11 +20,26 @@ namespace {
 // Long enough that the commands of a script share one daemon.
 constexpr std::chrono::seconds on_demand_linger{3};
 
-void allow_all_descriptors() {
+void raise_to_hard_limit(decltype(RLIMIT_AS) resource) {
     rlimit limit{};
-    getrlimit(RLIMIT_NOFILE, &limit);
+    getrlimit(resource, &limit);
     limit.rlim_cur = limit.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &limit);
+    setrlimit(resource, &limit);
+}
+
+// A daemon that one run has started serves others too. An ordinary user cannot raise a hard limit or a priority.
+void shed_limits_of_run() {
+    for (const auto resource : {RLIMIT_AS, RLIMIT_CPU, RLIMIT_DATA, RLIMIT_FSIZE, RLIMIT_NPROC, RLIMIT_RTTIME}) {
+        rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
+        if (setrlimit(resource, &limit) != 0) raise_to_hard_limit(resource);
+    }
+    // The kernel leaves out the CPUs that are not there, or not in the cgroup.
+    cpu_set_t all;
+    std::memset(&all, 0xff, sizeof all);
+    sched_setaffinity(0, sizeof all, &all);
+    const sched_param ordinary{};
+    sched_setscheduler(0, SCHED_OTHER, &ordinary);
+    setpriority(PRIO_PROCESS, 0, 0);
 }
 
 // Under --netdev alone, the host device is that interface's, as Soft-RoCE's would be.
@@ -101,7 +116,8 @@ private:
         PVROCE_LET(host_server, host::Server::open({services_.folder, host_.device_context(), *services_.loop,
                                                     *services_.workers, services_.incidents, services_.claims, netdev,
                                                     [this] { monitor_.check(), udp_.follow_interfaces(); },
-                                                    std::bind_front(&UdpService::find, &udp_), udp_.access_for_cm()}));
+                                                    std::bind_front(&UdpService::find, &udp_), udp_.access_for_cm(),
+                                                    [this] { services_.plane->review_pairs(); }}));
         host_server_ = std::move(host_server);
         monitor_.check();
         return udp_.start(*host_server_, options_.has_udp);
@@ -153,7 +169,8 @@ Result<> run_daemon(const DaemonOptions& options) {
     PVROCE_LET(stop_signals, catch_stop_signals());
     // Growing any file past `ulimit -f`, even a memfd or the log, then only fails.
     (void)std::signal(SIGXFSZ, SIG_IGN);
-    allow_all_descriptors();
+    raise_to_hard_limit(RLIMIT_NOFILE);
+    if (options.inherited_lock >= 0) shed_limits_of_run();
     PVROCE_LET(cores, pmd::start_eal(options.eal));
     PVROCE_LET(loop, EventLoop::create());
     PVROCE_LET(plane, pmd::DataPlane::start(cores, options.idle, options.netdev));

@@ -3,9 +3,9 @@
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
-#include <random>
 
 #include "emu/base/event_loop.hpp"
+#include "emu/base/random.hpp"
 #include "pmd/data_plane.hpp"
 
 namespace pvroce::daemon {
@@ -37,7 +37,7 @@ private:
     EventLoop& loop_;
     pmd::DataPlane& plane_;
     Task on_change_;
-    u32 last_run_ = std::random_device{}();
+    u32 last_run_ = static_cast<u32>(unguessable_number());
 };
 
 }  // namespace pvroce::daemon

@@ -48,9 +48,8 @@ Result<> set_count(u32& table_size, std::string_view key, std::string_view value
 }
 
 Result<> set_memory(VmSpec& spec, std::string_view value) {
-    const u32 shift = value.ends_with('G') ? 30 : value.ends_with('M') ? 20 : 0;
-    spec.quota.memory = shift != 0 ? u64{parse_number<u16>(value.substr(0, value.size() - 1)).value_or(0)} << shift : 0;
-    if (spec.quota.memory == 0) return bad_value("max-memory", value, "a size such as 64M or 2G");
+    spec.quota.memory = parse_size(value).value_or(0);
+    if (spec.quota.memory < 1 << 20) return bad_value("max-memory", value, "a size such as 64M or 2G");
     return {};
 }
 
@@ -63,8 +62,9 @@ Result<> add_prefixes(std::vector<Prefix>& prefixes, std::string_view key, std::
 
 Result<> set_backend(VmSpec& spec, std::string_view value) {
     constexpr std::string_view verbs = "verbs:";
-    spec.offload.card = value.starts_with(verbs) ? value.substr(verbs.size()) : "";
-    if (value != "soft" && spec.offload.card.empty()) return bad_value("backend", value, "soft or verbs:DEVICE");
+    spec.offload.card = lower_case(value).starts_with(verbs) ? value.substr(verbs.size()) : "";
+    if (lower_case(value) != "soft" && spec.offload.card.empty())
+        return bad_value("backend", value, "soft or verbs:DEVICE");
     return {};
 }
 
@@ -84,8 +84,8 @@ Result<> apply(VmSpec& spec, std::string_view key, std::string_view value) {
     } else if (key == "manage-addresses") {
         return add_prefixes(spec.offload.managed, key, value);
     } else if (key == "doorbell") {
-        if (value != "trapped" && value != "mapped") return bad_value(key, value, "trapped or mapped");
-        spec.mapped_doorbells = value == "mapped";
+        spec.mapped_doorbells = lower_case(value) == "mapped";
+        if (!spec.mapped_doorbells && lower_case(value) != "trapped") return bad_value(key, value, "trapped or mapped");
     } else if (key == "max-qps") {
         return set_count(spec.quota.qps, key, value, abi::limits::qps);
     } else if (key == "max-cqs") {
@@ -117,7 +117,7 @@ Result<VmSpec> VmSpec::named(std::string_view name) {
     return spec;
 }
 
-Result<> VmSpec::set(std::string_view key, std::string_view value) { return apply(*this, key, value); }
+Result<> VmSpec::set(std::string_view key, std::string_view value) { return apply(*this, key, trimmed(value)); }
 
 Result<> VmSpec::check() const {
     if (offload.card.empty() && !offload.managed.empty())
@@ -131,10 +131,10 @@ Result<> VmSpec::check() const {
 
 Result<VmSpec> VmSpec::parse(std::string_view text) {
     const auto parts = split(text, ',');
-    PVROCE_LET(spec, named(parts[0]));
+    PVROCE_LET(spec, named(trimmed(parts[0])));
     for (const std::string_view part : std::span{parts}.subspan(1)) {
-        const std::size_t equals = std::min(part.find('='), part.size());
-        PVROCE_TRY(spec.set(part.substr(0, equals), part.substr(std::min(equals + 1, part.size()))));
+        const auto [key, value] = Setting{part};
+        PVROCE_TRY(spec.set(key, value.value_or("")));
     }
     PVROCE_TRY(spec.check());
     return std::move(spec);

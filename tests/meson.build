@@ -37,6 +37,8 @@ executable('pair-load', pair_load_sources, dependencies: [ibverbs, threads], inc
 
 executable('machine-limits', machine_limits_sources, dependencies: ibverbs, include_directories: root)
 
+executable('start-time', start_time_sources, override_options: unoptimised)
+
 executable('udp-floor', udp_floor_sources, dependencies: emu)
 
 executable('without-process-vm', without_process_vm_sources, override_options: unoptimised)
@@ -46,7 +48,10 @@ executable('interruptions', 'host/interruptions.cpp', dependencies: ibverbs, inc
 
 executable('counters', 'host/counters.cpp', dependencies: ibverbs, include_directories: root, override_options: unoptimised)
 
-executable('mistakes', 'host/mistakes.cpp', dependencies: ibverbs, include_directories: root, override_options: unoptimised)
+executable(
+  'mistakes', 'host/mistakes.cpp',
+  dependencies: [ibverbs, rdmacm, threads], include_directories: root, override_options: unoptimised,
+)
 
 executable('verbs-edges', verbs_edges_sources, dependencies: ibverbs, include_directories: root, override_options: unoptimised)
 

@@ -33,7 +33,7 @@ inline void add_udp_options(CLI::App& app, UdpFlags& flags) {
         ->type_name("PREFIX[+PREFIX...]");
     app.add_option("--udp-segmentation", flags.segmentation,
                    "Whether the kernel is handed several packets at once. It is on by default")
-        ->check(CLI::IsMember({"on", "off"}));
+        ->transform(CLI::IsMember({"on", "off"}, CLI::ignore_case));
 }
 
 // Removes and gives what stands before `--`.

@@ -67,7 +67,8 @@ Result<> make_root_of(const Export& exported) {
     mount_attr limits{.attr_set = MOUNT_ATTR_NOEXEC | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOSUID};
     if (exported.read_only) limits.attr_set |= MOUNT_ATTR_RDONLY;
     if (mount(folder, folder, nullptr, MS_BIND | MS_REC, nullptr) != 0 ||
-        mount_setattr(AT_FDCWD, folder, AT_RECURSIVE, &limits, sizeof limits) != 0 || chdir(folder) != 0 ||
+        // glibc has a function for this only since 2.36.
+        syscall(SYS_mount_setattr, AT_FDCWD, folder, AT_RECURSIVE, &limits, sizeof limits) != 0 || chdir(folder) != 0 ||
         syscall(SYS_pivot_root, ".", ".") != 0 || umount2(".", MNT_DETACH) != 0) {
         return system_failure("cannot confine diod to " + exported.folder);
     }

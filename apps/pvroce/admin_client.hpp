@@ -15,6 +15,7 @@ public:
 
     Result<nlohmann::json> ask(const nlohmann::json& request);
     [[nodiscard]] bool has_ended() const;
+    [[nodiscard]] int fd() const { return socket_.get(); }
 
     // The descriptors that have come with replies.
     std::vector<Fd> attachments;

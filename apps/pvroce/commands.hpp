@@ -14,8 +14,8 @@ struct QemuArgsOptions {
 };
 
 struct RunOptions {
-    std::string memory = "copy";
-    // Without it, a run inside another keeps that one's.
+    // Without these two, a run inside another keeps that one's.
+    std::optional<std::string> memory;
     std::optional<std::string> path;
     std::optional<std::string> fault;
     std::optional<std::string> capture;
@@ -31,7 +31,8 @@ struct CaptureOptions {
 
 enum class Format { text, json, prometheus };
 
-Result<int> run_command(const RuntimeDir& folder, const RunOptions& options);
+Result<int> run_command(const RuntimeDir& folder, RunOptions options);
+Result<int> print_environment(const RuntimeDir& folder);
 Result<int> capture(const RuntimeDir& folder, const CaptureOptions& options);
 Result<int> print_qemu_args(const RuntimeDir& folder, const QemuArgsOptions& options);
 Result<int> add_vm(const RuntimeDir& folder, const std::string& spec);

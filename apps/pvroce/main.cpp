@@ -36,11 +36,10 @@ int dispatch(std::vector<std::string> arguments) {
     RunOptions running;
     running.command = take_command(arguments);
     CLI::App* const run = app.add_subcommand("run", "Run a command, and its children, with an RDMA device");
-    run->add_option("--memory", running.memory, "How the daemon reaches registered memory")
-        ->check(CLI::IsMember({"copy", "map"}))
-        ->capture_default_str();
+    run->add_option("--memory", running.memory, "Whether registered memory is copied (the default), or mapped")
+        ->transform(CLI::IsMember({"copy", "map"}, CLI::ignore_case));
     run->add_option("--path", running.path, "Whether local peers are reached directly (the default), or by RoCE frames")
-        ->check(CLI::IsMember({"direct", "wire"}));
+        ->transform(CLI::IsMember({"direct", "wire"}, CLI::ignore_case));
     run->add_option("--fault", running.fault, "A fault for this run's processes; see `pvroce fault --help`")
         ->type_name("SPEC");
     run->add_option("--capture", running.capture, "Write this run's packets to a pcapng file")->type_name("FILE");
@@ -48,6 +47,9 @@ int dispatch(std::vector<std::string> arguments) {
     for (const char* const name : {"--udp-peers", "--udp-segmentation"}) run->get_option(name)->needs("--udp");
     run->add_flag("-q,--quiet", running.quiet, "Do not explain errors on standard error");
     run->footer("The command follows the options: pvroce run --memory=map -- ib_write_bw");
+
+    CLI::App* const env =
+        app.add_subcommand("env", "Print the variables that give the device to a program under sudo, ssh or env -i");
 
     QemuArgsOptions qemu;
     CLI::App* const qemu_args =
@@ -104,8 +106,9 @@ int dispatch(std::vector<std::string> arguments) {
     if (const auto status = parse(app, arguments)) return *status;
     if (run->parsed() && running.command.empty())
         return complain(program, "run needs a command, as in: pvroce run -- ibv_devinfo", exit_usage);
-    const Result<int> outcome = RuntimeDir::open().and_then([&](const RuntimeDir& folder) -> Result<int> {
+    const Result<int> outcome = RuntimeDir::find().and_then([&](const RuntimeDir& folder) -> Result<int> {
         if (run->parsed()) return run_command(folder, running);
+        if (env->parsed()) return print_environment(folder);
         if (capture_command->parsed()) return capture(folder, capturing);
         if (fault->parsed())
             return ask_daemon(folder, {{"command", "fault"}, {"spec", spec}}).map([](const auto&) { return 0; });

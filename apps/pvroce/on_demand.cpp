@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
+#include <csignal>
 #include <fstream>
 #include <thread>
 
@@ -28,7 +29,7 @@ Fd try_to_connect(const RuntimeDir& folder) {
     return answered ? std::move(*socket) : Fd{};
 }
 
-// The daemon keeps nothing of this run's: no terminal, descriptor, folder or preloaded library.
+// The daemon keeps nothing of this run's: no terminal, descriptor, folder, signal mask or preloaded library.
 Result<pid_t> spawn_daemon(const RuntimeDir& folder, std::string pvroced, const Fd& lock) {
     const std::string log = folder.log_file();
     constexpr int lock_number = 3;
@@ -43,7 +44,12 @@ Result<pid_t> spawn_daemon(const RuntimeDir& folder, std::string pvroced, const 
     posix_spawn_file_actions_addchdir_np(&actions, "/");
     posix_spawnattr_t attributes;
     posix_spawnattr_init(&attributes);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
+    sigset_t signals;
+    sigfillset(&signals);
+    posix_spawnattr_setsigdefault(&attributes, &signals);
+    sigemptyset(&signals);
+    posix_spawnattr_setsigmask(&attributes, &signals);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETSIGMASK);
 
     std::string option = fmt::format("--on-demand={}", lock_number);
     std::string runtime = "PVROCE_RUNTIME_DIR=" + folder.path();
@@ -75,6 +81,10 @@ Result<Fd> connect_or_start_daemon(const RuntimeDir& folder, const std::string& 
     pid_t started = 0;
     for (const Time deadline = Clock::now() + 30s; Clock::now() < deadline; std::this_thread::sleep_for(2ms)) {
         if (Fd connection = try_to_connect(folder)) return connection;
+        if (!folder.is_own()) {
+            return fail(Cause::system_error, "no daemon serves {}, which is another user's: start pvroced as that user",
+                        folder.path());
+        }
         if (started != 0) {
             if (waitpid(started, nullptr, WNOHANG) == 0) continue;
             return fail(Cause::system_error, "the daemon did not start: {}", last_line(folder.log_file()));

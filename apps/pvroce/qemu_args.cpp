@@ -2,33 +2,21 @@
 
 #include "apps/pvroce/admin_client.hpp"
 #include "apps/pvroce/commands.hpp"
+#include "apps/pvroce/quoting.hpp"
 #include "emu/base/fail.hpp"
 #include "emu/base/text.hpp"
 
 namespace pvroce::apps {
 namespace {
 
-std::string replace_all(std::string_view text, char letter, std::string_view replacement) {
-    std::string result;
-    for (const char each : text) result += each == letter ? replacement : std::string_view{&each, 1};
-    return result;
-}
-
-std::string shell_quoted(const std::string& word) {
-    const bool plain = std::ranges::all_of(word, [](char letter) {
-        return std::isalnum(static_cast<unsigned char>(letter)) != 0 ||
-               std::string_view{"-_.,=:/"}.find(letter) != std::string_view::npos;
-    });
-    return plain ? word : "'" + replace_all(word, '\'', R"('\'')") + "'";
-}
-
 // A bare number means mebibytes to -m but bytes to a memory back end, so the unit is spelt out.
 Result<std::string> ram_size(const std::string& text) {
-    const bool has_unit = std::string_view{"MGTmgt"}.find(text.back()) != std::string_view::npos;
-    if (parse_number<unsigned>(std::string_view{text}.substr(0, text.size() - (has_unit ? 1 : 0))).value_or(0) == 0) {
+    const u64 bytes = parse_size(parse_number<unsigned>(trimmed(text)) ? text + "M" : text).value_or(0);
+    constexpr u64 mebibyte = 1 << 20;
+    if (bytes == 0 || bytes % mebibyte != 0)
         return fail(Cause::bad_argument, "--ram {} is wrong: give a size such as 512M or 4G", text);
-    }
-    return has_unit ? text : text + "M";
+    const u64 count = bytes / mebibyte;
+    return count % 1024 == 0 ? fmt::format("{}G", count / 1024) : fmt::format("{}M", count);
 }
 
 Result<std::string> find_mac(const RuntimeDir& folder, const std::string& vm) {

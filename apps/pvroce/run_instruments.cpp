@@ -4,6 +4,7 @@
 
 #include <csignal>
 
+#include "client/notice.hpp"
 #include "emu/abi/host/runs.hpp"
 #include "emu/base/fail.hpp"
 
@@ -21,7 +22,7 @@ Result<> RunInstruments::begin(const RuntimeDir& folder, const RunOptions& optio
 
     PVROCE_LET(daemon, AdminClient::connect(folder));
     nlohmann::json request{{"command", "begin"}, {"run", true}, {"capture", options.capture.has_value()}};
-    if (options.fault && options.fault != "off") request["fault"] = *options.fault;
+    if (options.fault && lower_case(trimmed(*options.fault)) != "off") request["fault"] = *options.fault;
     if (const UdpFlags& udp = options.udp; udp.address) {
         request["udp"] = {{"address", *udp.address}, {"segmentation", udp.segmentation != "off"}};
         if (udp.peers) request["udp"]["peers"] = *udp.peers;
@@ -57,6 +58,9 @@ void RunInstruments::start_writing() {
             for (ssize_t size = 0;
                  (size = TEMP_FAILURE_RETRY(recv(explanations_.get(), line.data(), line.size(), 0))) > 0;)
                 (void)std::fprintf(stderr, "pvroce: %.*s\n", static_cast<int>(size), line.data());
+            if (!is_ending_)
+                client::tell_user(
+                    "the daemon has gone, and the device with it: see its log, and run the command again");
         }};
     }
     if (!writer_) return;
@@ -67,12 +71,14 @@ void RunInstruments::start_writing() {
     }};
 }
 
-Result<> RunInstruments::end() {
+Result<> RunInstruments::end(bool lingers) {
     if (!daemon_) return {};
+    is_ending_ = true;
     // The capture waits for the run's last disconnections, but not for a peer that has gone, which would take a minute.
     const Time deadline = Clock::now() + std::chrono::seconds{2};
     while (true) {
-        const auto reply = daemon_->ask({{"command", "end"}, {"patient", writer_ && Clock::now() < deadline}});
+        const auto reply =
+            daemon_->ask({{"command", "end"}, {"patient", writer_ && Clock::now() < deadline}, {"lingers", lingers}});
         if (!reply || reply->at("ended").get<bool>()) break;
         std::this_thread::sleep_for(CaptureWriter::idle_pause);
     }

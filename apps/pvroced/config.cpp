@@ -76,11 +76,12 @@ private:
     template <class Choice>
     Result<> choose(const toml::key& key, const toml::node& value, const std::map<std::string, Choice>& choices,
                     Choice& chosen) const {
-        PVROCE_LET(name, text(key, value));
+        PVROCE_LET(typed, text(key, value));
+        const std::string name = lower_case(trimmed(typed));
         Names names;
         for (const auto& choice : choices) names.emplace_back(choice.first);
         if (!choices.contains(name)) {
-            return at(key.source(), fmt::format("'{}' cannot be '{}': the nearest of {} is '{}'", key.str(), name,
+            return at(key.source(), fmt::format("'{}' cannot be '{}': the nearest of {} is '{}'", key.str(), typed,
                                                 fmt::join(names, ", "), nearest(name, names)));
         }
         chosen = choices.at(name);

@@ -46,13 +46,13 @@ int serve(std::vector<std::string> arguments) {
     // Between `pvroce run` and the daemon only.
     app.add_option("--on-demand", options.inherited_lock)->group("");
     app.add_option("--idle", idle, "What an idle poll core does")
-        ->check(CLI::IsMember(idle_modes))
+        ->transform(CLI::IsMember(idle_modes, CLI::ignore_case))
         ->capture_default_str();
     app.add_option("--path", path, "Whether QPs of this daemon reach each other directly, or by RoCE frames")
-        ->check(CLI::IsMember(paths))
+        ->transform(CLI::IsMember(paths, CLI::ignore_case))
         ->capture_default_str();
     app.add_option("--log-level", level, "The least that is logged. debug traces commands, QP states and drops")
-        ->check(CLI::IsMember(log_levels))
+        ->transform(CLI::IsMember(log_levels, CLI::ignore_case))
         ->capture_default_str();
     if (const auto status = parse(app, arguments)) return *status;
 

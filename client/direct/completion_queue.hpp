@@ -8,7 +8,7 @@
 #include "client/forks.hpp"
 #include "emu/abi/driver_ring.hpp"
 #include "emu/abi/host/doorbell.hpp"
-#include "emu/abi/pvrdma/work.hpp"
+#include "emu/queue/cqe.hpp"
 
 namespace pvroce::client::direct {
 
@@ -50,6 +50,7 @@ public:
     void add(const abi::Cqe& entry) {
         if (ring.head != ring.tail) keep_ring();
         kept_.push_back(entry);
+        if (has_timestamps) queue::add_timestamp(writable_bytes_of(kept_.back()).data());
         show_kept();
     }
     [[nodiscard]] u32 armed() const { return arm->load(std::memory_order_relaxed); }
@@ -72,6 +73,7 @@ public:
     abi::DriverRing ring;
     abi::SharedWord* arm = nullptr;
     bool has_channel = false;
+    bool has_timestamps = false;
 
 private:
     void progress(u32 most);

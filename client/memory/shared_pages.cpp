@@ -136,7 +136,13 @@ SharedPages::SharedPages(const void* owner, u64 address, u64 length, std::option
     if (parts.empty()) file = -1;
 }
 
+SharedPages::SharedPages(const void* owner, OnDemand /*kind*/)
+    : owner_{owner}, address_{0}, length_{0}, is_on_demand_{true} {
+    add_foreign_registration(this);
+}
+
 SharedPages::~SharedPages() {
+    if (is_on_demand_) remove_foreign_registration(this);
     if (const PagesLock lock; lock.ledger() != nullptr) lock.ledger()->remove(*this);
 }
 

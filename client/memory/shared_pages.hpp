@@ -34,6 +34,10 @@ class SharedPages {
 public:
     // `in_buffer` is what BufferPages::find() gave for the range.
     SharedPages(const void* owner, u64 address, u64 length, std::optional<FilePlace> in_buffer);
+    // An MR of on-demand paging follows whatever is mapped at its addresses, so it shares no page. While it lasts, no
+    // other MR's pages move, because the daemon may be copying to them.
+    struct OnDemand {};
+    SharedPages(const void* owner, OnDemand /*kind*/);
     SharedPages(const SharedPages&) = delete;
     SharedPages& operator=(const SharedPages&) = delete;
     ~SharedPages();
@@ -59,6 +63,7 @@ private:
     const void* owner_;
     u64 address_;
     u64 length_;
+    bool is_on_demand_ = false;
 };
 
 // A real device pins the pages of its MRs, and would keep the old ones if they moved. None moves between these calls.

@@ -4,16 +4,13 @@
 #include <glob.h>
 #include <sys/stat.h>
 
-#include <climits>
-#include <cstdio>
-#include <cstdlib>
+#include <bit>
 #include <tuple>
 
 #include "client/entry.hpp"
+#include "client/preload/device_files.hpp"
 #include "client/preload/kernel.hpp"
 #include "client/preload/rdma_cm.hpp"
-#include "emu/abi/host/protocol.hpp"
-#include "emu/base/runtime_dir.hpp"
 
 namespace pvroce::client {
 namespace {
@@ -23,54 +20,18 @@ using Word = std::intptr_t;
 using AnyCall = Word (*)(Word, Word, Word, Word, Word, Word);
 using Arguments = std::array<Word, 6>;
 
-constexpr std::string_view class_folder = kernel::class_path;
-constexpr std::string_view node_folder = "/dev/infiniband/";
-
-bool names_our_device(std::string_view rest) {
-    const std::string_view name = abi::host::device_name;
-    return rest.starts_with(name) && (rest.size() == name.size() || rest[name.size()] == '/');
-}
-
-// Writes the path in the daemon's folder that stands for `path`, if there is one. That folder also stands for the class
-// folder itself, so that a listing has our device beside the real ones.
-bool redirect_sysfs(std::string_view path, std::array<char, PATH_MAX>& redirected) {
-    const char* const folder = std::getenv("PVROCE_RUNTIME_DIR");
-    if (folder == nullptr || !path.starts_with(class_folder)) return false;
-    const std::string_view rest = path.substr(class_folder.size());
-    if (!rest.empty() && rest[0] != '/') return false;
-    const std::string_view name = rest.substr(std::min(rest.find_first_not_of('/'), rest.size()));
-    const bool is_class_folder = name.empty() || name == ".";
-    if (!is_class_folder && !names_our_device(name)) return false;
-    const int length = std::snprintf(redirected.data(), redirected.size(), "%s%s%.*s", folder, RuntimeDir::sysfs_name,
-                                     static_cast<int>(rest.size()), rest.data());
-    if (length >= PATH_MAX) return false;
-    const int saved = errno;
-    const bool is_complete = !is_class_folder || kernel::link_devices_into(redirected.data());
-    errno = saved;
-    return is_complete;
-}
-
 // Apart from call_with_path(), so that other paths do not pay for the buffer on a small stack.
 [[gnu::noinline]] Word call_redirected(AnyCall next, Arguments with, std::size_t index, bool opens) {
     const std::string_view path = std::bit_cast<const char*>(with[index]);
-    std::array<char, PATH_MAX> redirected;
     if (opens && path == rdma_cm::device_path) return rdma_cm::open_channel(static_cast<int>(with[index + 1]));
-    if (path == rdma_cm::device_path ||
-        (path.starts_with(node_folder) && names_our_device(path.substr(node_folder.size())))) {
-        // Programs check only that a character device is there.
-        with[index] = std::bit_cast<Word>(+"/dev/null");
-    } else if (redirect_sysfs(path, redirected)) {
-        with[index] = std::bit_cast<Word>(redirected.data());
-    }
+    device_files::Path redirected;
+    if (device_files::redirect(path, redirected)) with[index] = std::bit_cast<Word>(redirected.data());
     return std::apply(next, with);
 }
 
 Word call_with_path(AnyCall next, const Arguments& with, std::size_t index, bool opens) {
     const auto* const path = std::bit_cast<const char*>(with[index]);
-    const auto starts_with = [path](std::string_view prefix) {
-        return std::strncmp(path, prefix.data(), prefix.size()) == 0;
-    };
-    if (path == nullptr || (!starts_with(class_folder) && !starts_with(node_folder))) return std::apply(next, with);
+    if (path == nullptr || !device_files::may_redirect(path)) return std::apply(next, with);
     return call_redirected(next, with, index, opens);
 }
 
@@ -87,7 +48,7 @@ using Glob = int (*)(const char* pattern, int flags, int (*on_error)(const char*
 // glibc's glob() reads folders by internal calls, which no hook sees, unless it is given the calls to use.
 int glob_through_hooks(Glob next, const char* pattern, int flags, int (*on_error)(const char*, int), glob_t* found) {
     if (pattern == nullptr || found == nullptr || (flags & GLOB_ALTDIRFUNC) != 0 ||
-        !std::string_view{pattern}.starts_with(class_folder)) {
+        !device_files::may_redirect(pattern)) {
         return next(pattern, flags, on_error, found);
     }
     found->gl_opendir = [](const char* path) -> void* { return opendir(path); };
@@ -185,7 +146,7 @@ int hook_fxstat64(int version, int fd, struct stat* status) {
 #define PVROCE_GLOB_HOOK(hook, name, at, version)                                                              \
     asm(".symver " #hook ", " name at version);                                                                \
     PVROCE_EXPORT int hook(const char* pattern, int flags, int (*on_error)(const char*, int), glob_t* found) { \
-        const auto next = reinterpret_cast<Glob>(dlvsym(RTLD_NEXT, name, version));                            \
+        const auto next = reinterpret_cast<Glob>(next_dlvsym()(RTLD_NEXT, name, version));                     \
         return glob_through_hooks(next, pattern, flags, on_error, found);                                      \
     }
 

@@ -67,18 +67,20 @@ dev_t rdma_cm_number() {
     return number;
 }
 
-bool link_devices_into(const char* folder) {
+bool link_entries(const char* real_folder, const char* folder) {
     const Folder ours = open_folder(folder);
     if (!ours) return false;
-    const Folder real = open_folder(class_path);
+    const Folder real = open_folder(real_folder);
     while (const dirent* const entry = readdir(ours.get())) {
-        // Our own device is a folder, which this call cannot remove.
-        if (!real || syscall(SYS_faccessat, dirfd(real.get()), entry->d_name, F_OK) != 0)
+        std::array<char, 32> target{};
+        syscall(SYS_readlinkat, dirfd(ours.get()), entry->d_name, target.data(), target.size() - 1);
+        if (std::string_view{target.data()}.starts_with(real_folder) &&
+            (!real || syscall(SYS_faccessat, dirfd(real.get()), entry->d_name, F_OK) != 0))
             unlinkat(dirfd(ours.get()), entry->d_name, 0);
     }
     while (const dirent* const entry = real ? readdir(real.get()) : nullptr) {
         if (entry->d_name[0] == '.') continue;
-        const std::string target = std::string{class_path} + "/" + entry->d_name;
+        const std::string target = std::string{real_folder} + "/" + entry->d_name;
         if (symlinkat(target.c_str(), dirfd(ours.get()), entry->d_name) != 0 && errno != EEXIST) return false;
     }
     return true;

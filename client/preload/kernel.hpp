@@ -5,12 +5,11 @@
 
 namespace pvroce::client::kernel {
 
-inline constexpr const char* class_path = "/sys/class/infiniband";
-
 // The device number that librdmacm expects of /dev/infiniband/rdma_cm, or 0 if it accepts any.
 dev_t rdma_cm_number();
 
-// Makes the symbolic links in `folder` one for each real device. Returns false if the folder cannot list them all.
-bool link_devices_into(const char* folder);
+// Gives `folder` a symbolic link to each entry of `real_folder`, and removes those whose entries have gone. Returns
+// false if the folder cannot list them all.
+bool link_entries(const char* real_folder, const char* folder);
 
 }  // namespace pvroce::client::kernel

@@ -67,6 +67,7 @@ std::optional<std::size_t> response_field(u32 code) {
 
 int get_event(EventChannel& channel, int fd, Extras& extras) {
     // A child would take its parent's events.
+    channel.link.check_not_forked();
     if (channel.link.is_inherited()) return disconnected;
     while (true) {
         u64 number = 0;
@@ -94,6 +95,8 @@ int execute(EventChannel& channel, int fd, ConstBytes message) {
     if (header.in > std::min(command.size(), message.size() - sizeof header)) return EINVAL;
     std::memcpy(command.data(), &message[sizeof header], header.in);
 
+    // A child may free what it has inherited, which is no mistake to tell the user of.
+    if (header.cmd == RDMA_USER_CM_CMD_DESTROY_ID && channel.link.is_inherited()) return disconnected;
     Extras extras;
     int error = 0;
     if (header.cmd == RDMA_USER_CM_CMD_GET_EVENT) {
@@ -127,6 +130,7 @@ bool may_own(int fd) {
 }
 
 int open_channel(int flags) {
+    const sanitizers::Unchecked unchecked;
     auto channel = std::make_shared<EventChannel>();
     Extras extras;
     const auto reply = channel->link.call(abi::host::OpenCm{abi::Runs::from_environment()}, &extras);
@@ -150,8 +154,11 @@ int open_channel(int flags) {
 }
 
 bool write_command(int fd, const void* data, std::size_t size, ssize_t& result) {
+    const sanitizers::Unchecked unchecked;
     const auto channel = find_channel(fd);
     if (!channel) return false;
+    // librdmacm leaves the padding of its commands unset, and MSan checks what write() has taken.
+    sanitizers::mark_initialised(data, size);
     const int error = execute(*channel, fd, {static_cast<const u8*>(data), size});
     result = error != 0 ? minus_one(error) : static_cast<ssize_t>(size);
     return true;
@@ -163,6 +170,7 @@ void forget(unsigned first, unsigned last) {
         Owner* const owner = owner_of(fd);
         // A vfork() child has its own descriptors, but shares these tables with its parent.
         if (owner == nullptr || owner->process != getpid() || !may_own(fd)) continue;
+        const sanitizers::Unchecked unchecked;
         const ProcessLock lock;
         owner->process = 0;
         channels().extract(fd);

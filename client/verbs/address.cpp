@@ -23,6 +23,7 @@ Outcome<Mac> resolve(Context& context, const ibv_ah_attr& address) {
 }
 
 PVROCE_EXPORT ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(pd->context)) return PVROCE_NEXT(ibv_create_ah)(pd, attr);
     const Outcome<Mac> mac = resolve(context_of(pd->context), *attr);
     if (!mac) return no_object(mac.error());
@@ -38,6 +39,7 @@ PVROCE_EXPORT ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
 }
 
 PVROCE_EXPORT int ibv_destroy_ah(ibv_ah* ah) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(ah->context)) return PVROCE_NEXT(ibv_destroy_ah)(ah);
     delete static_cast<CountedAh*>(ah);
     return 0;
@@ -45,6 +47,7 @@ PVROCE_EXPORT int ibv_destroy_ah(ibv_ah* ah) {
 
 PVROCE_EXPORT int ibv_init_ah_from_wc(ibv_context* context, u8 port_num, ibv_wc* wc, ibv_grh* grh,
                                       ibv_ah_attr* ah_attr) {
+    const sanitizers::Unchecked unchecked{ah_attr};
     if (!is_ours(context)) return PVROCE_NEXT(ibv_init_ah_from_wc)(context, port_num, wc, grh, ah_attr);
     if ((wc->wc_flags & IBV_WC_GRH) == 0) return minus_one(EINVAL);
     // An IPv4 header fills the last 20 of the 40 bytes, and the device zeroes the rest.
@@ -73,6 +76,7 @@ PVROCE_EXPORT int ibv_init_ah_from_wc(ibv_context* context, u8 port_num, ibv_wc*
 }
 
 PVROCE_EXPORT ibv_ah* ibv_create_ah_from_wc(ibv_pd* pd, ibv_wc* wc, ibv_grh* grh, u8 port_num) {
+    const sanitizers::Unchecked unchecked;
     ibv_ah_attr attributes{};
     return ibv_init_ah_from_wc(pd->context, port_num, wc, grh, &attributes) == 0 ? ibv_create_ah(pd, &attributes)
                                                                                  : nullptr;
@@ -80,6 +84,7 @@ PVROCE_EXPORT ibv_ah* ibv_create_ah_from_wc(ibv_pd* pd, ibv_wc* wc, ibv_grh* grh
 
 PVROCE_EXPORT int ibv_resolve_eth_l2_from_gid(ibv_context* context, ibv_ah_attr* attr, u8 eth_mac[ETHERNET_LL_SIZE],
                                               u16* vid) {
+    const sanitizers::Unchecked unchecked{reinterpret_cast<Mac*>(eth_mac), vid};
     if (!is_ours(context)) return PVROCE_NEXT(ibv_resolve_eth_l2_from_gid)(context, attr, eth_mac, vid);
     const Outcome<Mac> mac = resolve(context_of(context), *attr);
     if (!mac) return -error_code(mac.error());

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "client/preload/tracer.hpp"
-#include "client/verbs/queues.hpp"
+#include "client/verbs/sanitized_calls.hpp"
 
 namespace pvroce::client {
 namespace {
@@ -66,10 +66,11 @@ int Context::open(ibv_device* device) {
     context.async_fd = async_events.adopt(std::move(fds[2]));
     context.num_comp_vectors = 1;
     context.abi_compat = __VERBS_ABI_IS_EXTENDED;  // NOLINT(performance-no-int-to-ptr)
-    for (const auto install : {install_query_calls, install_window_calls, install_cq_calls, install_qp_calls,
+    for (const auto install : {install_query_calls, install_memory_calls, install_cq_calls, install_qp_calls,
                                install_srq_calls, install_post_calls}) {
         install(*this);
     }
+    wrap_for_sanitizers(*this);
     const ProcessLock lock;
     guard_ = guard;
     return 0;
@@ -93,6 +94,22 @@ int refuse_post(ibv_context* context, int code, const char* format, ...) {
     return code;
 }
 
+void await_acknowledgements(Context& context, const char* object, const char* call, pthread_mutex_t& mutex,
+                            pthread_cond_t& changed, const u32& acknowledged, u32 reported) {
+    constexpr int patience_seconds = 3;
+    timespec deadline{};
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += patience_seconds;
+    pthread_mutex_lock(&mutex);
+    while (acknowledged != reported && pthread_cond_timedwait(&changed, &mutex, &deadline) == 0) continue;
+    if (acknowledged != reported) {
+        refuse_post(&context.context, 0, "ibv_destroy_%s has waited %d s for %u event(s) to be acknowledged: call %s",
+                    object, patience_seconds, reported - acknowledged, call);
+    }
+    while (acknowledged != reported) pthread_cond_wait(&changed, &mutex);
+    pthread_mutex_unlock(&mutex);
+}
+
 void Context::close() {
     for (const auto& [handle, qp] : qps) pairs.leave(*qp);
     link.hang_up();
@@ -105,7 +122,7 @@ void Context::close() {
     status_file.close();
     async_events.close();
     for (Descriptor& wakeup : wakeups) wakeup.close();
-    copied_mrs.clear();
+    registered_mrs.clear();
     qp_numbers.discard();
 }
 

@@ -28,13 +28,18 @@ struct Cq;
 struct Qp;
 struct Srq;
 
-// An MR that the daemon can reach only by system call, so the library copies its small messages into the ring.
-struct CopiedMr {
+// What a post needs to know of an MR, which it finds by the key.
+struct RegisteredMr {
+    [[nodiscard]] u8* at(u64 address) const { return std::bit_cast<u8*>(start + (address - iova)); }
+
     u32 key;
+    // Whether the daemon can reach it only by system call, so that small messages are better copied into the ring.
+    bool is_copied;
+    bool is_writable;
     const ibv_pd* pd;
     u64 iova;
     u64 length;
-    const u8* data;
+    u64 start;
     // When it was known to be readable, as UnmappedPages counts time.
     u64 registered_at;
 };
@@ -81,7 +86,7 @@ struct Context : verbs_context {
     u32 cores = 0;
     std::array<Descriptor, abi::limits::cores> wakeups;
     // By the slots of their keys.
-    LazyArray<CopiedMr, 1U << abi::key_slot_bits> copied_mrs;
+    LazyArray<RegisteredMr, 1U << abi::key_slot_bits> registered_mrs;
     // By handle, for completions.
     SparseArray<u32> qp_numbers{abi::limits::qps};
     Pairs pairs{*this};
@@ -124,7 +129,7 @@ inline Context& context_of(ibv_context* context) {
 
 // Each part of the library fills in its own calls.
 void install_query_calls(Context& context);
-void install_window_calls(Context& context);
+void install_memory_calls(Context& context);
 void install_cq_calls(Context& context);
 void install_qp_calls(Context& context);
 void install_srq_calls(Context& context);
@@ -132,11 +137,8 @@ void install_post_calls(Context& context);
 void release_pages(Context& context);
 
 // A destroy returns only when the program has acknowledged every event that it was given.
-inline void await_acknowledgements(pthread_mutex_t& mutex, pthread_cond_t& changed, const u32& acknowledged,
-                                   u32 reported) {
-    pthread_mutex_lock(&mutex);
-    while (acknowledged != reported) pthread_cond_wait(&changed, &mutex);
-    pthread_mutex_unlock(&mutex);
-}
+// `object` and `call` name the object's kind and the verb that acknowledges, for a wait that lasts.
+void await_acknowledgements(Context& context, const char* object, const char* call, pthread_mutex_t& mutex,
+                            pthread_cond_t& changed, const u32& acknowledged, u32 reported);
 
 }  // namespace pvroce::client

@@ -1,6 +1,6 @@
 // Making, polling and destroying CQs.
 #include "client/verbs/opcodes.hpp"
-#include "client/verbs/queues.hpp"
+#include "client/verbs/sanitized_calls.hpp"
 #include "emu/queue/cqe.hpp"
 
 namespace pvroce::client {
@@ -59,9 +59,12 @@ int take_completions(Cq& cq, int most, ibv_wc* completions) {
     cq.poll(std::max(most, 0), [&](const abi::Cqe& entry, bool is_daemons) {
         if (entry.qp == 0 || entry.qp >= abi::limits::qps) return;
         translate(context, entry, completions[count++]);
+        cq.current_time = queue::timestamp_of(entry);
         if (is_daemons && entry.opcode >= PVRDMA_WC_RECV && context.pairs.is_offered()) note_receive(cq, entry.qp);
     });
     if (count == 0 && has_ended && !cq.ring.has_entry()) {
+        context.link.check_not_forked();
+        cq.current_time = queue::device_clock();
         while (count < most && take_flushed(cq, completions[count])) ++count;
     }
     return count;
@@ -125,6 +128,12 @@ void install_polling_calls(Cq& cq) {
     cq.read_wc_flags = read_field<unsigned, &ibv_wc::wc_flags>;
     cq.read_slid = read_field<u32, &ibv_wc::slid>;
     cq.read_sl = read_field<u8, &ibv_wc::sl>;
+    cq.read_completion_ts = [](ibv_cq_ex* each) { return static_cast<Cq*>(each)->current_time; };
+    cq.read_completion_wallclock_ns = [](ibv_cq_ex* each) {
+        const u64 age = queue::device_clock() - static_cast<Cq*>(each)->current_time;
+        return static_cast<u64>(std::chrono::nanoseconds{std::chrono::system_clock::now().time_since_epoch()}.count()) -
+               age;
+    };
     cq.read_dlid_path_bits = read_field<u8, &ibv_wc::dlid_path_bits>;
 }
 
@@ -145,7 +154,8 @@ int give_ring(Context& context, Cq& cq, std::int64_t entries, Submit submit) {
     return 0;
 }
 
-Cq* make_cq(ibv_context* base, std::int64_t entries, void* cq_context, ibv_comp_channel* channel, std::int64_t vector) {
+Cq* make_cq(ibv_context* base, std::int64_t entries, void* cq_context, ibv_comp_channel* channel, std::int64_t vector,
+            bool has_timestamps = false) {
     if (vector < 0 || vector >= base->num_comp_vectors || (channel != nullptr && channel->context != base))
         return no_object(refuse(
             base, EINVAL, "ibv_create_cq: comp_vector is %ld and must be 0, and a channel must be of the same context",
@@ -154,8 +164,8 @@ Cq* make_cq(ibv_context* base, std::int64_t entries, void* cq_context, ibv_comp_
     auto cq = std::make_unique<Cq>();
     const std::lock_guard lock{context.mutex};
     const int error = give_ring(context, *cq, entries, [&](const abi::host::CqRing& ring) {
-        const auto reply = context.link.call(
-            abi::host::CreateCq{ring, channel != nullptr ? static_cast<Channel*>(channel)->handle : 0});
+        const auto reply = context.link.call(abi::host::CreateCq{
+            ring, channel != nullptr ? static_cast<Channel*>(channel)->handle : 0, has_timestamps ? 1U : 0U});
         if (reply) cq->handle = reply->handle;
         return reply ? 0 : reply.error();
     });
@@ -164,7 +174,9 @@ Cq* make_cq(ibv_context* base, std::int64_t entries, void* cq_context, ibv_comp_
     cq->channel = channel;
     cq->has_channel = channel != nullptr;
     cq->cq_context = cq_context;
+    cq->has_timestamps = has_timestamps;
     install_polling_calls(*cq);
+    wrap_for_sanitizers(*cq);
     if (channel != nullptr) ++channel->refcnt;
     context.cqs[cq->handle] = cq.get();
     return cq.release();
@@ -172,12 +184,14 @@ Cq* make_cq(ibv_context* base, std::int64_t entries, void* cq_context, ibv_comp_
 
 ibv_cq_ex* make_extended_cq(ibv_context* context, ibv_cq_init_attr_ex* attributes) {
     const u32 flags = (attributes->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) != 0 ? attributes->flags : 0;
-    if ((attributes->wc_flags & ~u64{IBV_WC_STANDARD_FLAGS}) != 0 ||
+    constexpr u64 timestamps = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
+    if ((attributes->wc_flags & ~(u64{IBV_WC_STANDARD_FLAGS} | timestamps)) != 0 ||
         (attributes->comp_mask & ~u32{IBV_CQ_INIT_ATTR_MASK_FLAGS}) != 0 ||
         (flags & ~u32{IBV_CREATE_CQ_ATTR_SINGLE_THREADED}) != 0) {
         return no_object(EOPNOTSUPP);
     }
-    return make_cq(context, attributes->cqe, attributes->cq_context, attributes->channel, attributes->comp_vector);
+    return make_cq(context, attributes->cqe, attributes->cq_context, attributes->channel, attributes->comp_vector,
+                   (attributes->wc_flags & timestamps) != 0);
 }
 
 }  // namespace
@@ -190,11 +204,13 @@ void install_cq_calls(Context& context) {
 
 PVROCE_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context, ibv_comp_channel* channel,
                                     int comp_vector) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(context)) return PVROCE_NEXT(ibv_create_cq)(context, cqe, cq_context, channel, comp_vector);
     return ibv_cq_ex_to_cq(make_cq(context, cqe, cq_context, channel, comp_vector));
 }
 
 PVROCE_EXPORT int ibv_resize_cq(ibv_cq* cq, int cqe) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(cq->context)) return PVROCE_NEXT(ibv_resize_cq)(cq, cqe);
     Context& context = context_of(cq->context);
     Cq& own = Cq::of(cq);
@@ -209,6 +225,7 @@ PVROCE_EXPORT int ibv_resize_cq(ibv_cq* cq, int cqe) {
 }
 
 PVROCE_EXPORT int ibv_destroy_cq(ibv_cq* cq) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(cq->context)) return PVROCE_NEXT(ibv_destroy_cq)(cq);
     Context& context = context_of(cq->context);
     Cq& own = Cq::of(cq);
@@ -229,8 +246,10 @@ PVROCE_EXPORT int ibv_destroy_cq(ibv_cq* cq) {
         context.release(own.place);
         if (cq->channel != nullptr) --cq->channel->refcnt;
     }
-    await_acknowledgements(cq->mutex, cq->cond, cq->comp_events_completed, own.completion_events);
-    await_acknowledgements(cq->mutex, cq->cond, cq->async_events_completed, own.async_events);
+    await_acknowledgements(context, "cq", "ibv_ack_cq_events", cq->mutex, cq->cond, cq->comp_events_completed,
+                           own.completion_events);
+    await_acknowledgements(context, "cq", "ibv_ack_async_event", cq->mutex, cq->cond, cq->async_events_completed,
+                           own.async_events);
     delete &own;
     return 0;
 }

@@ -20,6 +20,13 @@ constinit PaddedDevice padded{{{},
                               {}};
 constinit std::atomic<u64> device_guid{0};
 
+// The program's own pointer leads into the middle of a context, which valgrind would report as possibly lost. This is
+// under the ProcessLock, and is never destroyed.
+std::set<const Context*>& open_contexts() {
+    static auto* const all = new std::set<const Context*>;
+    return *all;
+}
+
 // Garbage collectors close a device before they destroy its objects, which still point to it.
 void keep_for_a_while(Context* closed) {
     static constinit std::array<std::atomic<Context*>, 1024> kept{};
@@ -32,8 +39,10 @@ void keep_for_a_while(Context* closed) {
 bool is_ours(const ibv_device* device) { return device == &padded.device; }
 
 PVROCE_EXPORT ibv_device** ibv_get_device_list(int* num_devices) {
+    const sanitizers::Unchecked unchecked{num_devices};
     int real_count = 0;
-    ibv_device** const real = PVROCE_NEXT(ibv_get_device_list)(&real_count);
+    const auto list_real = PVROCE_NEXT(ibv_get_device_list);
+    ibv_device** const real = list_real != nullptr ? list_real(&real_count) : nullptr;
     // Some programs free the list with free(), so the real devices keep their references for good.
     auto** const list = static_cast<ibv_device**>(std::calloc(real_count + 2, sizeof(void*)));
     int size = 0;
@@ -61,6 +70,7 @@ PVROCE_EXPORT int ibv_get_device_index(ibv_device* device) {
 }
 
 PVROCE_EXPORT ibv_context* ibv_open_device(ibv_device* device) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(device)) return PVROCE_NEXT(ibv_open_device)(device);
     try {
         auto context = std::make_unique<Context>();
@@ -68,6 +78,8 @@ PVROCE_EXPORT ibv_context* ibv_open_device(ibv_device* device) {
             context.reset();
             return no_object(error);
         }
+        const ProcessLock lock;
+        open_contexts().insert(context.get());
         return &context.release()->context;
     } catch (const std::bad_alloc&) {
         return no_object(ENOMEM);
@@ -75,9 +87,12 @@ PVROCE_EXPORT ibv_context* ibv_open_device(ibv_device* device) {
 }
 
 PVROCE_EXPORT int ibv_close_device(ibv_context* context) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(context)) return PVROCE_NEXT(ibv_close_device)(context);
     context_of(context).close();
     keep_for_a_while(&context_of(context));
+    const ProcessLock lock;
+    open_contexts().erase(&context_of(context));
     return 0;
 }
 

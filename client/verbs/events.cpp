@@ -52,6 +52,7 @@ bool fill_in(Context& context, const abi::AsyncEntry& entry, ibv_async_event& ev
 }  // namespace
 
 PVROCE_EXPORT ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(context)) return PVROCE_NEXT(ibv_create_comp_channel)(context);
     Link& link = context_of(context).link;
     Extras extras;
@@ -67,6 +68,7 @@ PVROCE_EXPORT ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
 }
 
 PVROCE_EXPORT int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(channel->context)) return PVROCE_NEXT(ibv_destroy_comp_channel)(channel);
     Link& link = context_of(channel->context).link;
     if (channel->refcnt != 0 && !link.is_inherited()) return error_code(EBUSY);
@@ -77,6 +79,7 @@ PVROCE_EXPORT int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
 }
 
 PVROCE_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) {
+    const sanitizers::Unchecked unchecked{cq, cq_context};
     if (!is_ours(channel->context)) return PVROCE_NEXT(ibv_get_cq_event)(channel, cq, cq_context);
     Context& context = context_of(channel->context);
     while (true) {
@@ -94,6 +97,7 @@ PVROCE_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void*
 }
 
 PVROCE_EXPORT int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
+    const sanitizers::Unchecked unchecked{event};
     if (!is_ours(context)) return PVROCE_NEXT(ibv_get_async_event)(context, event);
     Context& own = context_of(context);
     while (true) {

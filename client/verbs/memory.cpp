@@ -22,7 +22,11 @@ constexpr unsigned known_access = ((IBV_ACCESS_HUGETLB << 1) - 1) | abi::access:
 int register_into(Mr& mr, ibv_pd* pd, void* start, std::size_t length, u64 iova, unsigned access) {
     Context& context = context_of(pd->context);
     const auto address = reinterpret_cast<u64>(start);
-    if ((access & IBV_ACCESS_ON_DEMAND) != 0) return EOPNOTSUPP;
+    const bool is_on_demand = (access & IBV_ACCESS_ON_DEMAND) != 0;
+    const bool writes = (access & IBV_ACCESS_LOCAL_WRITE) != 0;
+    const std::size_t asked_length = length;
+    // An implicit MR covers the whole address space.
+    if (is_on_demand && start == nullptr && length == SIZE_MAX) length = context.capabilities.max_mr_size;
     // The daemon cannot tell whether a store has reached persistent memory.
     if ((access & abi::access::flush_persistent) != 0) return EOPNOTSUPP;
     if (length > context.capabilities.max_mr_size || (access & ~(known_access | optional_access)) != 0)
@@ -30,15 +34,19 @@ int register_into(Mr& mr, ibv_pd* pd, void* start, std::size_t length, u64 iova,
                       access);
     const auto in_buffer = BufferPages::find(address, length);
     const PagesLock lock;
-    const u64 checked_at = unmapped_pages.now();
-    if (const bool writes = (access & IBV_ACCESS_LOCAL_WRITE) != 0; !is_accessible(address, length, writes))
+    const u64 now = unmapped_pages.now();
+    const u64 checked_at = is_on_demand ? UnmappedPages::never_checked : now;
+    if (!is_on_demand && !is_accessible(address, length, writes))
         return refuse(pd->context, EFAULT, "ibv_reg_mr: the %zu bytes at %p are not all mapped and %s", length, start,
                       writes ? "writable" : "readable");
 
-    auto pages = std::make_unique<SharedPages>(&context, address, length, in_buffer);
+    auto pages = is_on_demand ? std::make_unique<SharedPages>(&context, SharedPages::OnDemand{})
+                              : std::make_unique<SharedPages>(&context, address, length, in_buffer);
     const std::span parts{pages->parts};
     Extras extras{{reinterpret_cast<const u8*>(parts.data()), parts.size_bytes()}, pages->file};
-    abi::host::RegisterMr command{address, length, iova, pd->handle, access, mr.handle, 0, checked_at, pages->file};
+    // The daemon pins nothing, so to it every MR is one of on-demand paging.
+    const u32 granted = access & ~u32{IBV_ACCESS_ON_DEMAND};
+    abi::host::RegisterMr command{address, length, iova, pd->handle, granted, mr.handle, 0, checked_at, pages->file};
     const auto reply = context.link.call(command, &extras);
     if (!reply) return reply.error();
     if (command.replaces != 0) context.pairs.await_passes();
@@ -48,15 +56,43 @@ int register_into(Mr& mr, ibv_pd* pd, void* start, std::size_t length, u64 iova,
         const int error = context.link.status_of(command);
         return error == 0 || error == disconnected;
     };
-    static_cast<ibv_mr&>(mr) = {pd->context, pd, start, length, reply->handle, raw(reply->lkey), raw(reply->rkey)};
+    static_cast<ibv_mr&>(mr) = {pd->context,     pd, start, asked_length, reply->handle, raw(reply->lkey),
+                                raw(reply->rkey)};
     mr.iova = (access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : iova;
     mr.access = access;
     mr.pages = std::move(pages);
     // Without an entry, the MR's small messages are only slower.
-    if (CopiedMr* const entry = context.copied_mrs.make(abi::key_slot(reply->lkey))) {
-        *entry = mr.pages->cover_all()
-                     ? CopiedMr{}
-                     : CopiedMr{mr.lkey, pd, mr.iova, length, static_cast<const u8*>(start), checked_at};
+    if (RegisteredMr* const entry = context.registered_mrs.make(abi::key_slot(reply->lkey)))
+        *entry = {mr.lkey, is_on_demand || !mr.pages->cover_all(), writes, pd, mr.iova, length, address, checked_at};
+    // The program is not told when a peer writes. An implicit MR is too large for the tools to mark.
+    constexpr unsigned peers_may_write = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND;
+    if (writes && (access & peers_may_write) != 0) sanitizers::mark_initialised(start, length);
+    return 0;
+}
+
+// Gives the errno that ibv_advise_mr(3) has for a bad range.
+int check_advised(const ibv_pd* pd, const RegisteredMr* mr, const ibv_sge& range, bool writes) {
+    if (mr == nullptr || mr->key != range.lkey || mr->registered_at != UnmappedPages::never_checked) return ENOENT;
+    if (mr->pd != pd || (writes && !mr->is_writable)) return EPERM;
+    return contains(mr->iova, mr->length, range.addr, range.length) ? 0 : EFAULT;
+}
+
+// The device has no page tables of its own, so all that a prefetch can do is to bring the pages in.
+int advise(ibv_pd* pd, ibv_advise_mr_advice advice, u32 flags, ibv_sge* ranges, u32 count) {
+    if (advice > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT) return error_code(EOPNOTSUPP);
+    if ((flags & ~u32{IBV_ADVISE_MR_FLAG_FLUSH}) != 0 || count == 0) return error_code(EINVAL);
+    const bool writes = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
+    for (const ibv_sge& range : std::span{ranges, count}) {
+        const RegisteredMr* const mr = context_of(pd->context).registered_mrs.find(abi::key_slot(Key{range.lkey}));
+        if (const int error = check_advised(pd, mr, range, writes)) {
+            return error_code(refuse(pd->context, error,
+                                     "ibv_advise_mr: the %u bytes at %#lx with lkey %#x are not in %s MR of this PD "
+                                     "that has IBV_ACCESS_ON_DEMAND",
+                                     range.length, range.addr, range.lkey, writes ? "a writable" : "an"));
+        }
+        const bool is_present = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT ||
+                                is_accessible(std::bit_cast<u64>(mr->at(range.addr)), range.length, writes);
+        if (!is_present && flags != 0) return error_code(EFAULT);
     }
     return 0;
 }
@@ -65,8 +101,8 @@ int register_into(Mr& mr, ibv_pd* pd, void* start, std::size_t length, u64 iova,
 int deregister(const Mr& mr) {
     Context& context = context_of(mr.context);
     if (context.is_closed()) return 0;
-    CopiedMr* const entry = context.copied_mrs.find(abi::key_slot(Key{mr.lkey}));
-    const CopiedMr former = entry != nullptr ? std::exchange(*entry, {}) : CopiedMr{};
+    RegisteredMr* const entry = context.registered_mrs.find(abi::key_slot(Key{mr.lkey}));
+    const RegisteredMr former = entry != nullptr ? std::exchange(*entry, {}) : RegisteredMr{};
     const int error = context.link.destroy(abi::DestroyMr{mr.handle});
     if (error != 0 && entry != nullptr) *entry = former;
     context.pairs.await_passes();
@@ -135,7 +171,8 @@ int free_window(ibv_mw* window) {
 
 }  // namespace
 
-void install_window_calls(Context& context) {
+void install_memory_calls(Context& context) {
+    context.advise_mr = advise;
     context.context.ops.alloc_mw = allocate_window;
     context.context.ops.dealloc_mw = free_window;
 }
@@ -143,12 +180,14 @@ void install_window_calls(Context& context) {
 void release_pages(Context& context) { SharedPages::release_all_of(&context); }
 
 PVROCE_EXPORT ibv_pd* ibv_alloc_pd(ibv_context* context) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(context)) return PVROCE_NEXT(ibv_alloc_pd)(context);
     const auto reply = context_of(context).link.call(abi::CreatePd{});
     return reply ? new Pd{{context, reply->handle}} : no_object(reply.error());
 }
 
 PVROCE_EXPORT int ibv_dealloc_pd(ibv_pd* pd) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(pd->context)) return PVROCE_NEXT(ibv_dealloc_pd)(pd);
     Context& context = context_of(pd->context);
     Pd* const own = static_cast<Pd*>(pd);
@@ -161,18 +200,21 @@ PVROCE_EXPORT int ibv_dealloc_pd(ibv_pd* pd) {
 }
 
 PVROCE_EXPORT ibv_mr* ibv_reg_mr(ibv_pd* pd, void* addr, std::size_t length, int access) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(pd->context))
         return register_elsewhere([&] { return PVROCE_NEXT(ibv_reg_mr)(pd, addr, length, access); });
     return register_mr(pd, addr, length, reinterpret_cast<u64>(addr), access);
 }
 
 PVROCE_EXPORT ibv_mr* ibv_reg_mr_iova(ibv_pd* pd, void* addr, std::size_t length, u64 iova, int access) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(pd->context))
         return register_elsewhere([&] { return PVROCE_NEXT(ibv_reg_mr_iova)(pd, addr, length, iova, access); });
     return register_mr(pd, addr, length, iova, access);
 }
 
 PVROCE_EXPORT ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, std::size_t length, u64 iova, unsigned access) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(pd->context))
         return register_elsewhere([&] { return PVROCE_NEXT(ibv_reg_mr_iova2)(pd, addr, length, iova, access); });
     return register_mr(pd, addr, length, iova, access);
@@ -180,6 +222,7 @@ PVROCE_EXPORT ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, std::size_t lengt
 
 // The keys stay the same. After a failure the MR is still good, which is what this error code means.
 PVROCE_EXPORT int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, std::size_t length, int access) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(mr->context)) return PVROCE_NEXT(ibv_rereg_mr)(mr, flags, pd, addr, length, access);
     Mr& old = *static_cast<Mr*>(mr);
     const bool moves = (flags & IBV_REREG_MR_CHANGE_TRANSLATION) != 0;
@@ -195,6 +238,7 @@ PVROCE_EXPORT int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, st
 }
 
 PVROCE_EXPORT int ibv_dereg_mr(ibv_mr* mr) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(mr->context)) return deregister_elsewhere(mr);
     Mr* const own = static_cast<Mr*>(mr);
     const PagesLock lock;
@@ -208,6 +252,7 @@ PVROCE_EXPORT int ibv_dereg_mr(ibv_mr* mr) {
 
 PVROCE_EXPORT ibv_mr* register_extended(ibv_pd* pd, MrAttributes* attributes) asm("ibv_reg_mr_ex");
 ibv_mr* register_extended(ibv_pd* pd, MrAttributes* attributes) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(pd->context)) {
         const auto next = PVROCE_NEXT_AS(decltype(&register_extended), "ibv_reg_mr_ex");
         return next != nullptr ? register_elsewhere([&] { return next(pd, attributes); }) : no_object(EOPNOTSUPP);
@@ -220,6 +265,7 @@ ibv_mr* register_extended(ibv_pd* pd, MrAttributes* attributes) {
 
 PVROCE_EXPORT void* allocate_buffer(ibv_pd* pd, std::size_t size, Buffer** buffer) asm("ibv_alloc_buf");
 void* allocate_buffer(ibv_pd* pd, std::size_t size, Buffer** buffer) {
+    const sanitizers::Unchecked unchecked{buffer};
     if (!is_ours(pd->context)) {
         const auto next = PVROCE_NEXT_AS(decltype(&allocate_buffer), "ibv_alloc_buf");
         return next != nullptr ? next(pd, size, buffer) : no_object(EOPNOTSUPP);
@@ -235,6 +281,7 @@ void* allocate_buffer(ibv_pd* pd, std::size_t size, Buffer** buffer) {
 
 PVROCE_EXPORT void free_buffer(Buffer* buffer) asm("ibv_free_buf");
 void free_buffer(Buffer* buffer) {
+    const sanitizers::Unchecked unchecked;
     if (!Buffer::is_ours(buffer)) return PVROCE_NEXT_AS(decltype(&free_buffer), "ibv_free_buf")(buffer);
     delete buffer;
 }
@@ -242,6 +289,7 @@ void free_buffer(Buffer* buffer) {
 PVROCE_EXPORT ibv_mr* register_buffer(ibv_pd* pd, Buffer* buffer, void* start, std::size_t length,
                                       int access) asm("ibv_reg_buf_mr");
 ibv_mr* register_buffer(ibv_pd* pd, Buffer* buffer, void* start, std::size_t length, int access) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(pd->context)) {
         const auto next = PVROCE_NEXT_AS(decltype(&register_buffer), "ibv_reg_buf_mr");
         if (next == nullptr) return no_object(EOPNOTSUPP);

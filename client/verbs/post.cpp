@@ -65,6 +65,7 @@ int bind_window(ibv_qp* qp, ibv_mw* window, ibv_mw_bind* binding) {
 }
 
 int post_receives(ibv_context* context, WorkRing& ring, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+    context_of(context).link.check_not_forked();
     const std::lock_guard lock{ring.lock};
     int error = 0;
     for (; wr != nullptr; wr = wr->next) {
@@ -73,7 +74,8 @@ int post_receives(ibv_context* context, WorkRing& ring, ibv_recv_wr* wr, ibv_rec
             error =
                 refuse_post(context, EINVAL, "a receive has %u SGEs, and its queue allows %u", count, ring.max_sges);
         } else if (!ring.has_room()) {
-            error = refuse_post(context, ENOMEM, "a receive queue's %u slots are full", ring.depth());
+            // Correct programs post until this happens, so it is not explained.
+            error = ENOMEM;
         }
         if (error != 0) break;
         u8* const slot = ring.claim_slot();

@@ -1,6 +1,6 @@
 // Making, changing and destroying QPs.
 #include "client/verbs/opcodes.hpp"
-#include "client/verbs/queues.hpp"
+#include "client/verbs/sanitized_calls.hpp"
 
 namespace pvroce::client {
 namespace {
@@ -90,6 +90,7 @@ ibv_qp* make_qp(ibv_context* base, ibv_qp_init_attr_ex* shape) {
     qp->extended = (shape->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0;
     qp->place = place;
     install_builder_calls(*qp);
+    wrap_for_sanitizers(*qp);
     context.qps[reply->handle] = qp;
     context.qp_numbers[reply->handle] = raw(reply->number);
     for_each_cq(qp->qp_base, [qp](Cq& cq) {
@@ -157,6 +158,7 @@ void forget_work(Qp& qp) {
 void install_qp_calls(Context& context) { context.create_qp_ex = make_qp; }
 
 PVROCE_EXPORT ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(pd->context)) return PVROCE_NEXT(ibv_create_qp)(pd, qp_init_attr);
     const ibv_qp_init_attr& plain = *qp_init_attr;
     ibv_qp_init_attr_ex shape{plain.qp_context, plain.send_cq,    plain.recv_cq,       plain.srq, plain.cap,
@@ -172,6 +174,7 @@ PVROCE_EXPORT ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* qp) {
 }
 
 PVROCE_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(qp->context)) return PVROCE_NEXT(ibv_modify_qp)(qp, attr, attr_mask);
     Context& context = context_of(qp->context);
     abi::ModifyQp command{qp->handle, static_cast<u32>(attr_mask), {}};
@@ -195,6 +198,7 @@ PVROCE_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
 }
 
 PVROCE_EXPORT int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask, ibv_qp_init_attr* init_attr) {
+    const sanitizers::Unchecked unchecked{attr, init_attr};
     if (!is_ours(qp->context)) return PVROCE_NEXT(ibv_query_qp)(qp, attr, attr_mask, init_attr);
     auto reply = context_of(qp->context).link.call(abi::QueryQp{qp->handle});
     if (!reply) return error_code(reply.error());
@@ -207,6 +211,7 @@ PVROCE_EXPORT int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask, ibv
 }
 
 PVROCE_EXPORT int ibv_destroy_qp(ibv_qp* qp) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(qp->context)) return PVROCE_NEXT(ibv_destroy_qp)(qp);
     Context& context = context_of(qp->context);
     Qp& own = Qp::of(qp);
@@ -228,17 +233,20 @@ PVROCE_EXPORT int ibv_destroy_qp(ibv_qp* qp) {
         });
         context.release(own.place);
     }
-    await_acknowledgements(qp->mutex, qp->cond, qp->events_completed, own.async_events);
+    await_acknowledgements(context, "qp", "ibv_ack_async_event", qp->mutex, qp->cond, qp->events_completed,
+                           own.async_events);
     delete &own;
     return 0;
 }
 
 PVROCE_EXPORT int ibv_attach_mcast(ibv_qp* qp, const ibv_gid* gid, u16 lid) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(qp->context)) return PVROCE_NEXT(ibv_attach_mcast)(qp, gid, lid);
     return error_code(context_of(qp->context).link.status_of(abi::host::Attach{qp->handle, load<Gid>(gid->raw)}));
 }
 
 PVROCE_EXPORT int ibv_detach_mcast(ibv_qp* qp, const ibv_gid* gid, u16 lid) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(qp->context)) return PVROCE_NEXT(ibv_detach_mcast)(qp, gid, lid);
     return error_code(context_of(qp->context).link.destroy(abi::host::Detach{qp->handle, load<Gid>(gid->raw)}));
 }

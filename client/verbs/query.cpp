@@ -3,6 +3,7 @@
 
 #include "client/verbs/context.hpp"
 #include "client/verbs/fallback.hpp"
+#include "emu/queue/cqe.hpp"
 
 namespace pvroce::client {
 namespace {
@@ -54,6 +55,7 @@ ibv_device_attr device_attributes(const abi::Capabilities& all) {
 // The program's structure may be older or newer than ours.
 template <class T>
 void copy_out(void* to, std::size_t size, const T& value) {
+    sanitizers::mark_initialised(to, size);
     std::memset(to, 0, size);
     std::memcpy(to, &value, std::min(size, sizeof value));
 }
@@ -65,7 +67,21 @@ int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input
     extended.orig_attr = device_attributes(context_of(context).capabilities);
     extended.device_cap_flags_ex = extended.orig_attr.device_cap_flags | has_global_flush | has_atomic_write;
     extended.phys_port_cnt_ex = extended.orig_attr.phys_port_cnt;
+    constexpr u32 messages = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
+    extended.odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
+                         {messages | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC,
+                          messages | IBV_ODP_SUPPORT_WRITE, messages}};
+    extended.completion_timestamp_mask = ~u64{0};
+    // In kHz.
+    extended.hca_core_clock = 1'000'000;
     copy_out(to, size, extended);
+    return 0;
+}
+
+// As on ConnectX cards, the whole count of ticks is in tv_nsec.
+int query_clock(ibv_context* /*context*/, ibv_values_ex* values) {
+    if ((values->comp_mask & ~u32{IBV_VALUES_MASK_RAW_CLOCK}) != 0) return error_code(EINVAL);
+    values->raw_clock = {0, static_cast<long>(queue::device_clock())};
     return 0;
 }
 
@@ -129,10 +145,12 @@ Outcome<ibv_gid_entry> gid_entry(ibv_context* context, u32 port, u32 index) {
 void install_query_calls(Context& context) {
     context.query_device_ex = query_device_ex;
     context.query_port = query_port;
+    context.query_rt_values = query_clock;
     context.priv = default_operations();
 }
 
 PVROCE_EXPORT int ibv_query_device(ibv_context* context, ibv_device_attr* device_attr) {
+    const sanitizers::Unchecked unchecked{device_attr};
     if (!is_ours(context)) return PVROCE_NEXT(ibv_query_device)(context, device_attr);
     *device_attr = device_attributes(context_of(context).capabilities);
     return 0;
@@ -140,12 +158,14 @@ PVROCE_EXPORT int ibv_query_device(ibv_context* context, ibv_device_attr* device
 
 // Old programs call this with a structure that ends before port_cap_flags2.
 PVROCE_EXPORT int ibv_query_port(ibv_context* context, u8 port_num, _compat_ibv_port_attr* port_attr) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(context)) return PVROCE_NEXT(ibv_query_port)(context, port_num, port_attr);
     return query_port(context, port_num, reinterpret_cast<ibv_port_attr*>(port_attr),
                       offsetof(ibv_port_attr, port_cap_flags2));
 }
 
 PVROCE_EXPORT int ibv_query_port_speed(ibv_context* context, u32 port_num, u64* port_speed) {
+    const sanitizers::Unchecked unchecked{port_speed};
     if (!is_ours(context)) {
         const auto next = PVROCE_NEXT_AS(decltype(&ibv_query_port_speed), "ibv_query_port_speed");
         return next != nullptr ? next(context, port_num, port_speed) : error_code(EOPNOTSUPP);
@@ -158,6 +178,7 @@ PVROCE_EXPORT int ibv_query_port_speed(ibv_context* context, u32 port_num, u64* 
 }
 
 PVROCE_EXPORT int ibv_query_gid(ibv_context* context, u8 port_num, int index, ibv_gid* gid) {
+    const sanitizers::Unchecked unchecked{gid};
     if (!is_ours(context)) return PVROCE_NEXT(ibv_query_gid)(context, port_num, index, gid);
     const auto entry = gid_entry(context, port_num, index);
     if (!entry && entry.error() != ENODATA) return minus_one(entry.error());
@@ -167,6 +188,7 @@ PVROCE_EXPORT int ibv_query_gid(ibv_context* context, u8 port_num, int index, ib
 
 // Private to rdma-core, but its tools call it. Its types are those of sysfs, where RoCE v2 is 1.
 PVROCE_EXPORT int ibv_query_gid_type(ibv_context* context, u8 port_num, unsigned index, int* type) {
+    const sanitizers::Unchecked unchecked{type};
     if (!is_ours(context))
         return PVROCE_NEXT_AS(decltype(&ibv_query_gid_type), "ibv_query_gid_type")(context, port_num, index, type);
     const auto entry = gid_entry(context, port_num, index);
@@ -178,6 +200,7 @@ PVROCE_EXPORT int ibv_query_gid_type(ibv_context* context, u8 port_num, unsigned
 // NOLINTNEXTLINE(bugprone-reserved-identifier): libibverbs' name.
 PVROCE_EXPORT int _ibv_query_gid_ex(ibv_context* context, u32 port_num, u32 gid_index, ibv_gid_entry* entry, u32 flags,
                                     std::size_t entry_size) {
+    const sanitizers::Unchecked unchecked{entry};
     if (!is_ours(context))
         return PVROCE_NEXT(_ibv_query_gid_ex)(context, port_num, gid_index, entry, flags, entry_size);
     const auto found = flags == 0 ? gid_entry(context, port_num, gid_index) : tl::unexpected{EINVAL};
@@ -189,6 +212,7 @@ PVROCE_EXPORT int _ibv_query_gid_ex(ibv_context* context, u32 port_num, u32 gid_
 // NOLINTNEXTLINE(bugprone-reserved-identifier): libibverbs' name.
 PVROCE_EXPORT ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries, std::size_t max_entries,
                                            u32 flags, std::size_t entry_size) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(context)) return PVROCE_NEXT(_ibv_query_gid_table)(context, entries, max_entries, flags, entry_size);
     const auto found = gid_entries(context);
     if (!found) return -error_code(found.error());
@@ -199,6 +223,7 @@ PVROCE_EXPORT ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* 
 }
 
 PVROCE_EXPORT int ibv_query_pkey(ibv_context* context, u8 port_num, int index, __be16* pkey) {
+    const sanitizers::Unchecked unchecked{pkey};
     if (!is_ours(context)) return PVROCE_NEXT(ibv_query_pkey)(context, port_num, index, pkey);
     if (port_num != only_port || index != 0) return minus_one(EINVAL);
     *pkey = abi::default_pkey;

@@ -24,6 +24,7 @@ struct Cq : ibv_cq_ex, direct::CompletionQueue {
     QueuePlace place{};
     // The entry that an extended poll is at.
     ibv_wc current{};
+    u64 current_time = 0;
     // By handle.
     std::unordered_map<u32, Qp*> users;
     u32 completion_events = 0;

@@ -95,15 +95,16 @@ inline u32 key_after_bind(const ibv_mw& window, u32 new_key) { return (window.rk
 inline const u8* worth_inlining(Qp& qp, const ibv_sge& sge) {
     if (sge.length > qp.max_inline) return nullptr;
     // A bad key, range or page is left for the device to report.
-    const CopiedMr* const found = context_of(qp.qp_base.context).copied_mrs.find(abi::key_slot(Key{sge.lkey}));
+    const RegisteredMr* const found = context_of(qp.qp_base.context).registered_mrs.find(abi::key_slot(Key{sge.lkey}));
     if (found == nullptr) return nullptr;
-    const CopiedMr& mr = *found;
-    if (mr.key != sge.lkey || mr.pd != qp.qp_base.pd || !contains(mr.iova, mr.length, sge.addr, sge.length))
+    const RegisteredMr& mr = *found;
+    if (mr.key != sge.lkey || !mr.is_copied || mr.pd != qp.qp_base.pd ||
+        !contains(mr.iova, mr.length, sge.addr, sge.length))
         return nullptr;
     // An earlier request may still be filling the buffer.
     if (qp.barrier && static_cast<std::int32_t>(*qp.barrier - qp.sq.refresh_head()) > 0) return nullptr;
     qp.barrier.reset();
-    const u8* const data = mr.data + (sge.addr - mr.iova);
+    const u8* const data = mr.at(sge.addr);
     const auto probe = [](u64 address) { return is_accessible(address, 1, false); };
     return unmapped_pages.still_accessible(reinterpret_cast<u64>(data), sge.length, mr.registered_at, probe) ? data
                                                                                                              : nullptr;
@@ -130,6 +131,7 @@ inline void finish_request(Qp& qp, u32 index) {
 inline void publish_requests(Qp& qp, u32 start) {
     for (u32 index = start; index != qp.sq.tail; ++index) finish_request(qp, index);
     Context& context = context_of(qp.qp_base.context);
+    context.link.check_not_forked();
     if (qp.wants_pair.load(std::memory_order_relaxed)) context.pairs.on_use(qp);
     direct::PairedQp* const paired = qp.paired.load(std::memory_order_acquire);
     if (paired != nullptr && !paired->is_inherited() && !context.has_ended() && paired->sender.post()) return;

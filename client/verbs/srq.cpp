@@ -61,11 +61,13 @@ ibv_srq* make_extended_srq(ibv_context* /*context*/, ibv_srq_init_attr_ex* attri
 void install_srq_calls(Context& context) { context.create_srq_ex = make_extended_srq; }
 
 PVROCE_EXPORT ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_attr) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(pd->context)) return PVROCE_NEXT(ibv_create_srq)(pd, srq_init_attr);
     return make_srq(pd, srq_init_attr->srq_context, srq_init_attr->attr);
 }
 
 PVROCE_EXPORT int ibv_modify_srq(ibv_srq* srq, ibv_srq_attr* srq_attr, int srq_attr_mask) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(srq->context)) return PVROCE_NEXT(ibv_modify_srq)(srq, srq_attr, srq_attr_mask);
     Srq& own = *static_cast<Srq*>(srq);
     if ((srq_attr_mask & IBV_SRQ_MAX_WR) != 0) {
@@ -82,6 +84,7 @@ PVROCE_EXPORT int ibv_modify_srq(ibv_srq* srq, ibv_srq_attr* srq_attr, int srq_a
 }
 
 PVROCE_EXPORT int ibv_query_srq(ibv_srq* srq, ibv_srq_attr* srq_attr) {
+    const sanitizers::Unchecked unchecked{srq_attr};
     if (!is_ours(srq->context)) return PVROCE_NEXT(ibv_query_srq)(srq, srq_attr);
     const auto reply = context_of(srq->context).link.call(abi::QuerySrq{srq->handle});
     if (!reply) return error_code(reply.error());
@@ -90,6 +93,7 @@ PVROCE_EXPORT int ibv_query_srq(ibv_srq* srq, ibv_srq_attr* srq_attr) {
 }
 
 PVROCE_EXPORT int ibv_destroy_srq(ibv_srq* srq) {
+    const sanitizers::Unchecked unchecked;
     if (!is_ours(srq->context)) return PVROCE_NEXT(ibv_destroy_srq)(srq);
     Context& context = context_of(srq->context);
     auto* const own = static_cast<Srq*>(srq);
@@ -101,7 +105,8 @@ PVROCE_EXPORT int ibv_destroy_srq(ibv_srq* srq) {
     }
     // It is the parent that acknowledges an inherited SRQ's events.
     if (!context.link.is_inherited())
-        await_acknowledgements(srq->mutex, srq->cond, srq->events_completed, own->async_events);
+        await_acknowledgements(context, "srq", "ibv_ack_async_event", srq->mutex, srq->cond, srq->events_completed,
+                               own->async_events);
     delete own;
     return 0;
 }

@@ -15,6 +15,9 @@ namespace pvroce::client {
 
 class UnmappedPages {
 public:
+    // In place of a time, for an MR of on-demand paging, whose pages need not have been there when it was registered.
+    static constexpr u64 never_checked = ~u64{0};
+
     // The count of changes so far. None is counted before the first call, so other programs pay nothing.
     u64 now() {
         u64 count = 0;
@@ -43,7 +46,7 @@ public:
         const int shift = std::countr_zero(mem::kernel_page_size());
         for (u64 page = address >> shift; page << shift < address + length; ++page) {
             Slot& slot = slots_[page % slots_.size()];
-            if (slot.changed_at <= then) continue;
+            if (slot.changed_at <= then && then != never_checked) continue;
             const u64 probed = 2 * page + (writes ? 1 : 0);
             if (const u64 known = slot.probed_page; known == probed || known == (probed | 1)) continue;
             if (!probe(page << shift)) return false;

@@ -45,7 +45,7 @@ Result<json> AdminCommands::answer(const json& request, AdminServer::Caller& cal
     if (command == "stat") return statistics(request.value("clients", false));
     if (command == "explain") return start_explaining(caller);
     if (command == "begin") return begin_lease(request, caller);
-    if (command == "end") return end_lease(request.value("patient", false), caller);
+    if (command == "end") return end_lease(request.value("patient", false), request.value("lingers", false), caller);
     if (command == "fault") {
         PVROCE_TRY(set_fault(text("spec")));
     } else if (command == "add-vm") {
@@ -103,7 +103,7 @@ Result<json> AdminCommands::start_explaining(AdminServer::Caller& caller) const 
     if (!lease || lease->run == 0) return fail(Cause::bad_command, "only a run has explanations");
     std::array<int, 2> ends{};
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) return system_failure("socketpair");
-    lease->explanations.emplace(services_.incidents, lease->run, Fd{ends[0]});
+    lease->explanations.emplace(*services_.loop, services_.incidents, lease->run, Fd{ends[0]});
     caller.attachment = Fd{ends[1]};
     return json::object();
 }
@@ -120,7 +120,7 @@ Result<diag::FaultSpec> AdminCommands::parse_fault(const std::string& text, bool
 }
 
 Result<> AdminCommands::set_fault(const std::string& text) {
-    if (text == "off") {
+    if (lower_case(trimmed(text)) == "off") {
         fault_.reset();
         return {};
     }
@@ -156,11 +156,17 @@ Result<json> AdminCommands::begin_lease(const json& request, AdminServer::Caller
 }
 
 // Connections that a run's processes left open are still being closed, and its capture should have those packets. So a
-// patient caller is told to ask again until that is done.
-json AdminCommands::end_lease(bool patient, AdminServer::Caller& caller) const {
-    const u32 run = caller.lease ? std::static_pointer_cast<Lease>(caller.lease)->run : 0;
+// patient caller is told to ask again until that is done. A run that lingers has processes that outlast its command,
+// and keeps its fault and its UDP port until the connection closes.
+json AdminCommands::end_lease(bool patient, bool lingers, AdminServer::Caller& caller) const {
+    const auto lease = std::static_pointer_cast<Lease>(caller.lease);
+    const u32 run = lease ? lease->run : 0;
     const bool waits = patient && run != 0 && host_server_.is_clearing_up(run);
-    if (!waits) caller.lease.reset();
+    if (!waits && lease) {
+        lease->explanations.reset();
+        lease->capture.reset();
+        if (!lingers) caller.lease.reset();
+    }
     return {{"ended", !waits}};
 }
 

@@ -28,7 +28,7 @@ private:
     [[nodiscard]] Result<diag::FaultSpec> parse_fault(const std::string& text, bool for_run) const;
     Result<> set_fault(const std::string& text);
     Result<nlohmann::json> begin_lease(const nlohmann::json& request, AdminServer::Caller& caller);
-    nlohmann::json end_lease(bool patient, AdminServer::Caller& caller) const;
+    nlohmann::json end_lease(bool patient, bool lingers, AdminServer::Caller& caller) const;
 
     Services& services_;
     rm::Device& host_;

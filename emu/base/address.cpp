@@ -58,7 +58,7 @@ std::optional<Prefix> Prefix::parse(std::string_view text) {
 std::optional<std::vector<Prefix>> Prefix::parse_list(std::string_view text) {
     std::vector<Prefix> all;
     for (const std::string_view part : split(text, '+')) {
-        const auto prefix = parse(part);
+        const auto prefix = parse(trimmed(part));
         if (!prefix) return std::nullopt;
         all.push_back(*prefix);
     }

@@ -43,10 +43,33 @@ std::string explain(const QpError& error) {
                                "the peer's ATOMIC WRITE"};
     const std::string opening =
         error.work == Work::none ? "" : fmt::format("{} failed: ", works.at(static_cast<std::size_t>(error.work)));
-    const std::string text =
-        fmt::format("{}{}{}", opening, info(error.cause).explanation, hints.at(static_cast<std::size_t>(error.hint)));
+    // The only remote access that a SEND asks for is to invalidate a key.
+    const bool invalidates = error.cause == Cause::remote_access_error && error.work == Work::send;
+    const std::string_view cause =
+        invalidates ? "QP {0} refused to invalidate key {3:#x}" : info(error.cause).explanation;
+    const std::string text = fmt::format("{}{}{}", opening, cause, hints.at(static_cast<std::size_t>(error.hint)));
     const auto& [a, b, c, d] = error.values;
     return fmt::format(fmt::runtime(text), a, b, c, d, access_names(b), qp_state_name(d));
+}
+
+std::string in_words_of_rdma_cm(std::string explanation) {
+    // rdma_cm always allows WRITEs, and allows READs and atomics if responder_resources is not 0.
+    constexpr auto words = std::to_array<std::pair<std::string_view, std::string_view>>({
+        {"IBV_ACCESS_REMOTE_READ in qp_access_flags", "responder_resources above 0 in this end's rdma_conn_param"},
+        {"IBV_ACCESS_REMOTE_ATOMIC in qp_access_flags", "responder_resources above 0 in this end's rdma_conn_param"},
+        {"its qp_access_flags do not allow it", "the responder_resources of its rdma_conn_param are 0"},
+        {"max_dest_rd_atomic", "responder_resources"},
+        {"max_rd_atomic", "initiator_depth"},
+        {"rnr_retry 7", "rnr_retry_count 7"},
+        {"the link, both GID indices, dest_qp_num, the PSNs and that path_mtu fits the network",
+         "the link, and that the MTU is the same all the way"},
+        {"dest_qp_num is wrong or it was destroyed", "the peer has destroyed it or has exited"},
+    });
+    for (const auto& [verbs, rdma_cm] : words) {
+        if (const std::size_t at = explanation.find(verbs); at != std::string::npos)
+            explanation.replace(at, verbs.size(), rdma_cm);
+    }
+    return explanation;
 }
 
 }  // namespace pvroce

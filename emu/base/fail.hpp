@@ -14,6 +14,8 @@ Failure fail(Cause cause, fmt::format_string<Args...> format, Args&&... args) {
 }
 
 std::string explain(const QpError& error);
+// Rewrites what explain() gave for a program that sets rdma_conn_param, and no QP attributes.
+std::string in_words_of_rdma_cm(std::string explanation);
 std::string_view qp_state_name(std::uint64_t state);
 
 }  // namespace pvroce

@@ -25,6 +25,7 @@ namespace pvroce {
     X(peer_read_limit, ": its max_dest_rd_atomic is below this QP's max_rd_atomic") \
     X(peer_elsewhere, ": it has never answered, so check the link, both GID indices, dest_qp_num, the PSNs and that path_mtu fits the network") \
     X(peer_missing, ": there is no such QP, so dest_qp_num is wrong or it was destroyed") \
+    X(peer_gone, ": there is no such QP any more, so it was destroyed or its program has ended") \
     X(peer_not_ready, ": it is in the state {5}, and receives only in RTR and RTS") \
     X(peer_address, ": it is connected to other GIDs, so check sgid_index and dgid at both ends") \
     X(peer_psn, ": it expects PSN {3:#x}, so this QP's sq_psn differs from its rq_psn") \

@@ -12,7 +12,7 @@ namespace pvroce {
 namespace {
 
 std::string chosen_path() {
-    if (const char* path = std::getenv("PVROCE_RUNTIME_DIR"); path != nullptr && *path != '\0') return path;
+    if (RuntimeDir::is_named()) return std::getenv("PVROCE_RUNTIME_DIR");
     // After su, XDG_RUNTIME_DIR can still name the first user's folder.
     struct stat status{};
     if (const char* path = std::getenv("XDG_RUNTIME_DIR");
@@ -42,7 +42,28 @@ Result<RuntimeDir> RuntimeDir::open() {
         return Failure{Error{Cause::bad_argument, EACCES,
                              path + " is not a folder that only you can write to: set PVROCE_RUNTIME_DIR to one"}};
     }
-    return RuntimeDir{absolute.data()};
+    return RuntimeDir{absolute.data(), true};
+}
+
+Result<RuntimeDir> RuntimeDir::find() {
+    const std::string path = chosen_path();
+    std::array<char, PATH_MAX> absolute{};
+    struct stat status{};
+    if (!is_named() || realpath(path.c_str(), absolute.data()) == nullptr || stat(absolute.data(), &status) != 0 ||
+        status.st_uid == geteuid() || (status.st_mode & (S_IWGRP | S_IWOTH)) != 0) {
+        return open();
+    }
+    if (geteuid() == 0) return RuntimeDir{absolute.data(), false};
+    return Failure{Error{Cause::bad_argument, EACCES,
+                         path + " belongs to user " + std::to_string(status.st_uid) + ", and this is user " +
+                             std::to_string(geteuid()) +
+                             ": only a daemon's own user and root can use it, so start `pvroce run` as this user, with "
+                             "a PVROCE_RUNTIME_DIR of its own"}};
+}
+
+bool RuntimeDir::is_named() {
+    const char* const path = std::getenv("PVROCE_RUNTIME_DIR");
+    return path != nullptr && *path != '\0';
 }
 
 Result<Fd> RuntimeDir::lock() const {

@@ -1,8 +1,10 @@
 // Handling of text that users supply.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <charconv>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -48,6 +50,28 @@ inline std::vector<std::string_view> split(std::string_view text, char separator
     return parts;
 }
 
+inline std::string_view trimmed(std::string_view text) {
+    constexpr std::string_view blanks = " \t";
+    text.remove_prefix(std::min(text.find_first_not_of(blanks), text.size()));
+    return text.substr(0, text.find_last_not_of(blanks) + 1);
+}
+
+inline std::string lower_case(std::string_view text) {
+    std::string lower{text};
+    for (char& letter : lower) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+    return lower;
+}
+
+// One word of a list such as `drop=1%, seed=7`. The key is in lower case, and neither part has blanks around it.
+struct Setting {
+    explicit Setting(std::string_view word) : key{lower_case(trimmed(word.substr(0, word.find('='))))} {
+        if (word.find('=') != std::string_view::npos) value = trimmed(word.substr(word.find('=') + 1));
+    }
+
+    std::string key;
+    std::optional<std::string_view> value;
+};
+
 // Fails unless the whole text is one number that fits.
 template <class Number>
 std::optional<Number> parse_number(std::string_view text, int base = 10) {
@@ -55,6 +79,19 @@ std::optional<Number> parse_number(std::string_view text, int base = 10) {
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value, base);
     if (error != std::errc{} || end != text.data() + text.size()) return std::nullopt;
     return value;
+}
+
+// A size such as 512M, 1g, 1.5 GiB or 1GB, in bytes. As in QEMU, each unit is a power of 1024.
+inline std::optional<std::uint64_t> parse_size(std::string_view text) {
+    text = trimmed(text);
+    double number = 0;
+    const auto [end, error] = std::from_chars(text.begin(), text.end(), number, std::chars_format::fixed);
+    const std::string unit = lower_case(trimmed({end, text.end()}));
+    const std::size_t power = unit.empty() ? std::string_view::npos : std::string_view{"kmgt"}.find(unit[0]);
+    if (error != std::errc{} || power == std::string_view::npos) return std::nullopt;
+    const double bytes = number * static_cast<double>(std::uint64_t{1024} << 10 * power);
+    const bool is_unit = unit.size() == 1 || unit.substr(1) == "b" || unit.substr(1) == "ib";
+    return is_unit && bytes >= 1 && bytes < 0x1p56 ? std::optional{static_cast<std::uint64_t>(bytes)} : std::nullopt;
 }
 
 }  // namespace pvroce

@@ -30,6 +30,8 @@ public:
 
     void receive(const Path& back, const wire::Mad& mad) { protocol_.receive(back, mad); }
 
+    [[nodiscard]] const std::map<u32, CmId>& ids() const { return ids_.all(); }
+    [[nodiscard]] bool has_connected(pid_t pid, Qpn qpn) const { return ucma_.has_connected(pid, qpn); }
     [[nodiscard]] bool is_disconnecting(u32 run) const { return protocol_.is_disconnecting(run); }
     // Includes the ids that have been destroyed, but whose peers are still being told.
     [[nodiscard]] std::size_t id_count() const { return protocol_.connection_count(); }

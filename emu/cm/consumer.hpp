@@ -21,6 +21,9 @@ enum class CmEventType : u32 {
     disconnected,
     multicast_join = 12,
     timewait_exit = 15,
+    // These two are written by the program, and by librdmacm for itself.
+    user = 18,
+    internal,
 };
 
 class Consumer {

@@ -39,17 +39,22 @@ rdma_ucm_event_resp with_header(rdma_ucm_event_resp body, u64 uid, u32 handle, C
     return body;
 }
 
-void explain_remote_failure(const CmId& id, CmEventType type, int status) {
+void explain_failure(const CmId& id, CmEventType type, int status) {
     using wire::cm::Reason;
     const auto say = [&id](std::string_view problem) {
         id.channel->explain(fmt::format("the connection to {} port {} failed: {}", id.connection->path.dest.text(),
                                         id.remote.port, problem));
     };
-    if (type == CmEventType::unreachable) {
-        say("it does not answer, so check that it runs with --udp, and that UDP port 4791 is open both ways with no "
-            "NAT between");
-    } else if (type == CmEventType::rejected && status == raw(Reason::invalid_service)) {
-        say("no program listens on that port there, or none that runs with --udp and hears this address");
+    const bool uses_udp_port = id.connection->path.uses_udp_port();
+    if (type == CmEventType::unreachable && status == -ETIMEDOUT) {
+        say(uses_udp_port ? "it does not answer, so check that it runs with --udp, and that UDP port 4791 is open both "
+                            "ways with no NAT between"
+                          : "it timed out, so check the link, and that the program there calls rdma_accept or "
+                            "rdma_reject for each request");
+    } else if (type == CmEventType::unreachable ||
+               (type == CmEventType::rejected && status == raw(Reason::invalid_service))) {
+        say(uses_udp_port ? "no program listens on that port there, or none that runs with --udp and hears this address"
+                          : "no program listens on that port and address, so start the server first");
     } else if (type == CmEventType::rejected && status == raw(Reason::invalid_mtu)) {
         say(fmt::format("its link is too narrow for path_mtu {}, so give both ends the same MTU",
                         id.connection->path.mtu));
@@ -189,11 +194,14 @@ void IdTable::on_request(const Listener& listener, CmConnection& connection, con
 
 void IdTable::on_event(const CmConnection& connection, CmEventType type, int status, const Offer& offer) {
     const CmId& id = ids_.at(connection.local_id);
-    if (connection.path.uses_udp_port()) explain_remote_failure(id, type, status);
+    explain_failure(id, type, status);
     post(id, type, status, connected_event(offer));
 }
 
 void IdTable::on_sidr_rep(const CmConnection& connection, int status, const Offer& offer) {
+    // The status of a SIDR reply that says that nothing has that port.
+    constexpr int unsupported_service = 1;
+    if (status == unsupported_service) explain_failure(ids_.at(connection.local_id), CmEventType::unreachable, status);
     post(ids_.at(connection.local_id), status == 0 ? CmEventType::established : CmEventType::unreachable, status,
          datagram_event(offer, address_vector(connection.path, connection.qp)));
 }

@@ -19,6 +19,7 @@ public:
     void close_channel(CmChannel& channel);
 
     Result<CmId*> create(CmChannel& channel, u16 port_space);
+    [[nodiscard]] const std::map<u32, CmId>& all() const { return ids_; }
     // Null if there is none.
     CmId* find(u32 handle);
     // Fails unless the id is on that channel.

@@ -53,7 +53,7 @@ private:
 
     const Router& router_;
     MadOwners& owners_;
-    std::mt19937 random_{std::random_device{}()};
+    std::mt19937_64 random_{unguessable_number()};
     Holders holders_;
 };
 

@@ -51,6 +51,28 @@ Offer offer_of(const rdma_ucm_conn_param& parameters) {
 
 }  // namespace
 
+std::string_view call_of(u32 code) {
+    switch (code) {
+    case RDMA_USER_CM_CMD_CREATE_ID: return "rdma_create_id";
+    case RDMA_USER_CM_CMD_DESTROY_ID: return "rdma_destroy_id";
+    case RDMA_USER_CM_CMD_SET_OPTION: return "rdma_set_option";
+    case RDMA_USER_CM_CMD_BIND_IP: return "rdma_bind_addr";
+    case RDMA_USER_CM_CMD_LISTEN: return "rdma_listen";
+    case RDMA_USER_CM_CMD_RESOLVE_IP: return "rdma_resolve_addr";
+    case RDMA_USER_CM_CMD_RESOLVE_ROUTE: return "rdma_resolve_route";
+    case RDMA_USER_CM_CMD_CONNECT: return "rdma_connect";
+    case RDMA_USER_CM_CMD_ACCEPT: return "rdma_accept";
+    case RDMA_USER_CM_CMD_REJECT: return "rdma_reject";
+    case RDMA_USER_CM_CMD_DISCONNECT: return "rdma_disconnect";
+    case RDMA_USER_CM_CMD_NOTIFY: return "rdma_notify";
+    case RDMA_USER_CM_CMD_JOIN_IP_MCAST: return "rdma_join_multicast";
+    case RDMA_USER_CM_CMD_LEAVE_MCAST: return "rdma_leave_multicast";
+    case WriteEvent::code: return "rdma_write_cm_event";
+    // The rest are steps of several functions.
+    default: return "rdma_cm";
+    }
+}
+
 template <class Command>
 Result<Ucma::Reply> Ucma::dispatch(CmChannel& channel, ConstBytes command) {
     const auto decoded = decode<Command>(command);
@@ -80,6 +102,7 @@ Result<Ucma::Reply> Ucma::execute(CmChannel& channel, u32 code, ConstBytes comma
     case RDMA_USER_CM_CMD_NOTIFY: return dispatch<rdma_ucm_notify>(channel, command);
     case RDMA_USER_CM_CMD_JOIN_IP_MCAST: return dispatch<rdma_ucm_join_ip_mcast>(channel, command);
     case RDMA_USER_CM_CMD_LEAVE_MCAST: return leave_group(channel, decode<rdma_ucm_destroy_id>(command).id);
+    case WriteEvent::code: return dispatch<WriteEvent>(channel, command);
     default: return fail(Cause::unsupported, "rdma_cm command {} is not supported", code);
     }
 }
@@ -176,7 +199,7 @@ void Ucma::resolve(CmId& id) {
         return;
     }
     id.state = path ? IdState::address_resolved : IdState::bound;
-    if (!path && udp != nullptr) id.channel->explain("rdma_resolve_addr: " + path.error().message);
+    if (!path) id.channel->explain("rdma_resolve_addr: " + path.error().message);
     if (!path) return IdTable::post(id, CmEventType::address_error, is_pending ? -ETIMEDOUT : -path.error().code);
     id.connection->path = *path;
     id.local.address.gid = path->source;
@@ -213,6 +236,7 @@ Result<> Ucma::execute_on(CmId& id, const rdma_ucm_connect& command) {
                                  {id.local.address.gid, id.remote.gid, id.local.address.port},
                                  offer_of(command.conn_param)));
     id.state = IdState::has_peer;
+    remember_qp(id);
     return {};
 }
 
@@ -225,6 +249,24 @@ Result<> Ucma::execute_on(CmId& id, const rdma_ucm_accept& command) {
     if (command.conn_param.valid == 0) return wrong_state("rdma_accept");
     PVROCE_TRY(protocol_.accept(*id.connection, offer_of(command.conn_param)));
     id.uid = command.uid;
+    remember_qp(id);
+    return {};
+}
+
+// Forgetting a QP only changes the words in which its errors are explained.
+void Ucma::remember_qp(const CmId& id) {
+    constexpr std::size_t most_remembered = 65'536;
+    if (connected_qps_.size() == most_remembered) connected_qps_.clear();
+    connected_qps_.emplace(id.channel->pid, Qpn{id.connection->qp.local_qpn});
+}
+
+Result<> Ucma::execute_on(CmId& id, const WriteEvent& command) {
+    const CmEventType type{command.event};
+    if (type != CmEventType::user && type != CmEventType::internal)
+        return fail(Cause::bad_argument, "a program cannot write an event of type {}", command.event);
+    rdma_ucm_event_resp body{};
+    store(writable_bytes_of(body.param).data(), command.argument);
+    IdTable::post(id, type, static_cast<int>(command.status), body);
     return {};
 }
 

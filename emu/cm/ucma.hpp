@@ -6,6 +6,20 @@
 
 namespace pvroce::cm {
 
+// The function of librdmacm that sends an RDMA_USER_CM_CMD_*.
+std::string_view call_of(u32 code);
+
+// RDMA_USER_CM_CMD_WRITE_CM_EVENT, which is newer than the headers that we build with. The parameters' first word is
+// all that librdmacm uses of them.
+struct WriteEvent {
+    static constexpr u32 code = 24;
+    u32 id;
+    u32 reserved;
+    u32 event;
+    u32 status;
+    u64 argument;
+};
+
 class Ucma {
 public:
     using Reply = std::vector<u8>;
@@ -17,6 +31,9 @@ public:
 
     // `code` is an RDMA_USER_CM_CMD_*, and `command` the structure that goes with it.
     Result<Reply> execute(CmChannel& channel, u32 code, ConstBytes command);
+    // Whether the process has connected that QP by rdma_cm. It is remembered beyond the id, as a QP's errors outlive
+    // it.
+    [[nodiscard]] bool has_connected(pid_t pid, Qpn qpn) const { return connected_qps_.contains({pid, qpn}); }
 
 private:
     Result<Reply> create_id(CmChannel& channel, const rdma_ucm_create_id& command);
@@ -39,7 +56,9 @@ private:
     Result<> execute_on(CmId& id, const rdma_ucm_disconnect& command);
     Result<> execute_on(CmId& id, const rdma_ucm_notify& command);
     Result<rdma_ucm_create_id_resp> execute_on(CmId& id, const rdma_ucm_join_ip_mcast& command);
+    static Result<> execute_on(CmId& id, const WriteEvent& command);
 
+    void remember_qp(const CmId& id);
     Result<> bind(CmId& id, const SocketAddress& address);
     void resolve(CmId& id);
     void retry_resolving();
@@ -51,6 +70,7 @@ private:
     // The handles of the ids that wait for a neighbour's MAC. Some may have been destroyed since.
     std::set<u32> resolving_;
     EventLoop::Timer resolve_timer_;
+    std::set<std::pair<pid_t, Qpn>> connected_qps_;
 };
 
 }  // namespace pvroce::cm

@@ -71,7 +71,7 @@ template <class Units>
 std::optional<double> quantity(std::string_view text, const Units& units, double lowest, double highest) {
     double number = 0;
     const auto [end, error] = std::from_chars(text.begin(), text.end(), number, std::chars_format::fixed);
-    const auto unit = look_up(units, {end, text.end()});
+    const auto unit = look_up(units, trimmed({end, text.end()}));
     const double value = number * unit.value_or(0);
     return error == std::errc{} && unit && value >= lowest && value <= highest ? std::optional{value} : std::nullopt;
 }
@@ -120,12 +120,18 @@ std::string set_seed(FaultSpec& spec, Value value) {
     return assign(spec.seed, whole_number<u64>(value.value_or("")), "a whole number");
 }
 
+// A name may be pasted from a program.
+std::string_view without_prefix(Value value, std::string_view prefix) {
+    const std::string_view name = value.value_or("");
+    return name.substr(name.starts_with(prefix) ? prefix.size() : 0);
+}
+
 std::string set_completion(FaultSpec& spec, Value value) {
-    return assign(spec.completion, look_up(statuses, value.value_or("")), "one of " + names_in(statuses));
+    return assign(spec.completion, look_up(statuses, without_prefix(value, "ibv_wc_")), "one of " + names_in(statuses));
 }
 
 std::string set_call(FaultSpec& spec, Value value) {
-    return assign(spec.failing_call, look_up(calls, value.value_or("")), "one of " + names_in(calls));
+    return assign(spec.failing_call, look_up(calls, without_prefix(value, "ibv_")), "one of " + names_in(calls));
 }
 
 std::string set_device(FaultSpec& spec, Value value) {
@@ -193,11 +199,10 @@ Result<> check_limits(const FaultSpec& spec) {
 Result<FaultSpec> FaultSpec::parse(std::string_view text) {
     FaultSpec spec;
     spec.text = text;
-    std::set<std::string_view> seen;
+    std::set<std::string> seen;
     bool has_effect = false;
     for (const std::string_view word : split(text, ',')) {
-        const std::size_t equals = word.find('=');
-        const std::string_view key = word.substr(0, equals);
+        const auto [key, typed] = Setting{word};
         const auto effect = look_up(effects, key);
         const auto setter = effect ? effect : look_up(qualifiers, key);
         if (!setter) {
@@ -205,9 +210,11 @@ Result<FaultSpec> FaultSpec::parse(std::string_view text) {
                         names_in(qualifiers));
         }
         if (!seen.insert(key).second) return fail(Cause::bad_argument, "'{}' stands twice in the fault", key);
-        const std::string expected =
-            (*setter)(spec, equals != std::string_view::npos ? Value{word.substr(equals + 1)} : Value{});
-        if (!expected.empty()) return fail(Cause::bad_argument, "'{}' is wrong: give {} {}", word, key, expected);
+        // Only a device's name has a case that matters.
+        const std::string value = key == "device" ? std::string{typed.value_or("")} : lower_case(typed.value_or(""));
+        const std::string expected = (*setter)(spec, typed ? Value{value} : Value{});
+        if (!expected.empty())
+            return fail(Cause::bad_argument, "'{}' is wrong: give {} {}", trimmed(word), key, expected);
         has_effect = has_effect || effect;
     }
     if (!has_effect)

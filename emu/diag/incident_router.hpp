@@ -17,8 +17,10 @@ public:
 
     class Subscription {
     public:
-        Subscription(IncidentRouter& router, Listener listener) : router_{router}, id_{++router.last_id_} {
-            router_.clients_[id_] = std::move(listener);
+        // `uses_rdma_cm` says whether a QP's attributes were set by librdmacm, and so are not the program's words.
+        Subscription(IncidentRouter& router, Listener listener, std::function<bool(Qpn)> uses_rdma_cm = {})
+            : router_{router}, id_{++router.last_id_} {
+            router_.clients_[id_] = {std::move(listener), std::move(uses_rdma_cm)};
         }
         Subscription(const Subscription&) = delete;
         Subscription& operator=(const Subscription&) = delete;
@@ -36,13 +38,17 @@ public:
     void catch_up() {
         for (const Incident& incident : take()) {
             const Gid& peer = incident.remote_peer;
+            const auto found = clients_.find(incident.client);
+            const Client* const client = found != clients_.end() ? &found->second : nullptr;
+            const bool uses_rdma_cm = client != nullptr && client->uses_rdma_cm && client->uses_rdma_cm(incident.qpn);
+            const std::string text = explain(incident.error);
             const std::string line =
                 fmt::format("QP {}{}: {}", raw(incident.qpn), peer.is_empty() ? "" : ", connected to " + peer.text(),
-                            explain(incident.error));
+                            uses_rdma_cm ? in_words_of_rdma_cm(text) : text);
             if (is_routine(incident.error.cause)) {
                 log::debug("{}", line);
-            } else if (const auto found = clients_.find(incident.client); found != clients_.end()) {
-                found->second(line);
+            } else if (client != nullptr) {
+                client->listener(line);
             }
         }
     }
@@ -56,7 +62,12 @@ public:
     std::map<u32, Listener> runs;
 
 private:
-    std::map<u64, Listener> clients_;
+    struct Client {
+        Listener listener;
+        std::function<bool(Qpn)> uses_rdma_cm;
+    };
+
+    std::map<u64, Client> clients_;
     u64 last_id_ = 0;
 };
 

@@ -65,7 +65,7 @@ public:
     [[nodiscard]] const Endpoint& endpoint() const { return endpoint_; }
     [[nodiscard]] const QpTotals& totals() const { return totals_; }
 
-    // Explanations name the address of a peer that is behind the UDP port. It is empty for any other.
+    // For explanations. It is empty unless the QP is connected.
     Gid remote_peer;
 
 private:

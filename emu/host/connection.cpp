@@ -27,7 +27,8 @@ Connection::Connection(const FrontEnd& front_end, Fd socket, Task on_closed)
       name_{name_of(pid_)},
       on_closed_{std::move(on_closed)},
       watch_{front_end.loop, socket_.get(), [this] { serve(); }},
-      incidents_{front_end.incidents, [this](const std::string& line) { note(line); }},
+      incidents_{front_end.incidents, [this](const std::string& line) { note(line); },
+                 [this](Qpn qpn) { return front_end_.cm.has_connected(pid_, qpn); }},
       retry_{front_end.loop, [this] { execute(); }} {}
 
 void Connection::note(const std::string& line, bool tells_run) {
@@ -79,8 +80,8 @@ void Connection::serve() {
 
 void Connection::execute() {
     using namespace abi::host;
-    auto quick = pvrdma::dispatch<Describe, QueryGids, Resolve, OpenCm, CmCommand, FetchCmEvent, CmMigrate, Explain>(
-        *this, exchange_.request, exchange_.response);
+    auto quick = pvrdma::dispatch<Describe, QueryGids, Resolve, OpenCm, CmCommand, FetchCmEvent, CmMigrate, Explain,
+                                  RefreshCounters>(*this, exchange_.request, exchange_.response);
     if (quick && !*quick && quick->error().cause == Cause::neighbour_pending) {
         if (!closing_ && Clock::now() < give_up_at_) {
             pause(true);
@@ -92,7 +93,12 @@ void Connection::execute() {
 
     pause(true);
     const auto outcome = std::make_shared<Result<>>();
-    front_end_.workers.run([this, outcome] { *outcome = run_on_worker(); }, [this, outcome] { finish(*outcome); });
+    Task work = [this, outcome] { *outcome = run_on_worker(); };
+    if (exchange_.request.command == AskNetlink::command)
+        work = [this, outcome, listing = front_end_.list_device(runs_)] {
+            *outcome = answer_netlink(listing, exchange_);
+        };
+    front_end_.workers.run(std::move(work), [this, outcome] { finish(*outcome); });
 }
 
 void Connection::pause(bool paused) {
@@ -104,6 +110,7 @@ void Connection::pause(bool paused) {
 
 Result<> Connection::run_on_worker() {
     front_end_.device_context.device.counters.commands.fetch_add(1, std::memory_order_relaxed);
+    const std::lock_guard lock{listed_->mutex};
     if (session_) return session_->execute(exchange_);
     if (exchange_.request.command != abi::host::OpenContext::command) {
         return fail(Cause::device_not_ready, "a verb came before the device was opened");
@@ -112,13 +119,16 @@ Result<> Connection::run_on_worker() {
                                        incidents_.id(), pid_, peer_user(socket_), runs_, version_, udp_},
                                       exchange_));
     session_ = std::move(session);
+    listed_->resources = &session_->resources();
     return {};
 }
 
 void Connection::finish(const Result<>& outcome) {
     pause(false);
     Exchange exchange = std::exchange(exchange_, {});
-    const std::string_view verb = pvrdma::verb_of(exchange.request.command);
+    const std::string_view verb = exchange.request.command == abi::host::CmCommand::command
+                                      ? cm::call_of(load<abi::host::CmCommand>(exchange.request.body.data()).operation)
+                                      : pvrdma::verb_of(exchange.request.command);
     log::debug("{}: {}[{}]: {}: {}", front_end_.device_context.device.name, name_, pid_, verb,
                outcome ? "done" : "refused");
     if (!outcome) {
@@ -127,9 +137,9 @@ void Connection::finish(const Result<>& outcome) {
         exchange.reply_tail.assign(error.message.begin(), error.message.end());
         exchange.reply_fds.clear();
         if (error.cause != Cause::none) front_end_.device_context.device.counters.count(error.cause);
-        // Correct programs try what is unsupported, to learn whether it is.
-        if (error.cause != Cause::none)
-            note(fmt::format("{}: {}", verb, error.message), error.cause != Cause::unsupported);
+        // Correct programs try what is unsupported, to learn whether it is, and try ports until one is free.
+        const bool is_probe = error.cause == Cause::unsupported || error.code == EADDRINUSE;
+        if (error.cause != Cause::none) note(fmt::format("{}: {}", verb, error.message), !is_probe);
     }
     exchange.response.tag = abi::host::daemon_versions.tag();
     const ConstBytes header = bytes_of(exchange.response);
@@ -144,11 +154,17 @@ void Connection::close() {
     pause(true);
     if (channel_ != nullptr) front_end_.cm.close_channel(*std::exchange(channel_, nullptr));
     // The socket outlasts the session, so a client that sees it close knows that its memory is left alone.
-    front_end_.workers.run([this] { session_.reset(); },
-                           [&incidents = front_end_.incidents, then = on_closed_] {
-                               incidents.catch_up();
-                               then();
-                           });
+    front_end_.workers.run(
+        [this] {
+            std::unique_lock lock{listed_->mutex};
+            listed_->resources = nullptr;
+            lock.unlock();
+            session_.reset();
+        },
+        [&incidents = front_end_.incidents, then = on_closed_] {
+            incidents.catch_up();
+            then();
+        });
 }
 
 void Connection::announce(abi::Event event) {
@@ -225,6 +241,11 @@ Result<> Connection::run(const abi::host::Explain& /*command*/) {
     front_end_.device_context.device.counters.count(Cause::refused_verb);
     exchange_.tail.resize(std::min(exchange_.tail.size(), abi::host::Explain::longest));
     note({exchange_.tail.begin(), exchange_.tail.end()});
+    return {};
+}
+
+Result<> Connection::run(const abi::host::RefreshCounters& /*command*/) const {
+    front_end_.refresh_counters();
     return {};
 }
 

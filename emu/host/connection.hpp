@@ -5,6 +5,7 @@
 #include "emu/cm/connection_manager.hpp"
 #include "emu/diag/incident_router.hpp"
 #include "emu/host/addresses.hpp"
+#include "emu/host/nldev.hpp"
 #include "emu/host/server.hpp"
 #include "emu/host/session.hpp"
 
@@ -20,6 +21,8 @@ struct FrontEnd {
     cm::ConnectionManager& cm;
     const Fd& status_page;
     UdpLookup find_udp;
+    Task refresh_counters;
+    std::function<DeviceListing(const abi::Runs&)> list_device;
 };
 
 class Connection {
@@ -28,6 +31,7 @@ public:
     Connection(const FrontEnd& front_end, Fd socket, Task on_closed);
 
     [[nodiscard]] Program owner() const { return {incidents_.id(), pid_, name_}; }
+    [[nodiscard]] const std::shared_ptr<ListedContext>& listed() const { return listed_; }
     void close();
     void announce(abi::Event event);
     void follow_port();
@@ -45,6 +49,7 @@ public:
     Result<> run(const abi::host::FetchCmEvent& command);
     Result<u32> run(const abi::host::CmMigrate& command);
     Result<> run(const abi::host::Explain& command);
+    Result<> run(const abi::host::RefreshCounters& command) const;
 
 private:
     Result<> agree_on_version(ConstBytes message);
@@ -77,6 +82,7 @@ private:
     bool busy_ = false;
     bool closing_ = false;
     std::unique_ptr<Session> session_;
+    const std::shared_ptr<ListedContext> listed_ = std::make_shared<ListedContext>(incidents_.id(), pid_);
     // Announcements that came while a worker had the session.
     std::vector<abi::Event> announcements_;
     cm::CmChannel* channel_ = nullptr;

@@ -51,11 +51,21 @@ class OpenServer final : public Server {
 public:
     OpenServer(const ServerSetup& setup, std::unique_ptr<Addresses> addresses, UnixListener listener)
         : addresses_{std::move(addresses)},
-          sysfs_{setup.folder.sysfs(), *addresses_},
+          sysfs_{setup.folder, *addresses_},
           cm_{setup.loop, *addresses_, owners_,
               [this](const cm::Path& path, const wire::Mad& mad) { port_->send(path, mad); }},
-          front_end_{setup.device_context, setup.loop, setup.workers,     setup.incidents,
-                     *addresses_,          cm_,        heartbeat_.file(), setup.find_udp},
+          front_end_{setup.device_context,
+                     setup.loop,
+                     setup.workers,
+                     setup.incidents,
+                     *addresses_,
+                     cm_,
+                     heartbeat_.file(),
+                     setup.find_udp,
+                     [this] { refresh_counters(); },
+                     std::bind_front(&OpenServer::list_device, this)},
+          collect_counts_{setup.collect_counts},
+          counters_timer_{setup.loop, [this] { refresh_counters(); }},
           listener_{std::move(listener)} {
         addresses_->on_announcement = setup.on_interface_change;
     }
@@ -109,6 +119,26 @@ public:
     [[nodiscard]] std::size_t cm_listeners() const override { return cm_.listener_count(); }
 
 private:
+    // A program that has found the counters once may come back to them by a way that the library does not see.
+    void refresh_counters() {
+        collect_counts_();
+        sysfs_.update_counters();
+        if (!connections_.empty()) counters_timer_.start(std::chrono::seconds{1});
+    }
+
+    DeviceListing list_device(const abi::Runs& runs) const {
+        collect_counts_();
+        const rm::Device& device = addresses_->device();
+        const rm::GidEntry* const first = device.gids.at(0);
+        const u32 index = first != nullptr ? first->interface : 0;
+        const auto interface = addresses_->network().find(index);
+        DeviceListing listing{device, device.port_is_up(runs), index, interface ? interface->name : ""};
+        for (const auto& connection : connections_) listing.contexts.push_back(connection->listed());
+        for (const auto& [handle, id] : cm_.ids())
+            listing.cm_ids.push_back({id, id.connection->qp.local_qpn, id.channel->pid});
+        return listing;
+    }
+
     void accept() {
         Fd socket = listener_->accept();
         if (!socket) return;
@@ -128,6 +158,8 @@ private:
     std::unique_ptr<MadPort> port_;
     cm::ConnectionManager cm_;
     FrontEnd front_end_;
+    Task collect_counts_;
+    EventLoop::Timer counters_timer_;
     std::optional<UnixListener> listener_;
     std::optional<EventLoop::Watch> watch_;
     std::list<std::unique_ptr<Connection>> connections_;

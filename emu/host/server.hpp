@@ -25,6 +25,8 @@ struct ServerSetup {
     Task on_interface_change;
     UdpLookup find_udp;
     std::shared_ptr<const rm::UdpAccess> udp_for_cm;
+    // Adds to the device's counters what programs have moved on the library path.
+    Task collect_counts = [] {};
 };
 
 struct Program {

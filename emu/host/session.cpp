@@ -162,7 +162,10 @@ Result<> Session::run(const abi::host::DestroyChannel& command) {
 }
 
 Result<abi::CreateCq::Reply> Session::run(const abi::host::CreateCq& command) {
-    return run(abi::host::version1::CreateCq{shared_form(command.ring), command.channel});
+    PVROCE_LET(reply, run(abi::host::version1::CreateCq{shared_form(command.ring), command.channel}));
+    // No core has the CQ until a QP uses it.
+    client_.queues.cqs().find(reply.handle)->has_timestamps = command.has_timestamps != 0;
+    return reply;
 }
 
 Result<> Session::run(const abi::host::ResizeCq& command) {

@@ -29,6 +29,7 @@ public:
     static Result<std::unique_ptr<Session>> open(const SessionSetup& setup, Exchange& exchange);
 
     Result<> execute(Exchange& exchange);
+    [[nodiscard]] const rm::Resources& resources() const { return client_; }
 
     void notify_cq(u32 handle, u32 channel) override;
     void raise(abi::Event event, u32 handle) override;

@@ -36,10 +36,13 @@ constexpr std::string_view verb_of(abi::Command command) {
                                     "ibv_resize_cq",
                                     "ibv_create_srq",
                                     "ibv_modify_srq",
-                                    "ibv_create_qp"};
+                                    "ibv_create_qp",
+                                    "opening the library path",
+                                    "a netlink request",
+                                    "reading the counters"};
     constexpr u32 first = raw(abi::host::Extension::describe);
     static_assert(common.size() == raw(abi::Command::destroy_srq) + 1 &&
-                  extensions.size() == raw(abi::host::Extension::create_qp) - first + 1);
+                  extensions.size() == raw(abi::host::Extension::refresh_counters) - first + 1);
     if (raw(command) < common.size()) return common[raw(command)];
     return raw(command) - first < extensions.size() ? extensions[raw(command) - first] : "an unknown command";
 }

@@ -32,7 +32,9 @@ public:
     void complete(const QpQueues& qp, Cq& cq, const abi::Cqe& entry, bool solicited) {
         SharedRing& ring = cq.ring;
         if ((cq.failed || cq.is_full()) && !make_room(qp, cq)) return;
-        store(ring.slot(ring.tail++), entry);
+        u8* const slot = ring.slot(ring.tail++);
+        store(slot, entry);
+        if (cq.has_timestamps) add_timestamp(slot);
         // The client last had the next slots in its cache.
         prefetch_for_write(ring.slot(ring.tail + 3));
         const bool is_error = entry.status != PVRDMA_WC_SUCCESS;

@@ -23,6 +23,7 @@ struct Cq {
     // The arms that the unpublished entries satisfy; 0 when there are none.
     u32 staged = 0;
     bool failed = false;
+    bool has_timestamps = false;
     // Whether abi::kept_entries() counts against the depth.
     bool library_keeps_entries = false;
 

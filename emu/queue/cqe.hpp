@@ -14,6 +14,16 @@ inline abi::Cqe new_cqe(u64 wr_id, u32 qp_handle, u32 opcode) {
     return entry;
 }
 
+// The clock of completion timestamps, in nanoseconds.
+inline u64 device_clock() {
+    return static_cast<u64>(std::chrono::nanoseconds{Clock::now().time_since_epoch()}.count());
+}
+
+// A host program has no use for a CQE's last eight bytes, so a CQ that has timestamps keeps them there.
+inline constexpr std::size_t timestamp_offset = sizeof(abi::Cqe) - sizeof(u64);
+[[gnu::cold]] inline void add_timestamp(u8* entry) { store(entry + timestamp_offset, device_clock()); }
+inline u64 timestamp_of(const abi::Cqe& entry) { return load<u64>(&bytes_of(entry)[timestamp_offset]); }
+
 // For a send request that has succeeded.
 inline abi::Cqe send_cqe(u64 wr_id, u32 qp_handle, const Opcode& opcode, u32 length) {
     abi::Cqe entry = new_cqe(wr_id, qp_handle, opcode.cqe);

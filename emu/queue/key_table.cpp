@@ -89,7 +89,7 @@ QpError KeyTable::bind(const Accessor& accessor, const abi::WindowBinding& reque
     if (window->pd != accessor.pd) return {Cause::wrong_pd, {raw(request.window)}};
     std::unique_lock lock{window->lock};
     const bool zero_based = (request.access & abi::access::zero_based) != 0;
-    if (kind == RegionKind::window_type2 ? window->mpt.valid || request.length == 0 : zero_based) return refused;
+    if (kind == RegionKind::window_type2 && (window->mpt.valid || request.length == 0)) return refused;
 
     Region* const mr = request.length != 0 ? find(request.mr) : nullptr;
     if (request.length != 0) {

@@ -11,6 +11,7 @@ public:
         : control_{control}, qps_{handles}, placement_{placement} {}
 
     [[nodiscard]] Qp* find(u32 handle) const { return qps_.find(handle); }
+    [[nodiscard]] std::vector<Qp*> all() const { return qps_.all(); }
 
     // The caller has set all but the client, handle, status word, group and charge.
     Result<const Qp*> add(QpSetup setup, const SignalWord& status_word);

@@ -43,7 +43,7 @@ QpError with_peers_side(const QueuePair& qp, QpError error) {
     const Hint silence = qp.attributes.address.dmac == rm::udp_gateway ? Hint::peer_behind_udp : Hint::peer_elsewhere;
     if (far == nullptr) return timed_out && !was_answered ? hinted(silence, 0) : error;
     const QueuePair* const peer = far->find(Qpn{qp.attributes.dest_qpn});
-    if (peer == nullptr) return timed_out ? hinted(Hint::peer_missing, 0) : error;
+    if (peer == nullptr) return timed_out ? hinted(was_answered ? Hint::peer_gone : Hint::peer_missing, 0) : error;
     const LastErrorSnapshot& theirs = peer->last_error;
     const Cause refusal = theirs.cause;
     if (error.cause == Cause::bad_response) return theirs.mtu != qp.mtu() ? hinted(Hint::peer_mtu, 0) : error;
@@ -73,8 +73,10 @@ QpError diagnose_oldest(const QueuePair& qp, const QpError& error) {
                                ? load<abi::RemoteOperands>(bytes_of(wr).data()).length
                            : opcode.operation == queue::Operation::atomic_write ? sizeof(u64)
                                                                                 : request.sges.length;
-        diagnosed.values = {error.values[0], length, wr.rdma.remote_addr,
-                            opcode.is_atomic() ? wr.atomic.rkey : wr.rdma.rkey};
+        const u32 key = opcode.word == queue::Word::invalidate ? request.wqe.ex.invalidate_rkey
+                        : opcode.is_atomic()                   ? wr.atomic.rkey
+                                                               : wr.rdma.rkey;
+        diagnosed.values = {error.values[0], length, wr.rdma.remote_addr, key};
     }
     return concerns_peer(error.cause) ? with_peers_side(qp, diagnosed) : diagnosed;
 }

@@ -51,7 +51,7 @@ def test_a_file_opens_the_udp_port(programs, tmp_path, text, name, segments):
     ('\nidel = "poll"', ":2: the key 'idel' is unknown here: the nearest is 'idle'"),
     ('log_level = "info"', ":1: the key 'log_level' is unknown here: the nearest is 'log-level'"),
     ('idle = "pol"', ":1: 'idle' cannot be 'pol': the nearest of auto, poll, sleep is 'poll'"),
-    ('path = "Wire"', ":1: 'path' cannot be 'Wire': the nearest of direct, wire is 'wire'"),
+    ('path = "Wired"', ":1: 'path' cannot be 'Wired': the nearest of direct, wire is 'wire'"),
     ("udp = 4791", ":1: 'udp' must be true, false, or an address in quotes"),
     ('udp = "yes"', ":1: --udp=yes is wrong"),
     ('udp-peers = "192.0.2.0/24"', ":1: 'udp-peers' must be a list"),

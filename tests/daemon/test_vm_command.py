@@ -45,6 +45,17 @@ def test_a_bad_change_is_refused(daemon, words, complaint):
     assert len(daemon.status()["devices"]) == 3
 
 
+@pytest.mark.parametrize("size", ["1G", "1g", "1GiB", "1 GB", "1024M", "1024", "0.0009765625T"])
+def test_values_are_read_as_people_type_them(daemon, size):
+    daemon.tool("vm", "add", f"c, Doorbell = MAPPED, max-memory={size}{'m' * size.isdigit()}, addresses=::1 + ::2")
+    assert daemon.counters("c")["doorbell"] == "mapped"
+    assert daemon.tool("qemu-args", "c", "--ram", size).startswith("-m 1G ")
+    daemon.tool("fault", "DROP=1 %, Delay=2MS, completion=IBV_WC_REM_ACCESS_ERR, device=c")
+    assert len(daemon.status()["faults"]) == 1
+    daemon.tool("fault", "OFF")
+    assert daemon.status()["faults"] == []
+
+
 def test_a_vms_limits_are_advertised_and_hold(daemon):
     daemon.tool("vm", "add", "few,max-mrs=5,max-qps=6,max-cqs=7")
     daemon.tool("vm", "add", "small,max-memory=1M")

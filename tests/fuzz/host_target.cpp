@@ -34,8 +34,16 @@ u64 play_program(const Script& script) {
     const Mapping scratch = Mapping::zeros(1 << 16).value();
     const Fd file = make_sealed_memfd("page", page_size).value();
     const host::FrontEnd front_end{
-        side.device_context, *side.events.loop, side.events, incidents,
-        *side.addresses,     side.cm,           file,        [](const abi::Runs&) { return nullptr; }};
+        side.device_context,
+        *side.events.loop,
+        side.events,
+        incidents,
+        *side.addresses,
+        side.cm,
+        file,
+        [](const abi::Runs&) { return nullptr; },
+        [] {},
+        [&side](const abi::Runs&) { return host::DeviceListing{side.device_context.device}; }};
     std::array<int, 2> ends{};
     require(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0, ends.data()) == 0, "socketpair");
     const Fd socket{ends[0]};

@@ -4,7 +4,9 @@
 #include <arpa/inet.h>
 #include <rdma/rdma_cma.h>
 
-#include "tests/host/fixture.hpp"
+#include <utility>
+
+#include "tests/programs/verbs.hpp"
 
 namespace verbs {
 
@@ -84,6 +86,7 @@ public:
     rdma_cm_id* listener = nullptr;
     Data private_data;
     int status = 0;
+    uint8_t responder_resources = 1;
 
 private:
     // Makes the QP, with one receive posted.
@@ -91,7 +94,7 @@ private:
         ibv_qp_init_attr shape{nullptr, nullptr, nullptr, nullptr, {4, 4, 1, 1, 0}, IBV_QPT_RC};
         require(rdma_create_qp(id, nullptr, &shape) == 0, "rdma_create_qp failed");
         expect(id->qp, {});
-        return {data.data(), static_cast<uint8_t>(data.size()), 1, 1, 0, 7, 7};
+        return {data.data(), static_cast<uint8_t>(data.size()), responder_resources, 1, 0, 7, 7};
     }
 };
 

@@ -2,6 +2,7 @@
 #include <atomic>
 
 #include "tests/host/cm_fixture.hpp"
+#include "tests/host/fixture.hpp"
 
 namespace verbs {
 

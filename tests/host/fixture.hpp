@@ -2,7 +2,6 @@
 #pragma once
 
 #include <gtest/gtest.h>
-#include <poll.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 
@@ -15,13 +14,6 @@ namespace verbs {
 using namespace std::chrono_literals;
 
 inline constexpr size_t page = 4096;
-
-inline bool readable(int fd, int milliseconds = 0) {
-    pollfd state{fd, POLLIN, 0};
-    return poll(&state, 1, milliseconds) == 1;
-}
-
-inline uint64_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
 template <class Work>
 pid_t in_child(Work work) {
@@ -124,7 +116,5 @@ public:
 struct OwnLoopback : Loopback {
     void TestBody() override {}
 };
-
-inline Data bytes(const uint8_t* start, size_t length) { return {start, start + length}; }
 
 }  // namespace verbs

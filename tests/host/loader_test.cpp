@@ -5,8 +5,6 @@
 #include <glob.h>
 #include <rdma/rdma_cma.h>
 
-#include <filesystem>
-
 #include "tests/host/fixture.hpp"
 
 // What stat() and its kin compiled to before glibc 2.33. The first argument is the version of the structure.
@@ -40,12 +38,12 @@ TEST(Loader, TheCallersRunpathStillCounts) { EXPECT_NE(dlopen("libplugin.so", RT
 
 // A call straight into libibverbs goes the way that a verb of some later release will.
 TEST(Loader, AVerbThatWeDoNotExportFailsWithEopnotsupp) {
-    Dl_info place{};
-    ASSERT_NE(dladdr(dlsym(RTLD_DEFAULT, "ibv_wc_status_str"), &place), 0);
-    // Its usual name would give the preloaded library.
-    void* const library = dlopen(std::filesystem::canonical(place.dli_fname).c_str(), RTLD_NOW);
-    const auto gives_object = reinterpret_cast<decltype(&ibv_import_pd)>(dlsym(library, "ibv_import_pd"));
-    const auto gives_errno = reinterpret_cast<decltype(&ibv_dealloc_pd)>(dlsym(library, "ibv_dealloc_pd"));
+    // The preloaded library's dlsym() would give its own verbs.
+    void* const libc = dlopen("libc.so.6", RTLD_NOW);
+    const auto look_up = reinterpret_cast<decltype(&dlsym)>(dlsym(libc, "dlsym"));
+    void* const library = dlopen("libibverbs.so.1", RTLD_NOW);
+    const auto gives_object = reinterpret_cast<decltype(&ibv_import_pd)>(look_up(library, "ibv_import_pd"));
+    const auto gives_errno = reinterpret_cast<decltype(&ibv_dealloc_pd)>(look_up(library, "ibv_dealloc_pd"));
     ASSERT_TRUE(gives_object != ibv_import_pd && gives_errno != ibv_dealloc_pd);
 
     const auto context = open_first_device();
@@ -54,6 +52,20 @@ TEST(Loader, AVerbThatWeDoNotExportFailsWithEopnotsupp) {
     EXPECT_EQ(gives_object(context.get(), pd->handle), nullptr);
     EXPECT_EQ(errno, EOPNOTSUPP);
     EXPECT_EQ(gives_errno(pd.get()), EOPNOTSUPP);
+}
+
+// libc unwinds with the system's libgcc, through frames that belong to the library's own copy.
+TEST(Loader, AThreadCanBeCancelledWhileItWaitsForAnEvent) {
+    rdma_event_channel* const channel = rdma_create_event_channel();
+    std::thread waiter{[channel] {
+        rdma_cm_event* event = nullptr;
+        rdma_get_cm_event(channel, &event);
+        ADD_FAILURE();
+    }};
+    std::this_thread::sleep_for(50ms);
+    EXPECT_EQ(pthread_cancel(waiter.native_handle()), 0);
+    waiter.join();
+    rdma_destroy_event_channel(channel);
 }
 
 constexpr const char* device_folder = "/sys/class/infiniband/pvroce0";

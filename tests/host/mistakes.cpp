@@ -1,12 +1,14 @@
 // Common mistakes, each a small program. test_explanations.py checks what `pvroce run` says of each.
 #include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <functional>
 #include <iostream>
 #include <map>
 #include <thread>
 
-#include "tests/programs/verbs.hpp"
+#include "tests/host/cm_fixture.hpp"
 
 namespace mistakes {
 
@@ -201,9 +203,87 @@ std::map<std::string, Mistake> of_queues() {
              expect(p.connect().b.qp.get(), {sge(*p.b.mr, 0, 100)});
              p.send_datagram(qkey);
          }},
-        {"a-flood",
+        {"invalidating-a-wrong-key",
+         [](Program& p) {
+             expect(p.connect().b.qp.get(), {});
+             ibv_send_wr wr = request(IBV_WR_SEND_WITH_INV);
+             wr.invalidate_rkey = 0x123456;
+             post(p.a.qp.get(), wr, {});
+             await(p.a.cq.get());
+         }},
+        {"unacknowledged-event",
+         [](Program& p) {
+             const auto channel = own(ibv_create_comp_channel(p.context.get()), ibv_destroy_comp_channel);
+             ibv_cq* cq = ibv_create_cq(p.context.get(), 4, nullptr, channel.get(), 0);
+             ibv_qp_init_attr shape{nullptr, cq, cq, nullptr, {1, 1, 1, 1, 0}, IBV_QPT_RC, 0};
+             auto qp = own(ibv_create_qp(p.pd.get(), &shape), ibv_destroy_qp);
+             ibv_req_notify_cq(cq, 0);
+             p.a.settings.dest_qp_num = qp->qp_num;
+             bring_up(qp.get(), p.a.settings);
+             post(qp.get(), request(IBV_WR_RDMA_WRITE), {});
+             void* cookie = nullptr;
+             ibv_get_cq_event(channel.get(), &cq, &cookie);
+             qp.reset();
+             std::thread destroying{ibv_destroy_cq, cq};
+             std::this_thread::sleep_for(std::chrono::seconds{5});
+             ibv_ack_cq_events(cq, 1);
+             destroying.join();
+         }},
+        {"posting-after-fork",
+         [](Program& p) {
+             p.connect();
+             if (fork() == 0)
+                 post(p.a.qp.get(), request(IBV_WR_RDMA_WRITE), {}), ibv_alloc_pd(p.context.get()), _exit(0);
+             wait(nullptr);
+         }},
+        {"routine-probes",
+         [](Program& p) {
+             ibv_recv_wr wr{};
+             ibv_recv_wr* bad = nullptr;
+             p.connect();
+             while (ibv_post_recv(p.a.qp.get(), &wr, &bad) == 0) continue;
+             CmEnd first;
+             sockaddr_in taken = loopback(first.listen());
+             require(rdma_bind_addr(CmEnd{}.id, reinterpret_cast<sockaddr*>(&taken)) != 0, "the port was free");
+         }},
+        {"repeats",
          [](Program& p) {
              for (int count = 0; count < 100; ++count) ibv_dealloc_pd(p.pd.get());
+         }},
+        {"a-flood",
+         [](Program& p) {
+             bring_up(p.a.qp.get(), p.a.settings);
+             for (ibv_qp_attr wrong{.min_rnr_timer = 100}; wrong.min_rnr_timer < 200; ++wrong.min_rnr_timer)
+                 ibv_modify_qp(p.a.qp.get(), &wrong, IBV_QP_MIN_RNR_TIMER);
+         }},
+    };
+}
+
+std::map<std::string, Mistake> of_rdma_cm() {
+    return {
+        {"nobody-listens",
+         [](Program&) {
+             CmEnd active;
+             active.connect(htons(7471));
+             active.await_event(RDMA_CM_EVENT_REJECTED);
+         }},
+        {"no-route",
+         [](Program&) {
+             CmEnd active;
+             sockaddr_in far{AF_INET, 1, {inet_addr("192.0.2.9")}};
+             rdma_resolve_addr(active.id, nullptr, reinterpret_cast<sockaddr*>(&far), 1000);
+             active.await_event(RDMA_CM_EVENT_ADDR_ERROR);
+         }},
+        {"no-responder-resources",
+         [](Program&) {
+             CmEnd active;
+             CmEnd passive;
+             passive.responder_resources = 0;
+             CmEnd::join(active, passive);
+             Data memory(8);
+             const auto mr = own(ibv_reg_mr(active.id->pd, memory.data(), 8, all_access), ibv_dereg_mr);
+             post(active.id->qp, request(IBV_WR_RDMA_READ, address_of(mr->addr), mr->rkey), {sge(*mr, 0, 8)});
+             await(active.id->send_cq);
          }},
     };
 }
@@ -215,6 +295,7 @@ int main(int count, char** arguments) {
         auto all = mistakes::of_memory();
         all.merge(mistakes::of_connections());
         all.merge(mistakes::of_queues());
+        all.merge(mistakes::of_rdma_cm());
         mistakes::Program made;
         all.at(count == 2 ? arguments[1] : "")(made);
     } catch (const std::exception& error) {

@@ -15,6 +15,7 @@
 #include <functional>
 
 #include "tests/host/cm_fixture.hpp"
+#include "tests/host/fixture.hpp"
 
 namespace verbs {
 
@@ -306,7 +307,8 @@ TEST_F(Process, EachWayOfClosingAnEventChannelEndsItsConnection) {
             [](int fd) { closefrom(fd); }};
         for (const auto& close_it : ways) {
             CmEnd active;
-            CmEnd passive;
+            // It is never destroyed: librdmacm would write to whatever has the number, and wait on an unset answer.
+            CmEnd& passive = *new CmEnd;
             CmEnd::join(active, passive);
             const int fd = passive.channel->fd;
             // Neither of these closes it.

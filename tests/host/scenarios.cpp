@@ -9,6 +9,7 @@
 #include <random>
 
 #include "tests/host/cm_fixture.hpp"
+#include "tests/host/fixture.hpp"
 
 namespace verbs {
 

@@ -23,7 +23,7 @@ def scenario(name):
 
 
 @pytest.mark.parametrize("group", ["Verbs", "Events", "Memory", "Cm", "Loader", "Posting", "Process", "AtomicWrite",
-                                   "Flush"])
+                                   "Flush", "Paging", "Timestamps"])
 def test_our_verbs_tests(host, group):
     assert re.search(r"PASSED  \] [1-9]", host.run(f"host-tests --gtest_filter='{group}.*'", 120))
 

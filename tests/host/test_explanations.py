@@ -52,6 +52,16 @@ MISTAKES = {
     "datagram-without-receive": ["a message was dropped: no receive was posted"],
     "wrong-qkey": ["Q_Key 0x7 was dropped: the QP's is 0x11111111"],
     "no-room-for-grh": ["140 bytes does not fit a receive of 100: a UD receive starts with 40 bytes"],
+    "invalidating-a-wrong-key": ["key 0x123456 names no valid MR",
+                                 r"a SEND failed: QP \d+ refused to invalidate key 0x123456"],
+    "unacknowledged-event": ["ibv_destroy_cq has waited 3 s .* call ibv_ack_cq_events$"],
+    "posting-after-fork": [r"objects that its parent made before fork\(\)"],
+    "routine-probes": [],
+    "repeats": ["the PD still has 4 MRs.*[^)]$", r"the PD still has 4 MRs.* \(99 more like this\)$"],
+    "nobody-listens": ["the connection to 127.0.0.1 port 7471 failed: no program listens"],
+    "no-route": ["rdma_resolve_addr: .* 192.0.2.9"],
+    "no-responder-resources": ["connected to 127.0.0.1: the peer's READ failed: .* than responder_resources",
+                               "a READ failed: .* its responder_resources is below this QP's initiator_depth"],
 }
 
 
@@ -69,10 +79,19 @@ def cases():
 @pytest.mark.parametrize("mistake, path, memory", cases())
 def test_a_mistake_is_named(namespace, shared_daemon, mistake, path, memory):
     host = Host(namespace, shared_daemon, memory, path=path)
-    lines = list(dict.fromkeys(explanations(host.run(f"exec mistakes {mistake}"))))
+    lines = explanations(host.run(f"exec mistakes {mistake}"))
+    # A packet that is sent again makes its mistake again.
+    lines = [line for line in lines if mistake == "repeats" or not line.endswith("more like this)")]
     assert len(lines) == len(MISTAKES[mistake]), lines
     for line, pattern in zip(lines, MISTAKES[mistake]):
         assert re.match(r"pvroce: mistakes\[\d+\]: ", line) and re.search(pattern, line)
+
+
+if FULL:
+    def test_a_connection_that_times_out_is_named(namespace, shared_daemon):
+        """It takes more than a minute of retries."""
+        output = Host(namespace, shared_daemon, options=["--fault=drop"]).run("! rping -c -a 127.0.0.1", 180)
+        assert "the connection to 127.0.0.1 port 7174 failed: it timed out" in output
 
 
 def test_a_correct_program_gets_nothing_extra(host):

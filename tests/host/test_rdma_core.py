@@ -38,8 +38,8 @@ def preload(home):
 
 
 @pytest.fixture(scope="module")
-def system(preload):
-    libraries = subprocess.check_output(["ldd", preload], text=True)
+def system():
+    libraries = subprocess.check_output(["ldd", "/usr/bin/ibv_devinfo"], text=True)
     return RdmaCore(re.search(r"=> (\S+libibverbs\S+)", libraries)[1], "/usr/bin")
 
 
@@ -73,7 +73,7 @@ def test_every_verb_that_we_export_is_one_of_libibverbs(current, preload):
 
 
 def test_the_library_brings_nothing_else_into_a_program(preload):
-    assert not re.search(r"stdc\+\+|rte_|tbb|spdlog|fmt", subprocess.check_output(["ldd", preload], text=True))
+    assert re.findall(r"(\S+) =>", subprocess.check_output(["ldd", preload], text=True)) == ["libc.so.6"]
     assert " _Z" not in subprocess.check_output(["nm", "-D", "--defined-only", preload], text=True)
 
 
@@ -114,18 +114,23 @@ def test_the_new_verbs(host, home, current):
     assert f"\n{number} bad_key\n" in (ROOT / "tests/data/released/vendor-errors.txt").read_text()
 
 
+def test_the_new_rdma_cm_calls(copy_host, home, current):
+    subprocess.run(["gcc", "-Wall", "-Wextra", "-Werror", "-isystem", home / "current/include",
+                    ROOT / "tests/programs/new_cm_calls.c", home / "current/lib/librdmacm.so.1",
+                    "-Wl,--allow-shlib-undefined", "-o", home / "new-cm-calls"], check=True, timeout=120)
+    assert copy_host.run(f"{current.loader} ./new-cm-calls") == "resolved 127.0.0.1 port 7471\n"
+
+
 @pytest.fixture(scope="module")
 def current_suite(home, current):
-    pyverbs.unpack(home / "current/python/share/doc/rdma-core/tests", home / "current/tests", home)
+    pyverbs.unpack(home / "current/python/share/doc/rdma-core/tests", home / "current/tests")
     return home / "current/tests"
 
 
 def test_rdma_cores_own_tests_of_flush_and_atomic_write(host, home, current, current_suite):
     """test_pyverbs.py runs those that the system's suite has, but Debian 12's has none of FLUSH."""
     names = {f"test_qpex.QpExTestCase.test_qp_ex_rc_{name}" for name in ("atomic_write", "flush", "flush_type_violate")}
-    prefix = home / "current/python"
-    python = f"PYTHONHOME={prefix} PYTHONPATH={prefix}/lib/python3/dist-packages {current.loader} {prefix}/bin/python3"
-    assert pyverbs.run(host, python, current_suite, sorted(names)) == names
+    assert pyverbs.run(host, pyverbs.python_in(home / "current"), current_suite, sorted(names)) == names
 
 
 def test_a_verb_that_we_do_not_know_fails(copy_host, release):

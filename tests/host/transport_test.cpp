@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "tests/host/cm_fixture.hpp"
+#include "tests/host/fixture.hpp"
 
 namespace verbs {
 

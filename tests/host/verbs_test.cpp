@@ -242,7 +242,7 @@ TEST_F(Verbs, WhatWeLackFailsWithEopnotsupp) {
     ibv_counters_init_attr counters{};
     ibv_flow_attr flow{};
     ibv_qp_open_attr opening{};
-    ibv_cq_init_attr_ex stamped{4, nullptr, nullptr, 0, IBV_WC_EX_WITH_COMPLETION_TIMESTAMP};
+    ibv_cq_init_attr_ex tagged{4, nullptr, nullptr, 0, IBV_WC_EX_WITH_FLOW_TAG};
     ibv_qp_init_attr raw{nullptr, client_cq.get(), client_cq.get(), nullptr, {}, IBV_QPT_RAW_PACKET};
     EXPECT_TRUE(refused(ibv_open_xrcd(context.get(), &xrcd)));
     EXPECT_TRUE(refused(ibv_alloc_dm(context.get(), &dm)));
@@ -253,7 +253,7 @@ TEST_F(Verbs, WhatWeLackFailsWithEopnotsupp) {
     EXPECT_TRUE(refused(ibv_create_counters(context.get(), &counters)));
     EXPECT_TRUE(refused(ibv_create_flow(client.get(), &flow)));
     EXPECT_TRUE(refused(ibv_open_qp(context.get(), &opening)));
-    EXPECT_TRUE(refused(ibv_create_cq_ex(context.get(), &stamped)));
+    EXPECT_TRUE(refused(ibv_create_cq_ex(context.get(), &tagged)));
     EXPECT_TRUE(refused(ibv_create_qp(pd.get(), &raw)));
     EXPECT_TRUE(refused(ibv_alloc_null_mr(pd.get())));
     EXPECT_TRUE(refused(ibv_import_device(context->cmd_fd)));
@@ -261,17 +261,13 @@ TEST_F(Verbs, WhatWeLackFailsWithEopnotsupp) {
     EXPECT_TRUE(refused(ibv_import_mr(pd.get(), 1)));
     EXPECT_TRUE(refused(ibv_import_dm(context.get(), 1)));
     EXPECT_TRUE(refused(ibv_reg_dmabuf_mr(pd.get(), 0, page, 0, 0, 0)));
-    EXPECT_TRUE(refused(ibv_reg_mr_iova2(pd.get(), source.data, page, 0, IBV_ACCESS_ON_DEMAND)));
     ibv_ece ece{};
     ibv_modify_cq_attr moderation{};
     ibv_qp_rate_limit_attr rate{};
-    ibv_values_ex values{};
     ibv_send_wr segmentation = request(IBV_WR_TSO);
     ibv_send_wr* bad = nullptr;
     for (const int error : {ibv_query_ece(client.get(), &ece), ibv_set_ece(client.get(), &ece),
                             ibv_modify_cq(client_cq.get(), &moderation), ibv_modify_qp_rate_limit(client.get(), &rate),
-                            ibv_query_rt_values_ex(context.get(), &values),
-                            ibv_advise_mr(pd.get(), IBV_ADVISE_MR_ADVICE_PREFETCH, 0, nullptr, 0),
                             ibv_post_send(client.get(), &segmentation, &bad)}) {
         EXPECT_EQ(error, EOPNOTSUPP);
     }

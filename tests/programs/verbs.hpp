@@ -2,6 +2,7 @@
 #pragma once
 
 #include <infiniband/verbs.h>
+#include <poll.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -159,5 +160,14 @@ inline ibv_wc await(ibv_cq* cq) {
     }
     return completion;
 }
+
+inline bool readable(int fd, int milliseconds = 0) {
+    pollfd state{fd, POLLIN, 0};
+    return poll(&state, 1, milliseconds) == 1;
+}
+
+inline uint64_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+inline Data bytes(const uint8_t* start, size_t length) { return {start, start + length}; }
 
 }  // namespace verbs

@@ -4,16 +4,20 @@ import gzip
 import re
 
 
-def unpack(shipped, folder, home):
-    """Debian ships the suite partly gzipped. `folder` has to be named `tests`, and `home` is first on the PATH."""
+def unpack(shipped, folder):
+    """Debian ships the suite partly gzipped. `folder` has to be named `tests`."""
     folder.mkdir()
-    # Newer suites ask iproute2 for the kernel's devices, and fail on a kernel without RDMA. It would list none of ours.
-    (home / "rdma").write_text("#!/bin/sh\necho '[]'\n")
-    (home / "rdma").chmod(0o755)
     for source in shipped.iterdir():
         if source.is_file():
             text = gzip.decompress(source.read_bytes()) if source.suffix == ".gz" else source.read_bytes()
             (folder / source.name.removesuffix(".gz")).write_bytes(text)
+
+
+def python_in(folder):
+    """The command for the Python in a folder that scripts/current-rdma-core has made."""
+    prefix = folder / "python"
+    return (f"PYTHONHOME={prefix} PYTHONPATH={prefix}/lib/python3/dist-packages "
+            f"{folder}/ld.so --library-path {folder}/lib {prefix}/bin/python3")
 
 
 def run(host, python, folder, names):

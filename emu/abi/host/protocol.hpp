@@ -15,6 +15,9 @@
 namespace pvroce::abi::host {
 
 inline constexpr std::string_view device_name = "pvroce0";
+// Its place in sysfs. No real machine has this PCI domain, which spells "pv".
+inline constexpr std::string_view pci_root = "pci7076:00";
+inline constexpr std::string_view pci_address = "7076:00:00.0";
 inline constexpr std::size_t longest_tail = 8192;
 inline constexpr u64 largest_mr = u64{1} << 47;
 inline constexpr u32 most_channels = 1024;
@@ -48,6 +51,8 @@ enum class Extension : u32 {
     resize_srq,
     create_qp,
     open_pair,
+    ask_netlink,
+    refresh_counters,
 };
 
 constexpr Command code(Extension extension) { return Command{raw(extension)}; }
@@ -164,8 +169,10 @@ struct CreateCq {
     CqRing ring;
     // The completion channel, or 0.
     u32 channel;
+    // Not 0 if each entry is to have a timestamp. It is 0 before version 3.
+    u32 has_timestamps;
 };
-static_assert(sizeof(CreateCq) == 20);
+static_assert(sizeof(CreateCq) == 24);
 
 // Moves the unpolled entries to the start of a new ring.
 struct ResizeCq {
@@ -303,6 +310,21 @@ struct CmMigrate {
     u32 old_channel;
 };
 static_assert(sizeof(CmMigrate) == 8);
+
+// The tail is a request of <rdma/rdma_netlink.h>. The reply's descriptor is a file of the messages that answer it for
+// our device. The reply is 0 if the kernel has to answer too.
+struct AskNetlink {
+    static constexpr Command command = code(Extension::ask_netlink);
+    using Reply = u32;
+    // Not 0 if the kernel has RDMA modules.
+    u32 has_kernel;
+};
+
+// Brings the files of the device's counters up to date.
+struct RefreshCounters {
+    static constexpr Command command = code(Extension::refresh_counters);
+    using Reply = NoReply;
+};
 
 // The tail says why the library has refused a verb. The library does not wait for the reply.
 struct Explain {

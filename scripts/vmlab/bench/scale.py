@@ -84,6 +84,14 @@ def idle_memory(namespace: Namespace, programs: Path, load: Path) -> Figures:
                     "an idle QP, KiB": (resident_kib(daemon) - at_start) / count}
 
 
+def start_time(namespace: Namespace, daemon: Daemon, timer: Path) -> Figures:
+    def measure_with(*launcher: str) -> float:
+        return float(subprocess.check_output([*launcher, str(timer)], env=daemon.environment, timeout=60))
+
+    return {"/bin/true, us": measure_with(*namespace.launcher),
+            "/bin/true in a run, us": measure_with(*map(str, daemon.pvroce), "run", "--")}
+
+
 def measure(results: Results, programs: Path, load: Path) -> None:
     loads = [partial(load_poll_loop, programs, name) for name in LOADS]
     results.interleave([*loads, partial(side_by_side, programs)], ROUNDS)
@@ -103,6 +111,8 @@ def measure(results: Results, programs: Path, load: Path) -> None:
         results.interleave([partial(cold_start, namespace, programs)], 3)
         results.add(idle_memory(namespace, programs, load))
         with Daemon(programs, launcher=namespace.launcher) as daemon:
+            results.interleave([partial(start_time, namespace, daemon, load.parent / "start-time")], ROUNDS)
+            results.compare("/bin/true in a run, us", "/bin/true, us", "<= 1.3")
             hosts = [Host(namespace, daemon, mode, path="wire") for mode in ("copy", "map")]
             results.interleave((partial(set_up, host, load) for host in hosts), 3)
     for what, (mode, few, many) in SETUPS.items():
