@@ -76,11 +76,10 @@ Result<std::shared_ptr<const void>> UdpPort::join(const Gid& group, std::span<co
     ++group_count_;
     epoll_ctl(group_set_.get(), EPOLL_CTL_ADD, socket.get(), &event);
     std::shared_ptr<const void> membership{new Fd{std::move(socket)}, [this](const Fd* leaving) {
-                                                     epoll_ctl(group_set_.get(), EPOLL_CTL_DEL, leaving->get(),
-                                                               nullptr);
-                                                     --group_count_;
-                                                     poll_cores_.retire(std::shared_ptr<const Fd>{leaving});
-                                                 }};
+                                               epoll_ctl(group_set_.get(), EPOLL_CTL_DEL, leaving->get(), nullptr);
+                                               --group_count_;
+                                               poll_cores_.retire(std::shared_ptr<const Fd>{leaving});
+                                           }};
     groups_[group] = membership;
     return membership;
 }
