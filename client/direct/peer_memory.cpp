@@ -72,6 +72,9 @@ PeerMemory::Outcome PeerMemory::run(const Copy& copy) {
         const u64 before = pieces.done;
         if (mapped != nullptr && copy.local.can_touch(endpoint_.host, !copy.to_peer)) {
             if (copy_by_cpu(copy, pieces, mapped)) outcome = Outcome::by_cpu;
+        } else if (copy.is_write && is_shared_ && pieces.total <= sizeof(u64)) {
+            // Such a WRITE to a mapped page is promised to land at once, but the kernel may store it byte by byte.
+            break;
         } else if (may_call() && copy_by_system_call(copy, pieces)) {
             outcome = Outcome::by_system_call;
         } else if (guard_.address.load() != 0) {
@@ -111,6 +114,7 @@ bool PeerMemory::prepare(std::span<const abi::Sge> remote, u32 access, u8*& mapp
     std::atomic_thread_fence(std::memory_order_seq_cst);
     if (!endpoint_.admits(gate_, access)) return false;
     mapped = nullptr;
+    is_shared_ = false;
     for (u32 index = 0; const abi::Sge& range : remote) {
         Mr mr;
         const u64 stamp = endpoint_.peer_table().find(endpoint_.grant.peer_pd, range, access, mr);
@@ -124,8 +128,8 @@ bool PeerMemory::prepare(std::span<const abi::Sge> remote, u32 access, u8*& mapp
 
 u8* PeerMemory::find_mapped(u64 stamp, const Memory& memory, const iovec& range) {
     const auto address = std::bit_cast<u64>(range.iov_base);
-    if (!contains(memory.shared_address, memory.shared_length, address, range.iov_len) || !restartable::is_available())
-        return nullptr;
+    is_shared_ = contains(memory.shared_address, memory.shared_length, address, range.iov_len);
+    if (!is_shared_ || !restartable::is_available()) return nullptr;
     View* view = std::ranges::find(views_, stamp, &View::stamp);
     if (view == views_.end()) {
         // Mapping an MR costs far more than one copy by system call, so a peer with many MRs gets a new view seldom.

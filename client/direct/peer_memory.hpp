@@ -109,6 +109,8 @@ private:
     Guard& guard_;
     u32 copies_ = 0;
     Access access_ = Access::untried;
+    // Whether the range that was last prepared is in the shared part of its MR, with or without a view of it.
+    bool is_shared_ = false;
     std::array<View, 8> views_;
     u32 next_view_ = 0;
 };
