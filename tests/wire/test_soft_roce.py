@@ -135,9 +135,9 @@ def ends(wire, network, mtu, uplink="--netdev=wire"):
 
 
 @contextlib.contextmanager
-def losing(daemon):
-    # With this seed packet 32 is lost, so that the shortest run loses one too.
-    daemon.tool("fault", "drop=1%,seed=84")
+def losing(daemon, fault="drop=1%,seed=84"):
+    """With the default seed packet 32 is lost, so that the shortest run loses one too."""
+    daemon.tool("fault", fault)
     try:
         yield
         assert daemon.status()["faults"][0]["hits"] > 0
@@ -184,8 +184,12 @@ def test_flush(wire, client):
     command = "verbs-check flush {gid} 18600"
     assert "flush: 30 operations, every byte right" in exchange(*both, client, command)
     # Each FLUSH is followed by an ATOMIC WRITE, which Soft-RoCE cannot send again.
-    if client == "pvroce":
-        with losing(wire.host.daemon):
+    if client != "pvroce":
+        return
+    # Soft-RoCE does not note a FLUSH's PSN, and so never repeats its answer. Only requests may be lost, then: a FLUSH
+    # (opcode 28), the WRITE before it, or the ATOMIC WRITE (29) after it.
+    for fault in "drop,opcode=28,nth=9", "drop=5%,opcode=write", "drop,opcode=29,nth=9":
+        with losing(wire.host.daemon, fault):
             assert "flush: 30 operations, every byte right" in exchange(*both, client, command)
 
 
