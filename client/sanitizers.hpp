@@ -32,8 +32,8 @@ public:
     explicit Unchecked(Output*... outputs) : is_active_{is_any_present()} {
         if (!is_active_) return;
         begin();
-        (mark_initialised(static_cast<const void*>(outputs), sizeof(Output)),
-         ...);  // NOLINT(bugprone-sizeof-expression)
+        // NOLINTNEXTLINE(bugprone-sizeof-expression): some outputs are pointers.
+        (mark_initialised(static_cast<const void*>(outputs), sizeof(Output)), ...);
     }
     Unchecked(const Unchecked&) = delete;
     Unchecked& operator=(const Unchecked&) = delete;

@@ -23,7 +23,7 @@ void prepend(const char* variable, const std::string& entry) {
 Result<std::filesystem::path> find_library() {
     const std::filesystem::path programs = programs_folder();
     for (const char* const relative : {PVROCE_LIBRARY_FROM_BIN, "../client"}) {
-        const std::filesystem::path library = (programs / relative / "libpvroce-preload.so").lexically_normal();
+        std::filesystem::path library = (programs / relative / "libpvroce-preload.so").lexically_normal();
         if (!std::filesystem::exists(library)) continue;
         if (library.string().find(':') == std::string::npos) return library;
         return fail(Cause::bad_argument, "{} cannot be preloaded: install pvroce in a path without a colon",

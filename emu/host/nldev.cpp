@@ -131,7 +131,12 @@ private:
     }
 
     void add_summary() {
-        u64 pds = 0, cqs = 0, qps = 0, mrs = 0, contexts = 0, srqs = 0;
+        u64 pds = 0;
+        u64 cqs = 0;
+        u64 qps = 0;
+        u64 mrs = 0;
+        u64 contexts = 0;
+        u64 srqs = 0;
         for_each_context([&](const ListedContext& context) {
             const rm::Resources& own = *context.resources;
             pds += own.regions.pds().all().size();
