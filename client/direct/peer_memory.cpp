@@ -70,14 +70,13 @@ PeerMemory::Outcome PeerMemory::run(const Copy& copy) {
             if (!pieces.split(copy, pieces.total, std::bit_cast<u64>(last.iov_base) + last.iov_len)) break;
         }
         const u64 before = pieces.done;
+        // Such a WRITE to a mapped page is promised to land at once, but the kernel may store it byte by byte.
+        const bool needs_one_store = copy.is_write && is_shared_ && pieces.total <= sizeof(u64);
         if (mapped != nullptr && copy.local.can_touch(endpoint_.host, !copy.to_peer)) {
             if (copy_by_cpu(copy, pieces, mapped)) outcome = Outcome::by_cpu;
-        } else if (copy.is_write && is_shared_ && pieces.total <= sizeof(u64)) {
-            // Such a WRITE to a mapped page is promised to land at once, but the kernel may store it byte by byte.
-            break;
-        } else if (may_call() && copy_by_system_call(copy, pieces)) {
+        } else if (!needs_one_store && may_call() && copy_by_system_call(copy, pieces)) {
             outcome = Outcome::by_system_call;
-        } else if (guard_.address.load() != 0) {
+        } else if (needs_one_store || guard_.address.load() != 0) {
             break;
         }
         if (outcome != Outcome::declined) break;
