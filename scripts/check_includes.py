@@ -54,8 +54,9 @@ def main() -> int:
     tops = {name.split("/")[0] for name in MAY_USE}
     sources = [path.relative_to(ROOT) for top in tops for path in (ROOT / top).rglob("*.[ch]pp")]
     found = [line for source in sorted(sources) for line in violations(source)]
+    scripts = [path.relative_to(ROOT) for top in ("scripts", "tests") for path in (ROOT / top).rglob("*.py")]
     found += [f"{folder}: {count} source files are more than {MOST_FILES_IN_A_FOLDER}"
-              for folder, count in Counter(source.parent for source in sources).items()
+              for folder, count in Counter(source.parent for source in sources + scripts).items()
               if count > MOST_FILES_IN_A_FOLDER]
     for line in found:
         print(line, file=sys.stderr)

@@ -44,12 +44,12 @@ executable('udp-floor', udp_floor_sources, dependencies: emu)
 executable('without-process-vm', without_process_vm_sources, override_options: unoptimised)
 
 # It is optimised so that most of the moments at which it is interrupted are in the library.
-executable('interruptions', 'host/interruptions.cpp', dependencies: ibverbs, include_directories: root, override_options: 'optimization=1')
+executable('interruptions', 'verbs/interruptions.cpp', dependencies: ibverbs, include_directories: root, override_options: 'optimization=1')
 
-executable('counters', 'host/counters.cpp', dependencies: ibverbs, include_directories: root, override_options: unoptimised)
+executable('counters', 'verbs/counters.cpp', dependencies: ibverbs, include_directories: root, override_options: unoptimised)
 
 executable(
-  'mistakes', 'host/mistakes.cpp',
+  'mistakes', 'verbs/mistakes.cpp',
   dependencies: [ibverbs, rdmacm, threads], include_directories: root, override_options: unoptimised,
 )
 
@@ -58,7 +58,7 @@ executable('verbs-edges', verbs_edges_sources, dependencies: ibverbs, include_di
 subdir('fuzz')
 subdir('plugins')
 
-subdir('host')
+subdir('verbs')
 
 # These use the preloaded library, so pytest runs them under `pvroce run`.
 executable(

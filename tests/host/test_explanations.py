@@ -1,4 +1,4 @@
-"""What `pvroce run` says of each program in mistakes.cpp."""
+"""What `pvroce run` says of each program in tests/verbs/mistakes.cpp."""
 
 import re
 

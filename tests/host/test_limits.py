@@ -1,4 +1,4 @@
-"""Resource limits and page sizes that a program cannot set for itself. process_test.cpp has those that it can."""
+"""Resource limits and page sizes that a program cannot set for itself. tests/verbs has those that it can."""
 
 import subprocess
 from pathlib import Path

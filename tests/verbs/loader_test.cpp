@@ -5,7 +5,7 @@
 #include <glob.h>
 #include <rdma/rdma_cma.h>
 
-#include "tests/host/fixture.hpp"
+#include "tests/verbs/fixture.hpp"
 
 // What stat() and its kin compiled to before glibc 2.33. The first argument is the version of the structure.
 extern "C" {

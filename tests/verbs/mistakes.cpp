@@ -8,7 +8,7 @@
 #include <map>
 #include <thread>
 
-#include "tests/host/cm_fixture.hpp"
+#include "tests/verbs/cm_fixture.hpp"
 
 namespace mistakes {
 

@@ -11,7 +11,7 @@
 #include <functional>
 #include <iostream>
 
-#include "tests/host/checked_stream.hpp"
+#include "tests/verbs/checked_stream.hpp"
 
 namespace checked {
 namespace {

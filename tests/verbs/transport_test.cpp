@@ -3,8 +3,8 @@
 
 #include <deque>
 
-#include "tests/host/cm_fixture.hpp"
-#include "tests/host/fixture.hpp"
+#include "tests/verbs/cm_fixture.hpp"
+#include "tests/verbs/fixture.hpp"
 
 namespace verbs {
 

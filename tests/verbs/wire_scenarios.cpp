@@ -1,7 +1,7 @@
 // Clients for the tests of faults, and of frames that another stack has made.
 #include <arpa/inet.h>
 
-#include "tests/host/fixture.hpp"
+#include "tests/verbs/fixture.hpp"
 
 namespace verbs {
 

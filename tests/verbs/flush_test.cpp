@@ -3,7 +3,7 @@
 
 #include <atomic>
 
-#include "tests/host/fixture.hpp"
+#include "tests/verbs/fixture.hpp"
 
 namespace verbs {
 

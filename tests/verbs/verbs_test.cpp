@@ -1,5 +1,5 @@
 // Posting, polling, windows and limits.
-#include "tests/host/fixture.hpp"
+#include "tests/verbs/fixture.hpp"
 
 namespace verbs {
 

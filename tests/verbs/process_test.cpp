@@ -14,8 +14,8 @@
 #include <fstream>
 #include <functional>
 
-#include "tests/host/cm_fixture.hpp"
-#include "tests/host/fixture.hpp"
+#include "tests/verbs/cm_fixture.hpp"
+#include "tests/verbs/fixture.hpp"
 
 namespace verbs {
 

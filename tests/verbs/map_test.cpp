@@ -13,7 +13,7 @@
 #include <filesystem>
 #include <functional>
 
-#include "tests/host/memory_fixture.hpp"
+#include "tests/verbs/memory_fixture.hpp"
 
 namespace verbs {
 namespace map_test {

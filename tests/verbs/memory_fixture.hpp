@@ -5,7 +5,7 @@
 
 #include <fstream>
 
-#include "tests/host/fixture.hpp"
+#include "tests/verbs/fixture.hpp"
 
 namespace verbs {
 

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <random>
 
-#include "tests/host/fixture.hpp"
+#include "tests/verbs/fixture.hpp"
 
 namespace verbs {
 

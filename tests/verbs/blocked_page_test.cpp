@@ -2,8 +2,8 @@
 #include <bit>
 #include <future>
 
-#include "tests/host/fixture.hpp"
 #include "tests/plugins/slow_pages.hpp"
+#include "tests/verbs/fixture.hpp"
 
 namespace verbs {
 

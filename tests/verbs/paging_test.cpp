@@ -1,5 +1,5 @@
 // On-demand paging, completion timestamps and zero-based windows.
-#include "tests/host/fixture.hpp"
+#include "tests/verbs/fixture.hpp"
 
 namespace verbs {
 namespace {

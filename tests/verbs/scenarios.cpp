@@ -8,8 +8,8 @@
 #include <fstream>
 #include <random>
 
-#include "tests/host/cm_fixture.hpp"
-#include "tests/host/fixture.hpp"
+#include "tests/verbs/cm_fixture.hpp"
+#include "tests/verbs/fixture.hpp"
 
 namespace verbs {
 

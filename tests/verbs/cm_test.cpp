@@ -1,8 +1,8 @@
 // The stock librdmacm against our connection manager.
 #include <atomic>
 
-#include "tests/host/cm_fixture.hpp"
-#include "tests/host/fixture.hpp"
+#include "tests/verbs/cm_fixture.hpp"
+#include "tests/verbs/fixture.hpp"
 
 namespace verbs {
 

@@ -6,7 +6,7 @@
 #include <atomic>
 #include <list>
 
-#include "tests/host/memory_fixture.hpp"
+#include "tests/verbs/memory_fixture.hpp"
 
 namespace verbs {
 

@@ -4,7 +4,7 @@
 #include <functional>
 #include <future>
 
-#include "tests/host/fixture.hpp"
+#include "tests/verbs/fixture.hpp"
 
 namespace verbs {
 
