@@ -66,6 +66,7 @@ public:
         users.fetch_add(1, std::memory_order_relaxed);
         held_.push_back(&users);
     }
+    [[nodiscard]] bool holds_regions() const { return !held_.empty(); }
     // For an idle copier.
     void release_regions() {
         for (std::atomic<u32>* const users : held_) users->fetch_sub(1, std::memory_order_release);

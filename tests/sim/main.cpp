@@ -1,4 +1,8 @@
 // simulator FIRST COUNT: random work through the daemon's poll cores and seeded faults, checked against a model.
+#include <sys/time.h>
+
+#include <csignal>
+
 #include "emu/base/log.hpp"
 #include "emu/base/text.hpp"
 #include "tests/sim/simulation.hpp"
@@ -22,10 +26,20 @@ std::array<Record, 3> run_seed(u64 seed) {
     return {fast, direct, simulate(seed, {.path = paths[seed % paths.size()]})};
 }
 
+// Virtual time stands still while a core spins, so only the CPU's own time can show that kind of hang.
+void limit_cpu_time(u64 seed) {
+    static std::string message;
+    message = fmt::format("seed {}: a hang: a turn never ends. To replay it: simulator {} 1\n", seed, seed);
+    std::signal(SIGPROF, [](int) { _exit(write(STDOUT_FILENO, message.data(), message.size()) < 0 ? 2 : 1); });
+    const itimerval limit{.it_value = {.tv_sec = 60}};
+    setitimer(ITIMER_PROF, &limit, nullptr);
+}
+
 int run_seeds(u64 first, u64 count) {
     log::set_level(log::Level::warning);
     std::map<std::string_view, u64> totals;
     for (u64 seed = first; seed - first < count; ++seed) {
+        limit_cpu_time(seed);
         try {
             for (const Record& record : run_seed(seed)) {
                 for (const auto& [name, amount] : record.counts) totals[name] += amount;

@@ -85,6 +85,9 @@ void SteppedCores::pass(Duration duration) {
         for (u32 id = 0; id < used; ++id) {
             if (stalled == id) continue;
             has_worked |= cores_[id]->turn(now);
+            // Another core that revoked the key would wait until this one next had work.
+            if (engines_[id]->environment.executor->copier.holds_regions())
+                throw std::runtime_error{"a hang: a core holds a key between its turns"};
             is_busy |= has_worked || engines_[id]->has_work();
             next = std::min(next, cores_[id]->deadline());
         }

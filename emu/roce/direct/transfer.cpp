@@ -99,10 +99,11 @@ public:
         if (!environment_.run_copies()) return leave_blocked(source, {}), settle(0, 0), Outcome::progress;
         const bool is_fetched = executor_.copier.is_idle() || executor_.copier.copied() == executor_.copier.queued();
         uses_system_calls_ = !executor_.copier.is_idle();
-        // Until its end, a batch that is not staged holds the keys that its payloads were found by.
-        if (uses_system_calls_ || count_ == 0) executor_.end_batch();
         // A bad request has failed, and stopped the queue.
-        if (qp_.state() != abi::QpState::rts) return Outcome::progress;
+        if (qp_.state() != abi::QpState::rts) return executor_.end_batch(), Outcome::progress;
+        // Until its end, a batch that is not staged holds the keys that its payloads were found by. A staged one lets
+        // go now, because its next copy can block, and whoever revoked such a key would have to wait for that.
+        if (stages_ || count_ == 0) executor_.end_batch();
         if (is_fetched) kind_ == Kind::read ? store_responses() : push();
         if (environment_.blocked_copy) return Outcome::progress;
         qp_.stages_direct_copies = needs_staging_ || uses_system_calls_;
