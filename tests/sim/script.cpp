@@ -140,7 +140,9 @@ void Script::post_with_lease(Revocation revocation) {
     const RequestPointer request = make_transfer(opcode, std::max(choose_size(opcode), 1U));
     const Bytes bytes{std::bit_cast<u8*>(request->wqe.wr.rdma.remote_addr), request->payload.size()};
     test::Program& owner = receiver_.program;
-    Lease lease{static_cast<RegionKind>(random_() % names.size())};
+    // Only a plain MR can be revoked while the poster's library is stopped.
+    const bool aims_at_library = revocation == Revocation::under_traffic && races_with_library() && chance(2);
+    Lease lease{aims_at_library ? RegionKind::normal : static_cast<RegionKind>(random_() % names.size())};
     ++record_.counts[names.at(raw(lease.kind))];
     if (lease.kind == RegionKind::normal) {
         lease.region = owner.register_mr(bytes, static_cast<test::Reach>(random_() % 4));
@@ -163,10 +165,12 @@ void Script::use_lease(const Lease& lease, const RequestPointer& request, Revoca
         // The poster's library is stopped between its checks and its copy, if it gets that far.
         std::function<void()>& revocation_step = sender_.library.at_next_stop;
         revocation_step = [=, this] {
-            // A WRITE that is cut short stays as it is. A READ's responses may still be on their way.
+            // A WRITE that is cut short stays as it is, and fails. A READ's responses may still be on their way.
             revoke(lease, [request, this] {
                 if (!request->is_write()) return;
                 receiver_.expect_some(request->destination, request->payload);
+                if (gather(request->destination, 0, request->payload.size()) != request->payload)
+                    request->statuses = {PVRDMA_WC_REM_ACCESS_ERR};
                 request->may_not_land = true;
             });
         };
@@ -221,7 +225,12 @@ void Script::revoke(const Lease& lease, const std::function<void()>& then) {
     back_.post(revocation);
 }
 
+bool Script::races_with_library() const {
+    return stream_.is_reliable() && sender_.mode.path >= Path::library && !sender_.mode.is_comparable;
+}
+
 void Script::post_error() {
+    if (races_with_library() && chance(2)) return post_with_lease(Revocation::under_traffic);
     const u64 kind = random_() % (stream_.is_reliable() && !sender_.mode.is_comparable ? 8 : 6);
     if (kind >= 6) return post_with_lease(kind == 6 ? Revocation::then_used_again : Revocation::under_traffic);
     stream_.conditions.doomed = &stream_;

@@ -40,6 +40,8 @@ private:
     void revoke(const Lease& lease, const std::function<void()>& then);
     [[nodiscard]] static abi::SendWqe binding(const Lease& lease, Key mr, ConstBytes bytes);
 
+    // Whether a key may be revoked while the poster's library is using it.
+    [[nodiscard]] bool races_with_library() const;
     void post_error();
     RequestPointer with_bad_local_memory();
     RequestPointer with_bad_remote_memory();

@@ -101,6 +101,7 @@ public:
         if (mode.path < Path::library) return;
         for (Node& node : nodes_) node.library.while_stopped = [this] { change_path(); };
         pair_some();
+        if (!mode.is_comparable && luck_() % 4 == 0) polling_rests_at_ = luck_() % 4;
         // A program that is already polling.
         if (luck_() % 4 != 0) pass(1us);
     }
@@ -127,6 +128,7 @@ public:
             };
             // How many more steps there are depends on timing.
             if (mode_.is_comparable && std::ranges::all_of(connections_, has_posted_all)) post_receives();
+            if (polling_rests_at_ == step && !cores_.stalled) pass_without_polling();
             // A program that polls at once finds messages that the daemon has not had time to take.
             if (mode_.path >= Path::library && luck_() % 2 == 0) check_completions();
             pass(pause);
@@ -139,6 +141,17 @@ private:
     void pass(Duration duration) {
         cores_.pass(duration);
         check_completions();
+    }
+
+    // A card carries out what has been posted whether or not any program polls.
+    void pass_without_polling() {
+        post_receives();
+        cores_.pass(1min);
+        for (Connection& connection : connections_) {
+            for (End& end : connection.ends)
+                require(end.qp.sq.producer() == end.qp.sq.consumer(), "a hang: a request waits for a poll");
+        }
+        ++record_.counts["times without polling"];
     }
 
     void post_receives() {
@@ -249,7 +262,8 @@ private:
     Record record_;
     std::array<Node, 2> nodes_;
     std::deque<Connection> connections_;
-    // Both count steps.
+    // These count steps.
+    std::optional<u64> polling_rests_at_;
     std::optional<u64> stall_at_;
     std::optional<u64> move_at_;
     Time stall_ends_;

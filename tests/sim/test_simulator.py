@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parents[2]
 CI_SEEDS = 2000
 COVERED = {"RC", "UC", "UD", "on SRQs", "inline", "windows", "fast registrations", "remote invalidations",
            "deregistrations", "errors", "failed copies", "blocked copies", "moves", "stalls", "resent", "path changes",
-           "library completions", "stopped programs", "revocations under a stopped poster"}
+           "library completions", "stopped programs", "revocations under a stopped poster", "times without polling"}
 # A file, a piece of it, what stands there instead, and what the simulator says.
 BUGS = {
     "an ACK completes a READ that lacks responses": (
@@ -65,14 +65,15 @@ BUGS = {
         "qp.requester.in_flight->sending.request.wqe.send_flags &= ~abi::send_flag::solicited;",
         "the fast paths and the general code give different results"),
     "a deregistration leaves a stopped poster's guard set": (
-        "emu/direct/exports.cpp", "pair->cancel_copies_at(side);", "(void)pair, (void)side;", "a wrong byte"),
+        "emu/direct/exports.cpp", "pair->cancel_copies_at(side);", "(void)pair, (void)side;",
+        "a wrong byte|had to fail"),
     "a READ passes a message that is still in the ring": (
         "client/direct/sender.cpp", "return is_read ? Step::waits : push(request);",
         "return is_read ? copy(request) : push(request);", "path"),
     "a message is taken from a receiver that is stopped while it places it": (
         "emu/direct/end.cpp", "if (is_placing && !stopping &&", "if (false && !stopping &&", "path"),
     "the daemon's timer never takes a message that has not been placed": (
-        "emu/direct/end.cpp", "if (has_waited) return true;", "if (has_waited) return false;", "path"),
+        "emu/direct/end.cpp", "if (has_waited) return true;", "if (has_waited) return false;", "waits for a poll"),
     "frames go on from a PSN that the library has used": (
         "emu/roce/direct/lending.cpp", "state.snd_una += static_cast<u32>(sent[abi::direct::psns]);", "", "path"),
 }
