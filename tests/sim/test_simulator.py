@@ -66,7 +66,7 @@ BUGS = {
         "the fast paths and the general code give different results"),
     "a deregistration leaves a stopped poster's guard set": (
         "emu/direct/exports.cpp", "pair->cancel_copies_at(side);", "(void)pair, (void)side;",
-        "a wrong byte|had to fail"),
+        "a request that had to fail succeeded"),
     "a READ passes a message that is still in the ring": (
         "client/direct/sender.cpp", "return is_read ? Step::waits : push(request);",
         "return is_read ? copy(request) : push(request);", "path"),
