@@ -89,13 +89,14 @@ int get_event(EventChannel& channel, int fd, Extras& extras) {
     }
 }
 
-int destroy_id(EventChannel& channel, rdma_ucm_destroy_id command, Extras& extras) {
+// For DESTROY_ID and LEAVE_MCAST, which withdraw events. So does MIGRATE_ID, but no thread may wait for them meanwhile.
+int destroy(EventChannel& channel, u32 code, rdma_ucm_destroy_id command, Extras& extras) {
     // The thread that is to fetch the event may have been cancelled, so the wait has an end.
     constexpr u32 most_waits = 200;
     for (u32 waits = 0;; ++waits) {
         command.reserved = waits < most_waits ? abi::host::CmCommand::spares_a_fetch : 0;
         extras.tail = bytes_of(command);
-        const auto outcome = channel.link.call(abi::host::CmCommand{RDMA_USER_CM_CMD_DESTROY_ID}, &extras);
+        const auto outcome = channel.link.call(abi::host::CmCommand{code}, &extras);
         if (outcome || outcome.error() != EBUSY || waits == most_waits) return outcome ? 0 : outcome.error();
         std::this_thread::sleep_for(std::chrono::microseconds{500});
     }
@@ -166,8 +167,8 @@ int execute(EventChannel& channel, int fd, ConstBytes message) {
     if (header.cmd == RDMA_USER_CM_CMD_GET_EVENT) {
         error = get_event(channel, fd, extras);
         if (error == 0) check::on_event();
-    } else if (header.cmd == RDMA_USER_CM_CMD_DESTROY_ID) {
-        error = destroy_id(channel, load<rdma_ucm_destroy_id>(command.data()), extras);
+    } else if (header.cmd == RDMA_USER_CM_CMD_DESTROY_ID || header.cmd == RDMA_USER_CM_CMD_LEAVE_MCAST) {
+        error = destroy(channel, header.cmd, load<rdma_ucm_destroy_id>(command.data()), extras);
     } else if (header.cmd == RDMA_USER_CM_CMD_MIGRATE_ID) {
         error = migrate(channel, load<rdma_ucm_migrate_id>(command.data()), extras);
     } else {

@@ -145,12 +145,16 @@ u32 IdTable::join_group(CmId& id, u64 uid, const Path& path) {
     return membership;
 }
 
-Result<u32> IdTable::leave_group(CmChannel& channel, u32 membership) {
+Result<CmId*> IdTable::find_member(const CmChannel& channel, u32 membership) {
     const auto found = members_.find(membership);
     if (found == members_.end() || found->second->channel != &channel)
         return fail(Cause::bad_handle, "no id on this channel is in that multicast group");
-    CmId& id = *members_.extract(found).mapped();
-    channel.withdraw(id.handle, membership);
+    return found->second;
+}
+
+u32 IdTable::leave_group(CmId& id, u32 membership) {
+    members_.erase(membership);
+    id.channel->withdraw(id.handle, membership);
     return id.memberships.extract(membership).mapped().events_reported;
 }
 

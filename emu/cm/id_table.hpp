@@ -39,7 +39,8 @@ public:
     // Posts the event that says so, and gives the membership's handle.
     u32 join_group(CmId& id, u64 uid, const Path& path);
     // Gives the membership's count of reported events.
-    Result<u32> leave_group(CmChannel& channel, u32 membership);
+    u32 leave_group(CmId& id, u32 membership);
+    Result<CmId*> find_member(const CmChannel& channel, u32 membership);
 
     static void post(const CmId& id, CmEventType type, int status = 0, rdma_ucm_event_resp body = {});
     // `number` is what the program read from the channel's descriptor. Gives nothing if that event has been withdrawn.

@@ -50,6 +50,12 @@ Offer offer_of(const rdma_ucm_conn_param& parameters) {
             .private_data = {parameters.private_data, parameters.private_data_len}};
 }
 
+Result<> spare_a_fetch(const CmId& id, const rdma_ucm_destroy_id& command) {
+    if (command.reserved == abi::host::CmCommand::spares_a_fetch && id.channel->may_be_fetching(id.handle))
+        return Failure{Error{Cause::none, EBUSY, {}}};
+    return {};
+}
+
 }  // namespace
 
 std::string_view call_of(u32 code) {
@@ -102,7 +108,7 @@ Result<Ucma::Reply> Ucma::execute(CmChannel& channel, u32 code, ConstBytes comma
     case RDMA_USER_CM_CMD_DISCONNECT: return dispatch<rdma_ucm_disconnect>(channel, command);
     case RDMA_USER_CM_CMD_NOTIFY: return dispatch<rdma_ucm_notify>(channel, command);
     case RDMA_USER_CM_CMD_JOIN_IP_MCAST: return dispatch<rdma_ucm_join_ip_mcast>(channel, command);
-    case RDMA_USER_CM_CMD_LEAVE_MCAST: return leave_group(channel, decode<rdma_ucm_destroy_id>(command).id);
+    case RDMA_USER_CM_CMD_LEAVE_MCAST: return leave_group(channel, decode<rdma_ucm_destroy_id>(command));
     case WriteEvent::code: return dispatch<WriteEvent>(channel, command);
     default: return fail(Cause::unsupported, "rdma_cm command {} is not supported", code);
     }
@@ -118,8 +124,7 @@ Result<Ucma::Reply> Ucma::create_id(CmChannel& channel, const rdma_ucm_create_id
 }
 
 Result<rdma_ucm_destroy_id_resp> Ucma::execute_on(CmId& id, const rdma_ucm_destroy_id& command) {
-    if (command.reserved == abi::host::CmCommand::spares_a_fetch && id.channel->may_be_fetching(id.handle))
-        return Failure{Error{Cause::none, EBUSY, {}}};
+    PVROCE_TRY(spare_a_fetch(id, command));
     const u32 reported = id.events_reported;
     ids_.destroy(id);
     return rdma_ucm_destroy_id_resp{reported};
@@ -320,9 +325,10 @@ Result<rdma_ucm_create_id_resp> Ucma::execute_on(CmId& id, const rdma_ucm_join_i
     return rdma_ucm_create_id_resp{ids_.join_group(id, command.uid, path)};
 }
 
-Result<Ucma::Reply> Ucma::leave_group(CmChannel& channel, u32 membership) {
-    PVROCE_LET(reported, ids_.leave_group(channel, membership));
-    return encode(rdma_ucm_destroy_id_resp{reported});
+Result<Ucma::Reply> Ucma::leave_group(CmChannel& channel, const rdma_ucm_destroy_id& command) {
+    PVROCE_LET(id, ids_.find_member(channel, command.id));
+    PVROCE_TRY(spare_a_fetch(*id, command));
+    return encode(rdma_ucm_destroy_id_resp{ids_.leave_group(*id, command.id)});
 }
 
 }  // namespace pvroce::cm

@@ -39,7 +39,7 @@ public:
 
 private:
     Result<Reply> create_id(CmChannel& channel, const rdma_ucm_create_id& command);
-    Result<Reply> leave_group(CmChannel& channel, u32 membership);
+    Result<Reply> leave_group(CmChannel& channel, const rdma_ucm_destroy_id& command);
 
     // Finds the id that the command names, and executes the command on it.
     template <class Command>

@@ -303,8 +303,9 @@ struct CmCommand {
     using Reply = EmptyReply;
     u32 operation;
 
-    // In the `reserved` field of DESTROY_ID. The command then fails with EBUSY if a thread of the program is between
-    // reading the channel and FetchCmEvent. With its event withdrawn, it would block although poll() had woken it.
+    // In the `reserved` field of DESTROY_ID and LEAVE_MCAST. The command then fails with EBUSY if a thread of the
+    // program is between reading the channel and FetchCmEvent. With its event withdrawn, it would block although poll()
+    // had woken it.
     static constexpr u32 spares_a_fetch = 1;
 };
 

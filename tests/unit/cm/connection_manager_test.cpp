@@ -42,11 +42,11 @@ public:
         }
         [[nodiscard]] bool saw(CmEventType type) const { return std::ranges::count(events, type) != 0; }
 
-        // Destroys the id while a thread has read an event's number, and gives the errnos before and after its fetch.
-        std::pair<int, int> destroy_around_a_fetch() {
-            const auto destroy = [this] {
-                const rdma_ucm_destroy_id command{0, id, abi::host::CmCommand::spares_a_fetch};
-                const auto reply = cm.execute(*channel_, RDMA_USER_CM_CMD_DESTROY_ID, bytes_of(command));
+        // Runs the command while a thread has read an event's number, and gives the errnos before and after its fetch.
+        std::pair<int, int> destroy_around_a_fetch(u32 code, u32 handle, const std::function<void()>& add_an_event) {
+            const auto destroy = [&] {
+                const rdma_ucm_destroy_id command{0, handle, abi::host::CmCommand::spares_a_fetch};
+                const auto reply = cm.execute(*channel_, code, bytes_of(command));
                 return reply ? 0 : reply.error().code;
             };
             u64 number = 0;
@@ -54,7 +54,7 @@ public:
             const int before = destroy();
             EXPECT_TRUE(cm.fetch_event(*channel_, number));
             // An event that nobody has begun to fetch does not stand in the way.
-            run(RDMA_USER_CM_CMD_RESOLVE_ROUTE, rdma_ucm_resolve_route{id});
+            add_an_event();
             return {before, destroy()};
         }
 
@@ -170,7 +170,19 @@ struct CmFailure : LossyCm {};
 
 TEST_F(CmFailure, DestroyingAnIdSparesAnEventThatIsBeingFetched) {
     start();
-    EXPECT_EQ(active.destroy_around_a_fetch(), std::pair(EBUSY, 0));
+    const auto resolve = [this] { active.run(RDMA_USER_CM_CMD_RESOLVE_ROUTE, rdma_ucm_resolve_route{active.id}); };
+    EXPECT_EQ(active.destroy_around_a_fetch(RDMA_USER_CM_CMD_DESTROY_ID, active.id, resolve), std::pair(EBUSY, 0));
+}
+
+TEST_F(CmFailure, LeavingAGroupSparesAnEventThatIsBeingFetched) {
+    active.create(RDMA_PS_UDP);
+    active.run(RDMA_USER_CM_CMD_BIND_IP,
+               rdma_ucm_bind_ip{0, SocketAddress{gid("127.0.0.1"), 0}.to_sockaddr(), active.id});
+    const auto join = [this] {
+        const rdma_ucm_join_ip_mcast command{0, 1, SocketAddress{gid("239.1.2.3"), 0}.to_sockaddr(), active.id};
+        return load<u32>(active.run(RDMA_USER_CM_CMD_JOIN_IP_MCAST, command).data());
+    };
+    EXPECT_EQ(active.destroy_around_a_fetch(RDMA_USER_CM_CMD_LEAVE_MCAST, join(), join), std::pair(EBUSY, 0));
 }
 
 TEST_F(CmFailure, ALostRejectionIsSentAgain) {
