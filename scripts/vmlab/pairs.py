@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from .perftest import recalibrating
+from .perftest import calibrated, recalibrating
 
 
 class Running(Protocol):
@@ -27,4 +27,4 @@ def run_pair(server: Machine, serve: str, client: Machine, connect: str, seconds
             connected = client.run(f"exec {connect}", seconds)
         except RuntimeError as error:
             raise RuntimeError(f"{error}\nThe server said:\n{serving.output()[-3000:]}") from None
-        return serving.wait(seconds), connected
+        return serving.wait(seconds), calibrated(connected)

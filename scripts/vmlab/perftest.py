@@ -8,15 +8,20 @@ Arguments = ParamSpec("Arguments")
 Outcome = TypeVar("Outcome")
 
 ATTEMPTS = 5
+NOT_CALIBRATED = "Correlation coefficient r^2"
+ROW = re.compile(r"^ +(\d+) +(\d+) +\d+\.\d+ ", re.MULTILINE)
 
 
 def rows(output: str) -> list[tuple[int, int]]:
-    """The size and the iteration count of each row of results.
+    """The size and the iteration count of each row of results."""
+    return [(int(size), int(count)) for size, count in ROW.findall(output)]
 
-    A latency test that could not calibrate its clock still succeeds, with `inf` for each time.
-    """
-    found = re.findall(r"^ +(\d+) +(\d+) +(?:\d+\.\d+|inf) ", output, re.MULTILINE)
-    return [(int(size), int(count)) for size, count in found]
+
+def calibrated(output: str) -> str:
+    """Gives the output, or raises. A latency test that could not calibrate its clock succeeds, with `inf` as times."""
+    if NOT_CALIBRATED in output:
+        raise RuntimeError(output)
+    return output
 
 
 def recalibrating(run: Callable[Arguments, Outcome]) -> Callable[Arguments, Outcome]:
@@ -30,7 +35,7 @@ def recalibrating(run: Callable[Arguments, Outcome]) -> Callable[Arguments, Outc
             try:
                 return run(*arguments, **options)
             except RuntimeError as error:
-                if "Correlation coefficient r^2" not in str(error):
+                if NOT_CALIBRATED not in str(error):
                     raise
         return run(*arguments, **options)
     return repeated

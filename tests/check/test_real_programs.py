@@ -6,6 +6,7 @@ import pytest
 
 from support.checking import TESTS, run, strictly, with_options
 from support.mode import FULL
+from vmlab import perftest
 
 ADDRESS = "192.0.2.1"
 UCX = "env UCX_TLS=rc_verbs,ud_verbs UCX_NET_DEVICES=pvroce0:1"
@@ -25,7 +26,7 @@ PERFTEST = [f"ib_{verb}_{kind}" for verb in ("write", "read", "send", "atomic") 
 PINGPONGS = ["rc_pingpong -c", "rc_pingpong -e -N", "uc_pingpong -c", "ud_pingpong -c", "srq_pingpong -c -e"]
 # The server, the client, and what the client prints if all went well.
 PAIRS = {
-    **{tool: pair(f"{tool} -n 200", r"\n +\d+ +\d+ +([\d.]+|inf)") for tool in PERFTEST},
+    **{tool: pair(f"{tool} -n 200", perftest.ROW) for tool in PERFTEST},
     **{tool: pair(f"ibv_{tool} -g 0 -n 200", "200 iters") for tool in PINGPONGS},
     "rping": (f"rping -s -V -S 65000 -C 10 -a {ADDRESS}", f"rping -c -v -V -S 65000 -C 10 -a {ADDRESS}", "rdma-ping-9"),
     **{f"ucx {test}": (f"{UCX} ucx_perftest", f"{UCX} ucx_perftest {ADDRESS} -t {test} -n 200 -w 10", "Final:")
