@@ -33,7 +33,7 @@ def run(*command, **options):
 
 
 def in_clean_tree(release, packages, *hooks):
-    mirror = run("apt-get", "indextargets", "--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian").split()[0]
+    mirror = run(ROOT / "scripts/debian-mirror").strip()
     return run("mmdebstrap", "--variant=apt", "--format=null", "--dpkgopt=force-unsafe-io", f"--include={packages}",
                *(f"--customize-hook={hook}" for hook in hooks), release, "/dev/null", mirror)
 

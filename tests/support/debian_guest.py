@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from vmlab.guest import guest_image
+from vmlab.guest import SCRIPTS, guest_image
 
 PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 # It takes jobs as scripts/guest/init does. What is typed before the serial port is open is lost, so that comes first.
@@ -37,8 +37,7 @@ class DebianTree:
         self._scratch = tempfile.TemporaryDirectory(prefix="pvroce-debian-")
         self.image = Path(self._scratch.name)
         self.root = self.image / "root"
-        mirror = os.environ.get("PVROCE_MIRROR") or _run(
-            "apt-get", "indextargets", "--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian").split()[0]
+        mirror = _run(SCRIPTS / "debian-mirror").strip()
         _run("mmdebstrap", "--variant=apt", "--dpkgopt=force-unsafe-io", "--skip=cleanup/apt/lists",
              '--aptopt=APT::Install-Recommends "false"',
              f"--include=systemd-sysv,udev,initramfs-tools,linux-image-amd64,mount,iproute2,zstd,{packages}",
