@@ -23,6 +23,9 @@ RELIABLE = ["ib_write_bw", "ib_read_bw", "ib_send_bw", "ib_atomic_bw", "rping"]
 TOOLS = [*RELIABLE, "ib_write_bw -c UC", "ib_send_bw -c UC", "ib_send_bw -c UD"]
 CLIENTS = ["pvroce", "rxe"]
 LINK_MTU = {1024: 1500, 4096: 9000}
+# With this seed packet 32 is lost, so that the shortest run loses one too.
+RANDOM_LOSS = "drop=1%,seed=84"
+CM_MESSAGES = ["REQ", "REP", "RTU", "DREQ", "DREP"]
 
 
 def cells(tools, networks, mtus):
@@ -138,14 +141,23 @@ def ends(wire, network, mtu, uplink="--netdev=wire"):
 
 
 @contextlib.contextmanager
-def losing(daemon, fault="drop=1%,seed=84"):
-    """With the default seed packet 32 is lost, so that the shortest run loses one too."""
+def losing(daemon, fault=RANDOM_LOSS, *more):
     daemon.tool("fault", fault)
     try:
+        for other in more:
+            daemon.tool("fault", "--add", other)
         yield
         assert daemon.status()["faults"][0]["hits"] > 0
     finally:
         daemon.tool("fault", "off")
+
+
+def random_loss(tool):
+    """Linux's rping cannot end if its DREQ is lost, so rdma_cm's messages are lost in a test of their own."""
+    if tool != "rping":
+        return [RANDOM_LOSS]
+    return [f"{RANDOM_LOSS},opcode={kind}" for kind in ("write", "read-response")] + [
+        f"drop=5%,opcode={kind}" for kind in ("send", "read", "ack")]
 
 
 @pytest.mark.parametrize("network, mtu, tool, client", cells(TOOLS, NETWORKS, LINK_MTU))
@@ -156,8 +168,19 @@ def test_a_host_program(wire, network, mtu, tool, client):
 @pytest.mark.parametrize("network, mtu, tool, client", cells(RELIABLE, NETWORKS, LINK_MTU))
 def test_a_host_program_through_loss(wire, network, mtu, tool, client):
     both = ends(wire, network, mtu)
-    with losing(wire.host.daemon):
+    with losing(wire.host.daemon, *random_loss(tool)):
         run_tool(*both, client, tool, mtu)
+
+
+# rping destroys its id once it has disconnected. Linux then neither repeats the DREQ nor awaits the DREP.
+@pytest.mark.parametrize("message, client", [*itertools.product(CM_MESSAGES[:3], CLIENTS),
+                                             *itertools.product(CM_MESSAGES[3:], ["pvroce"])])
+def test_a_lost_rdma_cm_message(wire, message, client):
+    both = ends(wire, "ipv4", 1024)
+    # Opcode 100 is a UD SEND, and rping has no others.
+    with losing(wire.host.daemon, f"drop,opcode=100,nth={CM_MESSAGES.index(message) + 1}"):
+        run_tool(*both, client, "rping", 1024)
+        wait_until(lambda: wire.host.daemon.status()["faults"][0]["hits"], f"the {message}")
 
 
 def test_every_byte_through_every_fault(wire):
@@ -268,7 +291,7 @@ class TestAPvrdmaGuest:
     @pytest.mark.parametrize("tool, client", [*itertools.product(RELIABLE, CLIENTS)] if FULL
                              else zip(RELIABLE, itertools.cycle(CLIENTS)))
     def test_each_tool_through_loss(self, wire, both, tool, client):
-        with losing(wire.host.daemon):
+        with losing(wire.host.daemon, *random_loss(tool)):
             run_tool(*both, client, tool, 4096)
 
     def test_a_vlan_is_learnt_from_arp_and_has_the_daemons_priority(self, wire, guest):
