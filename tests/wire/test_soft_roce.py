@@ -156,8 +156,9 @@ def random_loss(tool):
     """Linux's rping cannot end if its DREQ is lost, so rdma_cm's messages are lost in a test of their own."""
     if tool != "rping":
         return [RANDOM_LOSS]
+    # Opcode 4 is an RC SEND of one packet. `send` would take in those of UD, and so the DREQ.
     return [f"{RANDOM_LOSS},opcode={kind}" for kind in ("write", "read-response")] + [
-        f"drop=5%,opcode={kind}" for kind in ("send", "read", "ack")]
+        f"drop=5%,opcode={kind}" for kind in (4, "read", "ack")]
 
 
 @pytest.mark.parametrize("network, mtu, tool, client", cells(TOOLS, NETWORKS, LINK_MTU))
